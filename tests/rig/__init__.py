@@ -1,0 +1,1 @@
+"""Runs real FlashInfer builds without a Blackwell GPU. See docs/rig.md."""

@@ -1,0 +1,1 @@
+"""Compiles a release's MoE module with a stand-in for its Blackwell GEMM."""

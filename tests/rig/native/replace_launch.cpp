@@ -1,0 +1,67 @@
+// Compiles the release's own GEMM runner with only the cubin launch replaced, so that its real
+// table of Blackwell kernels and their validity checks still decide what can run.
+#include <cuda_runtime.h>
+
+#include "flashinfer/exception.h"
+#include "flashinfer/trtllm/batched_gemm/KernelRunner.h"
+#include "flashinfer/trtllm/batched_gemm/trtllmGen_bmm_export/BatchedGemmInterface.h"
+#include "stand_in_gemm.h"
+
+namespace batchedGemm::batchedGemm {
+
+// The option was renamed between releases; overload resolution finds the one that exists.
+template <class Options>
+auto is_shuffled(Options const& options) -> decltype(bool(options.mUseShuffledMatrixA)) {
+  return options.mUseShuffledMatrixA;
+}
+template <class Options>
+auto is_shuffled(Options const& options) -> decltype(bool(options.mUseShuffledMatrix)) {
+  return options.mUseShuffledMatrix;
+}
+
+struct StandInInterface : BatchedGemmInterface {
+  StandInInterface() {}
+
+  template <class... Unused>
+  int32_t runInitBeforeWorldSync(Unused&&...) const {
+    return 0;
+  }
+
+  template <class... Unused>
+  int32_t run(BatchedGemmConfig const& config, void*, BatchedGemmData const& data, void* stream,
+              Unused&&...) {
+    auto const& options = config.mOptions;
+    auto const& in = data.mInputBuffers;
+    StandInGemm gemm{};
+    gemm.weight_rows = data.mProblemDimensions.mM;
+    gemm.depth = data.mProblemDimensions.mK;
+    gemm.tokens = data.mProblemDimensions.mNumTokens;
+    gemm.max_tiles = data.mProblemDimensions.mMaxNumCtasInTokenDim;
+    gemm.tile_rows = options.mTileN;
+    gemm.shuffle_group = shuffle_group_for(is_shuffled(options), options.mEpilogueTileM);
+    gemm.depth_block = options.mLayoutA == gemm::MatrixLayout::BlockMajorK ? options.mBlockK : 0;
+    gemm.block_scaled = options.mUseDeepSeekFp8;
+    gemm.fused_swiglu = options.mFusedAct;
+    gemm.fp8_output = options.mDtypeC == trtllm::gen::Dtype::E4m3;
+    gemm.weights = in.mPtrA;
+    gemm.weight_scales = in.mPtrSfA;
+    gemm.input = in.mPtrB;
+    gemm.input_scales = in.mPtrSfB;
+    gemm.token_scales = options.mUsePerTokenSfB ? in.mPtrPerTokenSfB : nullptr;
+    gemm.output_scalars = in.mPtrScaleC;
+    gemm.gate_scalars = in.mPtrScaleGate;
+    gemm.output = data.mOutputBuffers.mPtrC;
+    gemm.output_scales = data.mOutputBuffers.mPtrSfC;
+    gemm.row_to_token = in.mPtrRouteMap;
+    gemm.padded_rows = in.mPtrTotalNumPaddedTokens;
+    gemm.tile_to_expert = in.mPtrCtaIdxXyToBatchIdx;
+    gemm.tile_to_row_limit = in.mPtrCtaIdxXyToMnLimit;
+    gemm.used_tiles = in.mPtrNumNonExitingCtas;
+    return launch_stand_in_gemm(gemm, stream);
+  }
+};
+
+}  // namespace batchedGemm::batchedGemm
+
+#define BatchedGemmInterface StandInInterface
+#include "trtllm_batched_gemm_runner.cu"

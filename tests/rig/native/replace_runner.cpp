@@ -1,0 +1,72 @@
+// For releases whose kernel table is not published: the whole GEMM runner, with one configuration
+// that is always valid. A missing Blackwell kernel goes unnoticed here.
+#include "flashinfer/trtllm/batched_gemm/KernelRunner.h"
+#include "stand_in_gemm.h"
+
+namespace tensorrt_llm::kernels {
+
+using Runner = TrtllmGenBatchedGemmRunner;
+using Batches = std::vector<int32_t> const&;
+namespace gen = batchedGemm::trtllm::gen;
+
+Runner::TrtllmGenBatchedGemmRunner(TrtllmGenBatchedGemmRunnerOptions const& options)
+    : mOptions(options), mPassingConfigIndices{0} {}
+
+gen::SfLayout Runner::getSfLayoutB(int) const { return gen::SfLayout::Linear; }
+
+bool Runner::supportsPartition(int, int) const { return false; }
+
+bool Runner::isValidConfigIndex(int, int, int, int, Batches, int, int, int) const { return true; }
+
+size_t Runner::getWorkspaceSizeInBytes(int, int, int, Batches, int, int, int, int) const {
+  return 0;
+}
+
+int64_t Runner::getDefaultValidConfigIndex(int, int, int, Batches, int, int, int) const {
+  return 0;
+}
+
+std::vector<int64_t> Runner::getValidConfigIndices(int, int, int, Batches, int, int, int) const {
+  return mPassingConfigIndices;
+}
+
+void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int max_tiles,
+                 void const* input, void const* input_scales, void const* weights,
+                 void const* weight_scales, void const* token_scales, void const*,
+                 float const* output_scalars, float const* gate_scalars, float const*, float const*,
+                 float const*, float const*, void* output, void* output_scales,
+                 int const* row_to_token, int const* padded_rows, int const* tile_to_expert,
+                 int const* tile_to_row_limit, int const* used_tiles, int const*, void*,
+                 CUstream stream, int, int, bool, int, int, int,
+                 TrtllmGenBatchedGemmPartition const&) {
+  bool const blocked = mOptions.weightLayout == batchedGemm::gemm::MatrixLayout::BlockMajorK;
+  StandInGemm const gemm{
+      .weight_rows = weight_rows,
+      .depth = depth,
+      .tokens = tokens,
+      .max_tiles = max_tiles,
+      .tile_rows = mOptions.tileSize,
+      .shuffle_group = shuffle_group_for(mOptions.useShuffledMatrix, mOptions.epilogueTileM),
+      .depth_block = blocked ? 128 : 0,
+      .block_scaled = mOptions.deepSeekFp8,
+      .fused_swiglu = mOptions.fusedAct,
+      .fp8_output = mOptions.dtypeC == gen::Dtype::E4m3,
+      .weights = weights,
+      .weight_scales = weight_scales,
+      .input = input,
+      .input_scales = input_scales,
+      .token_scales = mOptions.deepSeekFp8 ? nullptr : token_scales,
+      .output_scalars = output_scalars,
+      .gate_scalars = gate_scalars,
+      .output = output,
+      .output_scales = output_scales,
+      .row_to_token = row_to_token,
+      .padded_rows = padded_rows,
+      .tile_to_expert = tile_to_expert,
+      .tile_to_row_limit = tile_to_row_limit,
+      .used_tiles = used_tiles,
+  };
+  FLASHINFER_CHECK(launch_stand_in_gemm(gemm, stream) == 0, "the stand-in GEMM did not launch");
+}
+
+}  // namespace tensorrt_llm::kernels
