@@ -36,9 +36,11 @@ def module_path(version, level):
 
 def build(version, level):
     """Bring the module up to date and return its path."""
+    folder = module_path(version, level).parent
+    if module_path(version, level).exists() and not (folder / "build.ninja").exists():
+        return module_path(version, level)  # It came in a bundle, without its sources.
     if not shutil.which("nvcc"):
         raise Unavailable(f"the {level} level needs nvcc on PATH")
-    folder = module_path(version, level).parent
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         # Copies, so that another checkout of the same files finds the cache warm.

@@ -1,0 +1,61 @@
+"""One FP8 mixture-of-experts call that is right on every FlashInfer build.
+
+Names load on first use, so that the probe and the command line do not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from fi_compat.errors import FiCompatError, FiCompatWarning
+
+if TYPE_CHECKING:
+    from fi_compat.features import Features, probe
+    from fi_compat.layer import Layer, fp8_moe, prepare
+    from fi_compat.plan import Plan
+    from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
+    from fi_compat.weights import BlockFp8Weights, PerChannelFp8Weights, PerTensorFp8Weights
+
+__version__ = "0.1.0"
+__all__ = [
+    "BlockFp8Weights",
+    "Features",
+    "FiCompatError",
+    "FiCompatWarning",
+    "Layer",
+    "Llama4Router",
+    "PerChannelFp8Weights",
+    "PerTensorFp8Weights",
+    "Plan",
+    "Router",
+    "SigmoidRouter",
+    "SoftmaxRouter",
+    "TopKRouter",
+    "fp8_moe",
+    "prepare",
+    "probe",
+]
+
+_MODULES = {
+    "features": ("Features", "probe"),
+    "layer": ("Layer", "fp8_moe", "prepare"),
+    "plan": ("Plan",),
+    "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
+    "weights": ("BlockFp8Weights", "PerChannelFp8Weights", "PerTensorFp8Weights"),
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name == "fused_moe":
+            return importlib.import_module("fi_compat.fused_moe")
+        for module, names in _MODULES.items():
+            if name in names:
+                # All of the module's names at once: torch.compile cannot trace a later import.
+                loaded = importlib.import_module(f"fi_compat.{module}")
+                globals().update({each: getattr(loaded, each) for each in names})
+                return globals()[name]
+        raise AttributeError(f"module 'fi_compat' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

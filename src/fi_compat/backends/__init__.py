@@ -1,0 +1,1 @@
+"""The backends: trtllm (FlashInfer's kernels), triton (ours) and reference (plain PyTorch)."""

@@ -1,0 +1,44 @@
+"""Moves weight matrices between a checkpoint's row order and FlashInfer's layouts."""
+
+import torch
+from torch import Tensor
+
+from fi_compat.spec import Layout
+
+
+def stored_rows(layout: Layout, rows: int, gated: bool, device: torch.device) -> Tensor:
+    """Say where each checkpoint row lies. `gated`: the matrix is gate rows, then up rows."""
+    place = torch.arange(rows, device=device)
+    if gated:
+        half = rows // 2
+        is_second = (place < half) == layout.up_first
+        place = (
+            2 * (place % half) + is_second
+            if layout.interleaved
+            else place % half + half * is_second
+        )
+    if layout.shuffle:
+        within, lanes = place % layout.shuffle, layout.shuffle // 8
+        place = place - within + within % lanes * 8 + within // lanes
+    return place
+
+
+def read(matrix: Tensor, layout: Layout, gated: bool) -> Tensor:
+    """Return one expert's matrix in the checkpoint's layout."""
+    if layout == Layout():
+        return matrix
+    data = matrix.view(torch.uint8)
+    if layout.blocked:
+        data = data.transpose(0, 1).flatten(1)
+    return data[stored_rows(layout, len(data), gated, data.device)].view(matrix.dtype)
+
+
+def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int]) -> Tensor:
+    """Copy [E, N, K] into a row layout, zero-padded to `shape`; gate and up pad separately."""
+    experts, rows, columns = matrices.shape
+    place = stored_rows(layout, shape[0], gated, matrices.device)
+    if gated:
+        place = place.view(2, -1)[:, : rows // 2].flatten()
+    stored = matrices.new_zeros((experts, *shape), dtype=torch.uint8)
+    stored[:, :, :columns].index_copy_(1, place, matrices.view(torch.uint8))
+    return stored.view(matrices.dtype)

@@ -1,0 +1,96 @@
+"""What a backend runs on, and how it is called.
+
+A runner holds no weights, so one runner serves every layer of the same shape, and drop-in calls
+can bring their own weights each time.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fi_compat import fp8
+from fi_compat.spec import LayerSpec, Layout
+from fi_compat.weights import PerTensorFp8Weights, Weights
+
+
+class Pack(NamedTuple):
+    """A layer's tensors: contiguous, with fp32 scales."""
+
+    w1: Tensor
+    s1: Tensor
+    """Gate and up scales in the order of `w1`'s halves. Per tensor: up's alone, [E]."""
+    w2: Tensor
+    s2: Tensor
+    bias: Tensor | None = None
+    s1_gate: Tensor | None = None
+    """Per tensor only, [E]."""
+    input_scale: Tensor | None = None
+    """Static, [1, 1]."""
+    hidden_scale: Tensor | None = None
+    """Static, [E]."""
+
+
+class Batch(NamedTuple):
+    """One call's input, with at least one token: either `logits`, or `ids` and `weights`."""
+
+    x: Tensor
+    """[T, H], any strides."""
+    x_scale: Tensor | None = None
+    """Broadcasts to [H / 128, T], FlashInfer's order. None for an FP8 `x` means 1."""
+    logits: Tensor | None = None
+    ids: Tensor | None = None
+    weights: Tensor | None = None
+
+    def chunk(self, tokens: slice) -> "Batch":
+        x_scale = self.x_scale
+        if x_scale is not None and x_scale.shape[1] > 1:
+            x_scale = x_scale[:, tokens]
+        logits, ids, weights = (None if each is None else each[tokens] for each in self[2:])
+        return Batch(self.x[tokens], x_scale, logits, ids, weights)
+
+    def new_output(self) -> Tensor:
+        dtype = torch.bfloat16 if self.x.dtype == fp8.DTYPE else self.x.dtype
+        return torch.empty(self.x.shape, dtype=dtype, device=self.x.device)
+
+
+class Runner(Protocol):
+    def __call__(self, pack: Pack, batch: Batch, out: Tensor | None) -> Tensor:
+        """Return the layer's output, in `out` if that is given. `out` is contiguous."""
+
+
+def as_stored(weights: Weights, bias: Tensor | None) -> Pack:
+    """Pack weights in the checkpoint's layout, sharing their memory where it is contiguous."""
+    experts = len(weights.gate_up)
+
+    def by_expert(scale: Tensor) -> Tensor:
+        return scale.detach().float().reshape(min(experts, scale.numel()), -1).expand(experts, -1)
+
+    w1, w2 = weights.gate_up.detach().contiguous(), weights.down.detach().contiguous()
+    if not isinstance(weights, PerTensorFp8Weights):
+        s1, s2 = weights.gate_up_scale.detach().float(), weights.down_scale.detach().float()
+        return Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias)
+
+    s1, s2 = by_expert(weights.gate_up_scale), by_expert(weights.down_scale)
+    pack = Pack(w1, s1[:, -1].contiguous(), w2, s2[:, 0].contiguous(), bias, s1[:, 0].contiguous())
+    if weights.input_scale is None or weights.down_input_scale is None:
+        return pack
+    # All experts read one quantised input, so it takes the widest of their ranges.
+    input_scale = weights.input_scale.detach().float()
+    return pack._replace(
+        input_scale=(input_scale if input_scale.numel() == 1 else input_scale.max()).reshape(1, 1),
+        hidden_scale=by_expert(weights.down_input_scale)[:, 0].contiguous(),
+    )
+
+
+def layout_of(spec: LayerSpec) -> Layout:
+    return spec.given_layout or Layout()
+
+
+def scale_tiles(pack: Pack, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """View the gate, up and down scales of any format as [E, tiles down, tiles across]."""
+    if pack.s1_gate is not None:
+        return pack.s1_gate[:, None, None], pack.s1[:, None, None], pack.s2[:, None, None]
+    s1, s2 = (scale if scale.ndim == 3 else scale[..., None] for scale in (pack.s1, pack.s2))
+    first, second = s1.chunk(2, dim=1)
+    return (second, first, s2) if layout_of(spec).up_first else (first, second, s2)

@@ -1,0 +1,160 @@
+"""One token's choice of experts, on the device. `selection.select` defines the arithmetic."""
+
+import triton.language as tl
+
+from fi_compat import selection
+from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.triton.language import Value, constexpr, device_function, power_of_two
+from fi_compat.spec import LayerSpec
+
+_TAKEN = tl.constexpr(-(2**31))
+_SUM_FLOOR = tl.constexpr(selection.SUM_FLOOR)
+
+
+def arguments(spec: LayerSpec, pack: Pack, batch: Batch) -> dict[str, object]:
+    """The arguments that a kernel passes on to `choose`."""
+    routing, given = spec.routing, batch.logits is None
+    source = batch.ids if given else batch.logits
+    assert source is not None
+    weights = source if batch.weights is None else batch.weights
+    groups = routing.n_group if routing.grouped else 1
+    return {
+        "inputs": (source, weights, source if pack.bias is None else pack.bias),
+        "strides": (*source.stride(), *weights.stride()),
+        "scale": routing.scale,
+        "first_expert": spec.expert_offset,
+        "ROUTER": (
+            "given" if given else routing.score,
+            routing.bias or "none",
+            routing.renormalize,
+            groups,
+            routing.topk_group,
+            spec.num_experts // groups,
+            power_of_two(groups),
+            power_of_two(spec.num_experts // groups),
+        ),
+        "LOCAL": spec.local_experts,
+        "K": routing.top_k,
+        "K_WIDE": power_of_two(routing.top_k),
+        "ON_INPUT": routing.weight_on_input,
+    }
+
+
+@device_function
+def _ordered(bits: Value) -> Value:
+    """Map a float's bits to an integer of the same order. The map is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@device_function
+def _key(score: Value) -> Value:
+    # NaN ranks first, as in torch.sort, so that any row yields distinct ids.
+    return tl.where(score != score, 0x7FFFFFFF, _ordered((score + 0.0).to(tl.int32, bitcast=True)))
+
+
+@device_function
+def _sigmoid(logit: Value) -> Value:
+    return 1 / (1 + tl.exp(-logit))
+
+
+@device_function
+def _in_best_groups(
+    ranking: Value, TWO_BEST: constexpr, GROUPS: constexpr, KEPT: constexpr
+) -> Value:
+    group, member = tl.arange(0, ranking.shape[0]), tl.arange(0, ranking.shape[1])
+    rating, best = tl.max(ranking, 1, return_indices=True)
+    if TWO_BEST:
+        rating += tl.max(tl.where(member[None, :] == best[:, None], -float("inf"), ranking), 1)
+    key = tl.where(group < GROUPS, _key(rating), _TAKEN)
+    tied = (key[None, :] == key[:, None]) & (group[None, :] < group[:, None])
+    return tl.sum(((key[None, :] > key[:, None]) | tied).to(tl.int32), 1) < KEPT
+
+
+@device_function
+def _route(
+    logits: Value, step: Value, bias: Value, ROUTER: constexpr, K: constexpr, K_WIDE: constexpr
+) -> Value:
+    SCORE: constexpr = ROUTER[0]
+    BIAS: constexpr = ROUTER[1]
+    RENORMALIZE: constexpr = ROUTER[2]
+    GROUPS: constexpr = ROUTER[3]
+    KEPT: constexpr = ROUTER[4]
+    SIZE: constexpr = ROUTER[5]
+    GROUPS_WIDE: constexpr = ROUTER[6]
+    SIZE_WIDE: constexpr = ROUTER[7]
+    BY_SIGMOID: constexpr = (SCORE == "sigmoid" and BIAS != "logits") and (
+        BIAS != "none" or GROUPS > 1
+    )
+
+    lane = tl.arange(0, GROUPS_WIDE * SIZE_WIDE)
+    expert = lane // SIZE_WIDE * SIZE + lane % SIZE_WIDE if GROUPS > 1 else lane
+    real = (lane % SIZE_WIDE < SIZE) & (lane < GROUPS * SIZE_WIDE)
+    row = tl.load(logits + expert * step, real, -float("inf")).to(tl.float32)
+    ranking = _sigmoid(row) if BY_SIGMOID else row
+    if BIAS != "none":
+        ranking += tl.load(bias + expert, real, 0.0).to(tl.float32)
+    if GROUPS > 1:
+        groups = tl.reshape(tl.where(real, ranking, -float("inf")), (GROUPS_WIDE, SIZE_WIDE))
+        kept = _in_best_groups(groups, SCORE == "sigmoid" and SIZE > 1, GROUPS, KEPT)
+        ranking = tl.reshape(tl.where(kept[:, None], groups, -float("inf")), lane.shape)
+
+    keys = tl.where(real, _key(ranking), _TAKEN)
+    place = tl.arange(0, K_WIDE)
+    ids, best_keys = tl.zeros((K_WIDE,), tl.int32), tl.zeros((K_WIDE,), tl.int32)
+    for rank in range(K):
+        best = tl.max(keys, 0)
+        winner = tl.min(tl.where(keys == best, lane, GROUPS_WIDE * SIZE_WIDE), 0)
+        keys = tl.where(lane == winner, _TAKEN, keys)
+        ids = tl.where(place == rank, winner, ids)
+        best_keys = tl.where(place == rank, best, best_keys)
+    if GROUPS > 1:
+        ids = ids // SIZE_WIDE * SIZE + ids % SIZE_WIDE
+
+    if GROUPS > 1 or BIAS != "none":
+        weights = tl.load(logits + ids * step).to(tl.float32)
+    else:
+        weights = _ordered(best_keys).to(tl.float32, bitcast=True)
+    if SCORE == "softmax":
+        among = tl.where(place < K, weights, -float("inf")) if RENORMALIZE else row
+        top = tl.max(among, 0)
+        weights = tl.exp(weights - top) / tl.sum(tl.exp(among - top), 0)
+    elif SCORE == "sigmoid":
+        weights = tl.where(place < K, _sigmoid(weights), 0.0)
+        if RENORMALIZE:
+            weights /= tl.sum(weights, 0) + _SUM_FLOOR
+    return ids, weights
+
+
+@device_function
+def choose(
+    token: Value,
+    inputs: Value,
+    strides: Value,
+    scale: Value,
+    first_expert: Value,
+    ROUTER: constexpr,
+    LOCAL: constexpr,
+    K: constexpr,
+    K_WIDE: constexpr,
+    ON_INPUT: constexpr,
+) -> Value:
+    """Return local ids and weights, [K_WIDE]. A choice that is not to be run here is -1 and 0."""
+    place = tl.arange(0, K_WIDE)
+    source = inputs[0] + token * strides[0]
+    if ROUTER[0] == "given":
+        ids = tl.load(source + place * strides[1], place < K, -1).to(tl.int64)
+        weights = tl.load(inputs[1] + token * strides[2] + place * strides[3], place < K, 0.0)
+        weights = weights.to(tl.float32)
+    else:
+        ids, weights = _route(source, strides[1], inputs[2], ROUTER, K, K_WIDE)
+        weights *= scale
+    here = (place < K) & (ids >= first_expert) & (ids < first_expert + LOCAL)
+    local = tl.where(here, ids - first_expert, -1).to(tl.int32)
+    weights = tl.where(here, weights, 0.0)
+    if ROUTER[0] == "given" and not ON_INPUT:
+        # An expert that is named twice runs once, with the sum of its weights.
+        same = local[:, None] == local[None, :]
+        repeated = tl.max((same & (place[None, :] < place[:, None])).to(tl.int32), 1) > 0
+        weights = tl.where(repeated, 0.0, tl.sum(tl.where(same, weights[None, :], 0.0), 1))
+        local = tl.where(repeated, -1, local)
+    return local, weights

@@ -1,0 +1,51 @@
+"""Tile sizes by problem size, so that no call has to tune. benchmarks/tune.py measures them."""
+
+from typing import NamedTuple
+
+from fi_compat.backends.triton.language import power_of_two
+from fi_compat.spec import LayerSpec
+
+
+class Tiles(NamedTuple):
+    """One grouped GEMM. Tiles of fewer than 64 rows swap the operands."""
+
+    rows: int
+    width: int
+    warps: int
+    stages: int
+    repeats: int = 1
+
+
+class Grouped(NamedTuple):
+    gate_up: Tiles
+    down: Tiles
+
+
+class Strips(NamedTuple):
+    """One matrix-vector kernel: `width` rows, read `runs` x 16 columns at a time."""
+
+    width: int
+    runs: int
+    warps: int
+
+
+class FewTokens(NamedTuple):
+    gate_up: Strips
+    down: Strips
+
+
+def choose(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped | FewTokens:
+    top_k = spec.routing.top_k
+    if tokens <= 2:
+        return FewTokens(
+            Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
+            Strips(4, min(512, power_of_two(top_k * spec.intermediate // 16)), 8),
+        )
+    load = tokens * top_k / spec.num_experts
+    if load <= 10:
+        return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3))
+    if load <= 24:
+        return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 3))
+    if load <= 200:
+        return Grouped(Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3))
+    return Grouped(Tiles(128, 128, 8, 3), Tiles(64, 128, 4, 3))

@@ -1,0 +1,231 @@
+"""The two GEMMs on FP8 tensor cores, over tiles of rows that share an expert.
+
+A *pair* is one token's one choice, numbered token * K + place. With SWAP the weights are the left
+operand, which lets Hopper's 64-row instruction serve tiles of only 16 or 32 pairs.
+"""
+
+import triton.language as tl
+
+from fi_compat.backends.triton.language import (
+    Value,
+    constexpr,
+    device_function,
+    gate_and_up_rows,
+    kernel,
+    let_next_start,
+    load_where,
+    quantize,
+    shuffled,
+    wait_for_previous,
+)
+
+
+@device_function
+def _product(rows: Value, weights: Value, SWAP: constexpr) -> Value:
+    return tl.dot(weights, tl.trans(rows)) if SWAP else tl.dot(rows, tl.trans(weights))
+
+
+@device_function
+def _by_pair(vector: Value, SWAP: constexpr) -> Value:
+    return vector[None, :] if SWAP else vector[:, None]
+
+
+@device_function
+def _by_column(vector: Value, SWAP: constexpr) -> Value:
+    return vector[:, None] if SWAP else vector[None, :]
+
+
+@kernel("capacity", "x_scale_step", "x_scale_stride")
+def gate_up(
+    x: Value,
+    x_stride: Value,
+    x_scale: Value,
+    x_scale_step: Value,
+    x_scale_stride: Value,
+    w: Value,
+    gate_scale: Value,
+    up_scale: Value,
+    scale_stride: Value,
+    weights: Value,
+    counts: Value,
+    queues: Value,
+    capacity: Value,
+    tile_experts: Value,
+    tile_pairs: Value,
+    h: Value,
+    h_scale: Value,
+    K: constexpr,
+    ON_INPUT: constexpr,
+    LOCAL_WIDE: constexpr,
+    HIDDEN: constexpr,
+    INNER: constexpr,
+    FORMAT: constexpr,
+    UP_FIRST: constexpr,
+    INTERLEAVED: constexpr,
+    SHUFFLE: constexpr,
+    BLOCKED: constexpr,
+    ROWS: constexpr,
+    WIDTH: constexpr,
+    SWAP: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Compute WIDTH intermediate values of ROWS pairs, with SwiGLU and requantisation fused."""
+    ACROSS: constexpr = (INNER + WIDTH - 1) // WIDTH
+    STEPS: constexpr = (HIDDEN + 127) // 128
+    RAGGED: constexpr = HIDDEN % 128 != 0
+    tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+
+    # Tiles are numbered expert by expert, so neighbouring programs find their weights in L2.
+    tiles = tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32), 0)
+    if part == 0:
+        tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
+    if expert == LOCAL_WIDE:
+        return
+    slot = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    expert = expert.to(tl.int64)
+    pair = tl.load(queues + expert * capacity + slot, slot < tl.load(counts + expert), -1)
+    if part == 0:
+        tl.store(tile_pairs + tile * ROWS + tl.arange(0, ROWS), pair)
+    token = (tl.maximum(pair, 0) // K).to(tl.int64)
+
+    column = part * WIDTH + tl.arange(0, WIDTH)
+    row = column if INNER % WIDTH == 0 else tl.minimum(column, INNER - 1)
+    gate_row, up_row = gate_and_up_rows(row, INNER, UP_FIRST, INTERLEAVED, SHUFFLE)
+    depth = tl.arange(0, 128)[None, :]
+    x += token[:, None] * x_stride + depth
+    w += expert * (2 * INNER * HIDDEN)
+    gate_at = gate_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
+    up_at = up_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
+    x_scale += token * x_scale_stride
+    scale_at = expert * scale_stride
+    if FORMAT == "block":
+        scale_at += part * WIDTH // 128 * STEPS
+
+    gate = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
+    up = tl.zeros_like(gate)
+    for step in range(STEPS):
+        inside = depth < HIDDEN - step * 128
+        for_gate = tl.load(x_scale + step * x_scale_step)
+        for_up = for_gate
+        if FORMAT == "block":
+            for_gate *= tl.load(gate_scale + scale_at + step)
+            for_up *= tl.load(up_scale + scale_at + step)
+        rows = load_where(x + step * 128, inside, RAGGED)
+        slab = w + step * (2 * INNER * 128 if BLOCKED else 128)
+        gate_weights = load_where(slab + gate_at, inside, RAGGED)
+        up_weights = load_where(slab + up_at, inside, RAGGED)
+        gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
+        up += _product(rows, up_weights, SWAP) * _by_pair(for_up, SWAP)
+
+    if FORMAT == "per-channel":
+        gate *= _by_column(tl.load(gate_scale + scale_at + row), SWAP)
+        up *= _by_column(tl.load(up_scale + scale_at + row), SWAP)
+    elif FORMAT == "per-tensor":
+        gate *= tl.load(gate_scale + scale_at)
+        up *= tl.load(up_scale + scale_at)
+    if ON_INPUT:
+        weight = _by_pair(tl.load(weights + pair, pair >= 0, 0.0), SWAP)
+        gate *= weight
+        up *= weight
+    values, scales = quantize(up * gate / (1 + tl.exp(-gate)), 0 if SWAP else 1)
+    pair = pair.to(tl.int64)
+    wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < INNER, SWAP)
+    tl.store(h + _by_pair(pair * INNER, SWAP) + _by_column(column, SWAP), values, wanted)
+    tl.store(h_scale + pair * ACROSS + part, scales, pair >= 0)
+
+
+@kernel()
+def down(
+    h: Value,
+    h_scale: Value,
+    w: Value,
+    w_scale: Value,
+    tile_experts: Value,
+    tile_pairs: Value,
+    parts: Value,
+    HIDDEN: constexpr,
+    INNER: constexpr,
+    FORMAT: constexpr,
+    SHUFFLE: constexpr,
+    BLOCKED: constexpr,
+    TILE_ROWS: constexpr,
+    DEPTH: constexpr,
+    ROWS: constexpr,
+    WIDTH: constexpr,
+    REPEATS: constexpr,
+    SWAP: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Compute REPEATS runs of WIDTH output values for ROWS pairs. DEPTH is `gate_up`'s WIDTH."""
+    ACROSS: constexpr = (HIDDEN + WIDTH * REPEATS - 1) // (WIDTH * REPEATS)
+    STEPS: constexpr = (INNER + DEPTH - 1) // DEPTH
+    RAGGED: constexpr = INNER % DEPTH != 0
+    EVEN: constexpr = HIDDEN % (WIDTH * REPEATS) == 0
+    first_row = tl.program_id(0) // ACROSS * ROWS
+    first_column = tl.program_id(0) % ACROSS * (WIDTH * REPEATS)
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+
+    expert = tl.load(tile_experts + first_row // TILE_ROWS).to(tl.int64)
+    if expert < 0:
+        return
+    if ROWS < TILE_ROWS:  # noqa: SIM102
+        if tl.load(tile_pairs + first_row) < 0:
+            return
+    pair = tl.load(tile_pairs + first_row + tl.arange(0, ROWS))
+    # A tile's spare rows read its first pair, which is sure to have been written.
+    source = tl.where(pair >= 0, pair, tl.load(tile_pairs + first_row)).to(tl.int64)
+    depth = tl.arange(0, DEPTH)[None, :]
+    h += source[:, None] * INNER + depth
+    h_scale += source * STEPS
+    w += expert * (HIDDEN * INNER)
+    parts += _by_pair(source * HIDDEN, SWAP)
+
+    # One flat loop, so that the next run's loads are in flight while this one is stored.
+    total = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
+    for turn in range(REPEATS * STEPS):
+        step = turn % STEPS
+        start = first_column + turn // STEPS * WIDTH
+        column = start + tl.arange(0, WIDTH)
+        row = column if EVEN else tl.minimum(column, HIDDEN - 1)
+        k = step * DEPTH
+        inside = depth < INNER - k
+        scale = tl.load(h_scale + step)
+        if FORMAT == "block":
+            block = expert * (HIDDEN // 128) + tl.minimum(start, HIDDEN - 1) // 128
+            scale *= tl.load(w_scale + block * (INNER // 128) + k // 128)
+        slab = w + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
+        at = shuffled(row, SHUFFLE)[:, None] * (128 if BLOCKED else INNER) + depth
+        rows = load_where(h + k, inside, RAGGED)
+        total += _product(rows, load_where(slab + at, inside, RAGGED), SWAP) * _by_pair(scale, SWAP)
+        if REPEATS > 1:  # noqa: SIM102
+            if step == STEPS - 1:
+                _store(total, parts, pair, column, w_scale, expert, HIDDEN, FORMAT, SWAP)
+                total = tl.zeros_like(total)
+    if REPEATS == 1:
+        column = first_column + tl.arange(0, WIDTH)
+        _store(total, parts, pair, column, w_scale, expert, HIDDEN, FORMAT, SWAP)
+
+
+@device_function
+def _store(
+    total: Value,
+    parts: Value,
+    pair: Value,
+    column: Value,
+    w_scale: Value,
+    expert: Value,
+    HIDDEN: constexpr,
+    FORMAT: constexpr,
+    SWAP: constexpr,
+) -> None:
+    if FORMAT == "per-channel":
+        total *= _by_column(tl.load(w_scale + expert * HIDDEN + column, column < HIDDEN), SWAP)
+    elif FORMAT == "per-tensor":
+        total *= tl.load(w_scale + expert)
+    wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < HIDDEN, SWAP)
+    tl.store(parts + _by_column(column, SWAP), total.to(tl.bfloat16), wanted)

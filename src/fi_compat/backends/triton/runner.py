@@ -1,0 +1,198 @@
+"""The triton backend: allocates scratch memory and launches the kernels. Never reads the device."""
+
+import torch
+from torch import Tensor
+
+from fi_compat import fp8
+from fi_compat.backends.pack import Batch, Pack, layout_of
+from fi_compat.backends.staging import is_plain
+from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
+from fi_compat.backends.triton.language import HAS_DEPENDENT_LAUNCH, power_of_two
+from fi_compat.gpus import Gpu
+from fi_compat.spec import BLOCK, LayerSpec, round_up
+
+_BLOCKS_PER_PROGRAM = 16
+_SUM_WIDTH = 1024
+# Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed.
+_MAX_TOKENS = 32_768
+
+
+def _parts(total: int, size: int) -> int:
+    return round_up(total, size) // size
+
+
+class TritonRunner:
+    def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
+        self._spec, self._capability = spec, gpu.capability
+        overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
+        # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
+        self._first: dict[str, object] = {"OVERLAP": overlap}
+        self._later = self._first | ({"launch_pdl": True} if overlap else {})
+        layout = layout_of(spec)
+        self._down = self._later | {
+            "HIDDEN": spec.hidden,
+            "INNER": spec.intermediate,
+            "FORMAT": spec.format,
+            "SHUFFLE": layout.shuffle,
+            "BLOCKED": layout.blocked,
+        }
+        self._gate_up = self._down | {
+            "K": spec.routing.top_k,
+            "ON_INPUT": spec.routing.weight_on_input,
+            "UP_FIRST": layout.up_first,
+            "INTERLEAVED": layout.interleaved,
+        }
+
+    def __call__(self, pack: Pack, batch: Batch, out: Tensor | None) -> Tensor:
+        out = batch.new_output() if out is None else out
+        tokens = batch.x.shape[0]
+        if tokens > _MAX_TOKENS:
+            size = _parts(tokens, _parts(tokens, _MAX_TOKENS))
+            for start in range(0, tokens, size):
+                chunk = slice(start, start + size)
+                self(pack, batch.chunk(chunk), out[chunk])
+            return out
+        return self.run(pack, batch, out, configs.choose(self._spec, tokens, self._capability))
+
+    def run(
+        self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped | configs.FewTokens
+    ) -> Tensor:
+        if not is_plain(batch.x):
+            batch = batch._replace(x=batch.x.clone(memory_format=torch.contiguous_format))
+        if isinstance(config, configs.FewTokens):
+            self._few_tokens(pack, batch, out, config)
+        else:
+            self._grouped(pack, batch, out, config)
+        return out
+
+    def _few_tokens(self, pack: Pack, batch: Batch, out: Tensor, config: configs.FewTokens) -> None:
+        spec, tokens = self._spec, batch.x.shape[0]
+        ids, weights = self._route(pack, batch, None, None, None, None)
+        h = weights.new_empty((len(ids), spec.intermediate), dtype=torch.bfloat16)
+        first, second = config
+        few_tokens.gate_up[spec.intermediate // first.width, len(ids)](
+            *self._first_operands(pack, batch.x, batch.x_scale),
+            ids,
+            weights,
+            h,
+            **self._gate_up,
+            WIDTH=first.width,
+            RUNS=first.runs,
+            num_warps=first.warps,
+        )
+        few_tokens.down[spec.hidden // second.width, tokens](
+            h,
+            pack.w2,
+            pack.s2,
+            ids,
+            out,
+            K=spec.routing.top_k,
+            **self._down,
+            WIDTH=second.width,
+            RUNS=second.runs,
+            num_warps=second.warps,
+        )
+
+    def _grouped(self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped) -> None:
+        spec, (x, x_scale), (first, second) = self._spec, batch[:2], config
+        tokens, top_k, on_input = x.shape[0], spec.routing.top_k, spec.routing.weight_on_input
+        pairs, wide = tokens * top_k, power_of_two(spec.local_experts)
+
+        def new(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=out.device)
+
+        # A token is in an expert's queue once at most, unless its duplicates cannot be merged.
+        capacity = pairs if on_input else tokens
+        counts, queues = new(torch.int32, wide), new(torch.int32, spec.local_experts, capacity)
+        fresh: tuple[Tensor, Tensor] | tuple[None, None] = None, None
+        if x.dtype != fp8.DTYPE:
+            fresh = new(fp8.DTYPE, *x.shape), new(torch.float32, tokens, _parts(spec.hidden, BLOCK))
+            x, x_scale = fresh[0], fresh[1].t()
+        elif x_scale is None:
+            x_scale = torch.ones((1, 1), dtype=torch.float32, device=out.device)
+        dispatch.clear[1,](counts, wide, **self._first, num_warps=1)
+        ids, weights = self._route(pack, batch, counts, queues, *fresh)
+
+        started = min(pairs, spec.local_experts)
+        tiles = started + (pairs - started) // first.rows
+        across = _parts(spec.intermediate, first.width)
+        tile_experts, tile_pairs = new(torch.int32, tiles), new(torch.int32, tiles, first.rows)
+        h, h_scale = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
+        grouped.gate_up[tiles * across,](
+            *self._first_operands(pack, x, x_scale),
+            *(weights, counts, queues, capacity, tile_experts, tile_pairs, h, h_scale),
+            **self._gate_up,
+            LOCAL_WIDE=wide,
+            ROWS=first.rows,
+            WIDTH=first.width,
+            SWAP=first.rows < 64,
+            num_warps=first.warps,
+            num_stages=first.stages,
+        )
+        del x, x_scale, fresh, queues  # Their memory can serve `parts`.
+
+        parts = new(torch.bfloat16, pairs, spec.hidden)
+        across = _parts(spec.hidden, second.width * second.repeats)
+        grouped.down[tiles * (first.rows // second.rows) * across,](
+            *(h, h_scale, pack.w2, pack.s2, tile_experts, tile_pairs, parts),
+            **self._down,
+            TILE_ROWS=first.rows,
+            DEPTH=first.width,
+            ROWS=second.rows,
+            WIDTH=second.width,
+            REPEATS=second.repeats,
+            SWAP=second.rows < 64,
+            num_warps=second.warps,
+            num_stages=second.stages,
+        )
+        dispatch.weighted_sum[tokens * _parts(spec.hidden, _SUM_WIDTH),](
+            parts, ids, weights, out, top_k, on_input, spec.hidden, _SUM_WIDTH, **self._later
+        )
+
+    def _route(
+        self,
+        pack: Pack,
+        batch: Batch,
+        counts: Tensor | None,
+        queues: Tensor | None,
+        x_out: Tensor | None,
+        x_scale_out: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        spec, x = self._spec, batch.x
+        pairs = x.shape[0] * spec.routing.top_k
+        ids = torch.empty(pairs, dtype=torch.int32, device=x.device)
+        weights = torch.empty(pairs, dtype=torch.float32, device=x.device)
+        parts = 0 if x_out is None else _parts(spec.hidden, BLOCK * _BLOCKS_PER_PROGRAM)
+        dispatch.route_and_quantize[x.shape[0] * (1 + parts),](
+            **choosing.arguments(spec, pack, batch),
+            ids=ids,
+            weights=weights,
+            counts=counts,
+            queues=queues,
+            capacity=0 if queues is None else queues.shape[1],
+            x=x,
+            x_stride=spec.hidden,
+            x_out=x_out,
+            x_scale_out=x_scale_out,
+            HIDDEN=spec.hidden,
+            PARTS=parts,
+            BLOCKS=_BLOCKS_PER_PROGRAM,
+            **(self._first if counts is None else self._later),
+            num_warps=1,
+        )
+        return ids, weights
+
+    def _first_operands(self, pack: Pack, x: Tensor, x_scale: Tensor | None) -> tuple[object, ...]:
+        gate, up = pack.s1_gate, pack.s1
+        if gate is None:
+            gate, up = pack.s1.chunk(2, dim=1)
+            if layout_of(self._spec).up_first:
+                gate, up = up, gate
+        operands = pack.w1, gate, up, up.stride(0)
+        return x, self._spec.hidden, x_scale, *broadcast_strides(x_scale), *operands
+
+
+def broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
+    if scale is None:
+        return 0, 0
+    return tuple(step * (size > 1) for size, step in zip(scale.shape, scale.stride(), strict=True))

@@ -1,0 +1,117 @@
+"""Makes one call to FlashInfer, by keyword, in the way that one route prescribes."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fi_compat.backends.pack import Pack
+from fi_compat.features import Features
+from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, LayerSpec, round_up
+from fi_compat.versions import library, methods
+from fi_compat.versions.defects import UNTUNED
+from fi_compat.versions.route import Route
+
+# Lifts spare columns just above the experts not chosen, whose sigmoid is also zero.
+_SPARE_BIAS = 2.0**-14
+_BLOCK_MAJOR_K = 2
+
+
+class Caller:
+    def __init__(
+        self, features: Features, spec: LayerSpec, route: Route, device: torch.device
+    ) -> None:
+        self._function = library.function(route.function)
+        self._parameters = frozenset(features.parameters[route.function])
+        self._block = route.kernel == "block"
+        self._first = "topk_ids" if route.kind == "packed" else "routing_logits"
+        self._fixed = _fixed_arguments(features, spec, route, device)
+        self._biased = route.kind == "native" and spec.routing.bias is not None
+        self._writes_output = "output" in self._parameters
+        self._untuned = not UNTUNED.isdisjoint(route.remedies)
+        self._trims = "tuner-cache-grows" in route.remedies
+        self._load = None
+        if features.markers.get("tile-argument-used"):
+            self._load = spec.routing.top_k / route.rows / spec.num_experts
+        elif "tile_tokens_dim" in self._parameters:
+            self._fixed["tile_tokens_dim"] = None  # These builds warn about any other value.
+            self._parameters -= {"tile_tokens_dim"}
+
+    def __call__(
+        self,
+        pack: Pack,
+        experts: int,
+        x: Tensor,
+        x_scale: Tensor | None,
+        table: Tensor,
+        out: Tensor | None,
+        extra: Mapping[str, object] | None,
+    ) -> Tensor | Sequence[Tensor]:
+        """`extra` may hold hints that this build has no use for. The plan has vetted the rest."""
+        arguments = self._fixed.copy()
+        arguments[self._first] = table
+        arguments["local_num_experts"] = experts
+        arguments["hidden_states"] = x
+        arguments["gemm1_weights"] = pack.w1
+        arguments["gemm2_weights"] = pack.w2
+        if self._block:
+            arguments["hidden_states_scale"] = x_scale
+            arguments["gemm1_weights_scale"] = pack.s1
+            arguments["gemm2_weights_scale"] = pack.s2
+        else:
+            arguments["output1_scales_scalar"] = pack.s1
+            arguments["output1_scales_gate_scalar"] = pack.s1_gate
+            arguments["output2_scales_scalar"] = pack.s2
+        if self._biased:
+            arguments["routing_bias"] = pack.bias
+        if out is not None and self._writes_output:
+            arguments["output"] = out
+        if self._load is not None:
+            arguments["tile_tokens_dim"] = _tile(self._load * len(x))
+        if extra:
+            for name, value in extra.items():
+                if name in self._parameters:
+                    arguments[name] = value
+        if self._trims:
+            library.trim_tuner_cache()
+        if self._untuned:
+            with library.untuned():
+                return self._function(**arguments)
+        return self._function(**arguments)
+
+
+def _tile(tokens_per_expert: float) -> int:
+    """0.4.1 has kernels for tiles of 8 to 64 rows. Leave room for uneven routing."""
+    return next((tile for tile in (8, 16, 32) if 1.3 * tokens_per_expert <= tile), 64)
+
+
+def _fixed_arguments(
+    features: Features, spec: LayerSpec, route: Route, device: torch.device
+) -> dict[str, object]:
+    native, layout = route.kind == "native", spec.given_layout
+    arguments: dict[str, object] = {
+        "routing_bias": None,
+        "num_experts": route.columns,
+        "top_k": route.top_k,
+        "n_group": route.groups[0],
+        "topk_group": route.groups[1],
+        "intermediate_size": spec.intermediate if layout else round_up(spec.intermediate, BLOCK),
+        "local_expert_offset": route.offset,
+        "routed_scaling_factor": spec.routing.scale if native else 1.0,
+        "routing_method_type": features.enums["RoutingMethodType"][route.method],
+    }
+    if route.method in methods.SCALED:
+        bias = torch.zeros(route.columns, dtype=torch.bfloat16, device=device)
+        if not native:
+            bias[route.slice_size :].fill_(_SPARE_BIAS)
+        arguments["routing_bias"] = bias
+    if route.kernel == "block":
+        layout = layout or FLASHINFER_BLOCK
+        arguments["use_shuffled_weight"] = bool(layout.shuffle)
+        arguments["weight_layout"] = _BLOCK_MAJOR_K if layout.blocked else 0
+    else:
+        arguments["use_routing_scales_on_input"] = native and spec.routing.weight_on_input
+    has_activation = "activation_type" in features.parameters[route.function]
+    if has_activation and "activation-type-needs-enum" in route.remedies:
+        arguments["activation_type"] = library.member("ActivationType", "Swiglu")
+    return arguments

@@ -1,0 +1,118 @@
+"""Runs a batch through FlashInfer: staging, one call per slice of experts, and the sum."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fi_compat import fp8
+from fi_compat.backends import staging
+from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.trtllm.caller import Caller
+from fi_compat.features import Features
+from fi_compat.spec import LayerSpec
+from fi_compat.versions.route import Recipe, Route
+
+Extra = Mapping[str, object] | None
+
+
+class TrtllmRunner:
+    def __init__(
+        self, features: Features, spec: LayerSpec, recipe: Recipe, device: torch.device, fused: bool
+    ) -> None:
+        """`fused`: stage with Triton kernels, not with PyTorch operations."""
+        self._from_logits = _Path(features, spec, recipe.from_logits, device, fused)
+        self._pre_routed = self._from_logits
+        if recipe.pre_routed not in (None, recipe.from_logits):
+            assert recipe.pre_routed is not None
+            self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
+
+    def __call__(self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra = None) -> Tensor:
+        path = self._pre_routed if batch.logits is None else self._from_logits
+        tokens, most = batch.x.shape[0], path.max_tokens
+        if tokens <= most:
+            return path.run(pack, batch, out, extra)
+        out = batch.new_output() if out is None else out
+        for start in range(0, tokens, most):
+            chunk = slice(start, start + most)
+            path.run(pack, batch.chunk(chunk), out[chunk], extra)
+        return out
+
+    def unaltered(
+        self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra
+    ) -> Tensor | Sequence[Tensor]:
+        """Make one call and return all that it returns, for options that change the result."""
+        return self._from_logits.call_once(pack, batch, out, extra)
+
+
+class _Path:
+    def __init__(
+        self, features: Features, spec: LayerSpec, route: Route, device: torch.device, fused: bool
+    ) -> None:
+        self.max_tokens = route.max_tokens
+        self._spec, self._route, self._direct = spec, route, route.direct
+        self._slices = route.slices(spec)
+        self._call = Caller(features, spec, route, device)
+        self._block = route.kernel == "block"
+        self._stage, self._combine = staging.stage, staging.combine
+        if fused:
+            from fi_compat.backends.triton import staging as kernels
+
+            self._stage, self._combine = kernels.stage, kernels.combine
+
+    def run(self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra) -> Tensor:
+        if not self._block and batch.x_scale is not None:
+            pack = _for_input_scale(pack, batch.x_scale)
+        dtype = batch.x.dtype if out is None else out.dtype
+        if self._direct and dtype != torch.float16:
+            result = _only(self.call_once(pack, batch, out, extra))
+            if out is None or result is out or result.data_ptr() == out.data_ptr():
+                return result if out is None else out
+            return out.copy_(result)
+
+        staged = self._stage(self._route, self._spec, pack, batch)
+        partials = []
+        for experts, table in zip(self._slices, staged.tables, strict=True):
+            part = pack if len(self._slices) == 1 else _slice(pack, experts)
+            count = experts.stop - experts.start
+            partials.append(_only(self._call(part, count, *staged[:2], table, None, extra)))
+        out = batch.new_output() if out is None else out
+        self._combine(partials, staged, out)
+        return out
+
+    def call_once(
+        self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra
+    ) -> Tensor | Sequence[Tensor]:
+        x, x_scale, table = batch[:3]
+        if table is None or not self._is_ready(x, x_scale, table):
+            staged = self._stage(self._route, self._spec, pack, batch)
+            x, x_scale, table = staged.x, staged.x_scale, staged.tables[0]
+        return self._call(pack, self._spec.local_experts, x, x_scale, table, out, extra)
+
+    def _is_ready(self, x: Tensor, x_scale: Tensor | None, logits: Tensor) -> bool:
+        if x.dtype != fp8.DTYPE or not (
+            staging.is_plain(x) and staging.logits_are_plain(self._route, logits)
+        ):
+            return False
+        return not self._block or staging.scale_is_plain(self._spec, x, x_scale)
+
+
+def _only(result: Tensor | Sequence[Tensor]) -> Tensor:
+    """FlashInfer has announced a list in place of the tensor for 0.8.0."""
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def _slice(pack: Pack, experts: slice) -> Pack:
+    gate = None if pack.s1_gate is None else pack.s1_gate[experts]
+    w1, s1, w2, s2 = pack[:4]
+    return Pack(w1[experts], s1[experts], w2[experts], s2[experts], None, gate)
+
+
+def _for_input_scale(pack: Pack, x_scale: Tensor) -> Pack:
+    """The per-tensor scalars include the static input scale. Swap in the caller's."""
+    assert pack.input_scale is not None
+    assert pack.s1_gate is not None
+    if x_scale.data_ptr() == pack.input_scale.data_ptr():
+        return pack
+    ratio = (x_scale / pack.input_scale)[0]
+    return pack._replace(s1=pack.s1 * ratio, s1_gate=pack.s1_gate * ratio)

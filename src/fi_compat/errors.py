@@ -1,0 +1,39 @@
+"""The errors and warnings that fi_compat raises on purpose."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class FiCompatError(Exception):
+    """Base of every deliberate error. Each is also a ValueError or a RuntimeError."""
+
+
+class InputError(FiCompatError, ValueError):
+    """An argument or a file is not what was expected."""
+
+
+class UnsupportedError(FiCompatError, RuntimeError):
+    """The request is well formed, but nothing here can run it correctly."""
+
+
+class FiCompatWarning(UserWarning):
+    """A fallback was taken, or the build has a defect that cannot be worked around."""
+
+
+_already_said: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Warn once per process, however many layers give the same reason."""
+    if message not in _already_said:
+        warnings.warn(message, FiCompatWarning, stacklevel=3)
+        _already_said.add(message)
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
+    """Build the error for a name that is not among `known`, suggesting the nearest."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(names)}.")

@@ -1,0 +1,49 @@
+"""The optional arguments that change what a drop-in call computes or returns."""
+
+import enum
+import operator
+from typing import Any
+
+from torch import Tensor
+
+from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType, by_name
+
+ENUMS: dict[str, type[enum.IntEnum]] = {
+    "activation_type": ActivationType,
+    "fp8_quantization_type": Fp8QuantizationType,
+}
+_DEFAULTS: dict[str, object] = {
+    "do_finalize": True,
+    "num_fused_shared_experts": 0,
+    "activation_type": ActivationType.Swiglu,
+    "fp8_quantization_type": Fp8QuantizationType.DeepSeekFp8,
+}
+
+
+class Extras:
+    """The names of one function's extras, in the order in which it passes their values."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+        self._unset: tuple[object, ...] = ()
+
+    def that_are_set(
+        self, values: tuple[object, ...], x: Tensor, intermediate: int
+    ) -> dict[str, Any] | None:
+        """Return those that ask for something, by name."""
+        # Most callers pass the same unset values every time. Identity is the cheap test for that.
+        if self._unset and all(map(operator.is_, values, self._unset)):
+            return None
+        neutral = _DEFAULTS | {"valid_intermediate_size": intermediate}
+        if isinstance(x, Tensor) and x.ndim:
+            neutral["valid_hidden_size"] = x.shape[-1]
+        options: dict[str, Any] = {}
+        sized = False
+        for name, given in zip(self._names, values, strict=True):
+            value = by_name(ENUMS[name], name, given) if name in ENUMS else given
+            sized |= name.startswith("valid_") and value is not None
+            if value is not None and (name not in neutral or value != neutral[name]):
+                options[name] = value
+        if not options and not sized:
+            self._unset = values
+        return options or None

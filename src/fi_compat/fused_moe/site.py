@@ -1,0 +1,254 @@
+"""A call site: one layer's drop-in calls, planned on first sight and then only launched.
+
+A site keeps no tensor of the caller's, so weights that are updated in place are read afresh.
+"""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fi_compat import binding, checks, features
+from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.reference import chosen
+from fi_compat.backends.trtllm import packing
+from fi_compat.backends.trtllm.runner import TrtllmRunner
+from fi_compat.errors import InputError, UnsupportedError
+from fi_compat.fused_moe import describe
+from fi_compat.fused_moe.describe import Settings
+from fi_compat.fused_moe.extras import ENUMS
+from fi_compat.spec import BLOCK, LayerSpec, Routing
+from fi_compat.versions import library
+
+Arguments = dict[str, Any]
+Result = Tensor | list[Tensor]
+
+_EMULATED = frozenset({"do_finalize", "routing_replay_out"})
+_FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
+_NO_OPTIONS: frozenset[str] = frozenset()
+_sites: dict[tuple[object, ...], "Site"] = {}
+
+
+def call(
+    settings: tuple[Any, ...],
+    pack: Pack,
+    batch: Batch,
+    output: Tensor | None,
+    hints: Arguments,
+    options: Arguments | None,
+) -> Result:
+    """`settings` has the fields of `Settings`. `options` are the extras that the caller has set."""
+    w1 = pack.w1
+    names = frozenset(options) if options else _NO_OPTIONS
+    # Members of different enums compare equal by number, so their types are part of the key.
+    key = (settings, type(settings[9]), w1.data_ptr(), w1.shape, pack.bias is None, names)
+    site = _sites.get(key)
+    if site is None:
+        checks.tensor("hidden_states", batch.x, checks.FP8)
+        if batch.x.ndim != 2:
+            raise checks.wrong_shape("hidden_states", batch.x, "[tokens, hidden]")
+        site = Site(describe.layer_spec(Settings(*settings), pack, batch.x.shape[1], names), pack)
+        # A site made during graph capture is unchecked, and its constants are not yet filled.
+        if not binding.is_capturing(w1.device):
+            _sites[key] = site
+            weakref.finalize(w1.untyped_storage(), _sites.pop, key, None)
+    site.check(batch, output)
+    if site.one_of_several and torch.cuda.current_device() != site.device.index:
+        with torch.cuda.device(site.device):
+            return site.run(pack, batch, output, hints, options)
+    return site.run(pack, batch, output, hints, options)
+
+
+def pack_of(
+    w1: Tensor,
+    s1: Tensor,
+    w2: Tensor,
+    s2: Tensor,
+    bias: Tensor | None,
+    s1_gate: Tensor | None = None,
+) -> Pack:
+    try:
+        if not (w1.is_contiguous() and w2.is_contiguous()):
+            raise InputError(
+                "gemm1_weights and gemm2_weights must be contiguous, since FlashInfer ignores "
+                "strides. Call .contiguous() on them once, at load."
+            )
+        if bias is not None:
+            bias = bias.float() if bias.dtype == torch.float16 else bias.contiguous()
+        gate = None if s1_gate is None else s1_gate.contiguous()
+        return Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias, gate)
+    except AttributeError as error:
+        raise InputError(
+            f"Weights, their scales and routing_bias must be tensors: {error}."
+        ) from None
+
+
+def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:
+    """Split either pre-routed form into ids and weights, without a copy."""
+    if isinstance(topk_ids, tuple | list) and len(topk_ids) == 2:
+        return topk_ids[0], topk_ids[1]
+    packed = checks.tensor("topk_ids", topk_ids, (torch.int32,)).contiguous()
+    return packed.view(torch.int16)[..., 1::2], packed.view(torch.bfloat16)[..., ::2]
+
+
+def hints_of(
+    enable_pdl: bool | None, tune_tokens: int, workspace: Tensor | None, tile: int | None
+) -> Arguments:
+    """Collect the arguments that affect only speed. A build that lacks one has no use for it."""
+    hints: Arguments = {"enable_pdl": enable_pdl, "tune_max_num_tokens": tune_tokens}
+    if workspace is not None:
+        hints["workspace_buffer"] = workspace
+    if tile is not None:
+        # 0.4.1's own helper can suggest 128, for which that release has no kernel.
+        hints["tile_tokens_dim"] = min(max(checks.integer("tile_tokens_dim", tile, least=1), 8), 64)
+    return hints
+
+
+class Site:
+    def __init__(self, spec: LayerSpec, pack: Pack) -> None:
+        self.device = device = pack.w1.device
+        self.one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
+        self._known = describe.has_known_shapes(spec)
+        self._backend = os.environ.get("FI_COMPAT_BACKEND", "auto")
+        if self._known and spec.format == "block" and not binding.is_capturing(device):
+            can_suffer = features.probe().markers.get("zero-block-nan", False)
+            spec = dataclasses.replace(
+                spec,
+                dead_blocks=can_suffer and bool(packing.dead_blocks(pack, spec).any()),
+                tiny_scales=packing.has_tiny_scales(pack),
+            )
+        if spec.routing.bias:
+            large = binding.is_capturing(device) or packing.has_large_bias(pack)
+            spec = dataclasses.replace(spec, large_bias=large)
+        self._spec = spec
+        self._stand_in: Site | None = None
+        self._bound: binding.Binding | None = None
+        can_emulate = not _EMULATED.isdisjoint(spec.options)
+        if not can_emulate or binding.plan_for(spec, device, self._backend).backend:
+            self._bound = binding.bind(spec, self._used(pack), self._backend, "auto", None)
+
+    def _used(self, pack: Pack) -> Pack:
+        return pack if pack.bias is None or self._spec.routing.bias else pack._replace(bias=None)
+
+    def check(self, batch: Batch, output: Tensor | None) -> None:
+        spec, device, x = self._spec, self.device, batch.x
+        shape = checks.tensor("hidden_states", x, checks.FP8, device=device).shape
+        if len(shape) != 2 or shape[1] != spec.hidden:
+            raise checks.wrong_shape("hidden_states", x, f"[tokens, {spec.hidden}]")
+        tokens = shape[0]
+        if spec.routing.score == "custom":
+            wanted, ids = (tokens, spec.routing.top_k), (torch.int16, *checks.INTEGERS)
+            checks.tensor("topk_ids", batch.ids, ids, wanted, "[tokens, top_k]", device)
+            checks.tensor("topk_ids[1]", batch.weights, checks.FLOATS, wanted, "the same", device)
+        else:
+            wanted, meaning = (tokens, spec.num_experts), "[tokens, num_experts]"
+            checks.tensor("routing_logits", batch.logits, checks.FLOATS, wanted, meaning, device)
+        if spec.format == "block" and "fp8_quantization_type" not in spec.options:
+            wanted, meaning = (spec.hidden // BLOCK, tokens), "[hidden / 128, tokens]"
+            checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
+        if output is not None and self._known and "do_finalize" not in spec.options:
+            checks.tensor("output", output, _BF16, shape, "the shape of hidden_states", device)
+
+    def run(
+        self,
+        pack: Pack,
+        batch: Batch,
+        output: Tensor | None,
+        hints: Arguments,
+        options: Arguments | None,
+    ) -> Result:
+        if output is not None and not (output.is_contiguous() and output.data_ptr() % 16 == 0):
+            result = self.run(pack, batch, None, hints, options)
+            return output.copy_(result) if isinstance(result, Tensor) else result
+        pack = self._used(pack)
+        if options:
+            return self._with_options(pack, batch, output, hints, options)
+        if not batch.x.shape[0]:
+            return batch.new_output() if output is None else output
+        assert self._bound is not None
+        runner = self._bound.runner
+        if isinstance(runner, TrtllmRunner):
+            return runner(pack, batch, output, hints)
+        return runner(pack, batch, output)
+
+    def _with_options(
+        self, pack: Pack, batch: Batch, output: Tensor | None, hints: Arguments, options: Arguments
+    ) -> Result:
+        tokens, finalize = len(batch.x), "do_finalize" not in options
+        recipe = self._bound and self._bound.plan._recipe
+        if not recipe or not 0 < tokens <= recipe.from_logits.max_tokens:
+            if not _EMULATED.isdisjoint(options):
+                return self._emulate(pack, batch, output, hints, options)
+            if not tokens and output is not None:
+                return output
+            if not tokens:
+                return batch.new_output()[:, : options.get("valid_hidden_size")]
+            if "gemm1_lora_delta" in options or not self._known:
+                raise UnsupportedError(
+                    f"{tokens} tokens are more than one FlashInfer call can take, and a call with "
+                    f"{', '.join(options)} cannot be split here. Pass a shorter batch."
+                )
+        assert self._bound is not None
+        runner = self._bound.runner
+        assert isinstance(runner, TrtllmRunner)
+        options = options | {
+            name: library.member(ENUMS[name].__name__, options[name].name)
+            for name in ENUMS.keys() & options.keys()
+        }
+        if finalize and self._known and "gemm1_lora_delta" not in options:
+            return runner(pack, batch, output, hints | options)
+        result = runner.unaltered(pack, batch, output if finalize else None, hints | options)
+        if isinstance(result, Sequence):
+            if not finalize or "gemm1_lora_delta" in options:
+                return list(result)
+            result = result[0]
+        return result if output is None or result is output else output.copy_(result)
+
+    def _emulate(
+        self, pack: Pack, batch: Batch, output: Tensor | None, hints: Arguments, options: Arguments
+    ) -> Result:
+        """Route here, so that the choice can be reported, and run the experts pre-routed."""
+        spec, finalize = self._spec, "do_finalize" not in options
+        top_k, rest = spec.routing.top_k, {k: v for k, v in options.items() if k not in _EMULATED}
+        if self._stand_in is None or binding.is_capturing(self.device):
+            if not finalize and not (self._known and "gemm1_lora_delta" not in rest):
+                raise UnsupportedError(
+                    f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
+                    "Upgrade FlashInfer, or finalize."
+                )
+            on_input = spec.routing.weight_on_input
+            routing = Routing("custom", top_k if finalize else 1, weight_on_input=on_input)
+            stand_in = Site(
+                dataclasses.replace(spec, routing=routing, options=frozenset(rest)), pack
+            )
+            if not binding.is_capturing(self.device):
+                self._stand_in = stand_in
+        else:
+            stand_in = self._stand_in
+
+        weights, ids = chosen(spec, pack, batch)
+        if (replay := options.get("routing_replay_out")) is not None:
+            checks.tensor("routing_replay_out", replay, (torch.int16,), device=self.device)
+            if replay.ndim != 2 or len(replay) < len(ids) or replay.shape[1] != top_k:
+                expected = f"at least {len(ids)} rows of {top_k}"
+                raise checks.wrong_shape("routing_replay_out", replay, expected)
+            replay[: len(ids)] = ids
+        if finalize:
+            return stand_in.run(pack, Batch(*batch[:2], None, ids, weights), output, hints, rest)
+
+        # One row per choice with weight 1 gives what the second GEMM would have written.
+        x = batch.x.view(torch.uint8).repeat_interleave(top_k, 0).view(batch.x.dtype)
+        scale = None if batch.x_scale is None else batch.x_scale.repeat_interleave(top_k, 1)
+        applied = weights if spec.routing.weight_on_input else torch.ones_like(weights)
+        by_choice = Batch(x, scale, None, ids.reshape(-1, 1), applied.reshape(-1, 1))
+        rows = stand_in.run(pack, by_choice, None, hints, rest)
+        assert isinstance(rows, Tensor)
+        local = ids.reshape(-1).int() - spec.expert_offset
+        index = torch.arange(len(local), dtype=torch.int32, device=self.device)
+        index = index.masked_fill((local < 0) | (local >= spec.local_experts), -1)
+        paired = batch.logits is None and batch.ids is not None and batch.ids.dtype != torch.int16
+        return [rows, (weights if paired else weights.bfloat16()).contiguous(), index]

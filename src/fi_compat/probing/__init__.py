@@ -1,0 +1,1 @@
+"""The parts of the probe. They read files and execute nothing."""

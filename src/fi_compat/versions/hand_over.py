@@ -1,0 +1,93 @@
+"""Finds the cheapest way to give a build a choice of experts that is already made."""
+
+from collections.abc import Iterator
+
+from fi_compat.features import Features
+from fi_compat.spec import LayerSpec, round_up
+from fi_compat.versions.eras import Era, Shape, era_of, reads_logits_as_known
+from fi_compat.versions.route import FUNCTIONS, Kernel, Route
+
+# 0.4.1 sorts 16 candidates per lane but fills them all only above 256 columns.
+_SIGMOID_COLUMNS = 260
+_SIGMOID_SHAPE = Shape(384, 8)
+
+
+def cheapest(features: Features, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Route | None:
+    """`own_router`: the weights come from `spec.routing`, not from the caller."""
+    routes = _routes(era_of(features), spec, kernel, own_router)
+    return min(routes, key=lambda route: (route.calls, route.rows), default=None)
+
+
+def describe(route: Route) -> Iterator[str]:
+    """List the steps of a hand-over as workarounds."""
+    if route.kind in ("topk-logits", "sigmoid-logits"):
+        yield f"synthetic-logits: the choice is written as logits for {route.method} routing"
+    if route.calls > 1:
+        yield f"expert-slices: {route.calls} calls of up to {route.slice_size} experts are summed"
+    if route.rows > 1:
+        yield f"split-rows: each token becomes {route.rows} rows of {route.choices} choices"
+
+
+def _routes(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iterator[Route]:
+    features, routing = era.features, spec.routing
+    if FUNCTIONS[kernel, True] in features.parameters:
+        yield from (_packed(spec, kernel, shape) for shape in era.shapes("Renormalize"))
+        return
+    if not reads_logits_as_known(features):
+        return
+    # Where the first GEMM is handed the weights by token, a row must hold exactly one.
+    one_per_row = kernel == "per-tensor" and features.markers.get(
+        "per-tensor-weights-on-input", True
+    )
+    for shape in era.top_k_shapes():
+        if not (shape.exact and one_per_row):
+            yield _synthetic(era, spec, kernel, shape, "TopK")
+    positive = own_router and routing.score in ("softmax", "sigmoid") and routing.scale > 0
+    if era.has_sigmoid_hand_over and kernel == "block" and positive:
+        yield _synthetic(era, spec, kernel, _SIGMOID_SHAPE, "DeepSeekV3")
+
+
+def _split(total: int, most: int, multiple: int = 1) -> tuple[int, int]:
+    """Return the number and the size of the fewest even parts that are no larger than `most`."""
+    parts = -(-total // (most // multiple * multiple))
+    size = total if parts == 1 else round_up(-(-total // parts), multiple)
+    return -(-total // size), size
+
+
+def _rows(spec: LayerSpec, shape: Shape) -> tuple[int, int]:
+    # A weight on the input makes a different input for each choice.
+    return _split(spec.routing.top_k, 1 if spec.routing.weight_on_input else shape.top_k)
+
+
+def _packed(spec: LayerSpec, kernel: Kernel, shape: Shape) -> Route:
+    rows, choices = _rows(spec, shape)
+    # Slices start at multiples of 4 experts, which keeps their scales 16-byte aligned.
+    calls, size = _split(spec.local_experts, shape.columns, 4)
+    # Global ids, where they fit, let FlashInfer's tuner see how little of the load is local.
+    is_global = spec.num_experts <= shape.columns
+    columns = round_up(max(spec.num_experts if is_global else size, choices + 1), 4)
+    offset = spec.expert_offset if is_global else 0
+    # Renormalize leaves given weights alone on every build. DeepSeekV3 and Llama4 do not.
+    return Route(
+        "packed", kernel, "Renormalize", columns, choices, choices, rows, size, calls, offset
+    )
+
+
+def _synthetic(era: Era, spec: LayerSpec, kernel: Kernel, shape: Shape, method: str) -> Route:
+    rows, choices = _rows(spec, shape)
+    top_k = shape.top_k if shape.exact else choices
+    calls, size = _split(spec.local_experts, shape.columns - top_k, 4)
+    sigmoid = method == "DeepSeekV3"
+    return Route(
+        "sigmoid-logits" if sigmoid else "topk-logits",
+        kernel,
+        method,
+        columns=max(round_up(size + top_k, 4), _SIGMOID_COLUMNS if sigmoid else 0),
+        top_k=top_k,
+        choices=choices,
+        rows=rows,
+        slice_size=size,
+        calls=calls,
+        logits="bf16" if era.logits_type(method) == "either" else era.logits_type(method),
+        groups=era.groups(method, None),
+    )

@@ -1,0 +1,81 @@
+"""The installed FlashInfer behind typed names. Nothing else imports it."""
+
+import contextlib
+import enum
+import importlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from fi_compat.errors import UnsupportedError
+
+_CALLS_BETWEEN_TRIMS = 1024
+_calls = itertools.count(1)
+
+
+class MoeFunction(Protocol):
+    def __call__(self, **arguments: object) -> Tensor | Sequence[Tensor]: ...
+
+
+class _Cached(Protocol):
+    def cache_clear(self) -> None: ...
+
+
+class _Tuner(Protocol):
+    is_tuning_mode: bool
+    _find_nearest_profile: _Cached
+
+
+class _TunerClass(Protocol):
+    def get(self) -> _Tuner: ...
+
+
+def _find(name: str, *modules: str) -> object:
+    try:
+        for module in modules:
+            if found := getattr(importlib.import_module(f"flashinfer.{module}"), name, None):
+                return found
+    except Exception as error:  # FlashInfer raises RuntimeError and others at import.
+        raise UnsupportedError(
+            f"FlashInfer cannot be imported ({type(error).__name__}: {error})"
+        ) from error
+    raise UnsupportedError(f"the imported FlashInfer has no {name}")
+
+
+def function(name: str) -> MoeFunction:
+    return cast(MoeFunction, _find(name, "fused_moe", "fused_moe.core"))
+
+
+def member(enum_name: str, name: str) -> enum.IntEnum:
+    """Look up this build's member by name, since the numbers move between releases."""
+    members = cast(type[enum.IntEnum], _find(enum_name, "fused_moe.core", "tllm_enums")).__members__
+    if name not in members:
+        raise UnsupportedError(f"this FlashInfer build has no {enum_name}.{name}; upgrade it")
+    return members[name]
+
+
+def _tuner() -> _Tuner:
+    return cast(_TunerClass, _find("AutoTuner", "autotuner")).get()
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """Suspend an enclosing `autotune()`. From 0.6.7 a nested `autotune(False)` does not."""
+    tuner = _tuner()
+    if not tuner.is_tuning_mode:
+        yield
+        return
+    tuner.is_tuning_mode = False
+    try:
+        yield
+    finally:
+        tuner.is_tuning_mode = True
+
+
+def trim_tuner_cache() -> None:
+    """Bound the memo of shape lookups. Tuned tactics live elsewhere and are kept."""
+    if next(_calls) % _CALLS_BETWEEN_TRIMS == 0:
+        with contextlib.suppress(AttributeError):  # A build that we cannot read may not have it.
+            _tuner()._find_nearest_profile.cache_clear()

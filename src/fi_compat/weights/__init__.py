@@ -1,0 +1,8 @@
+"""Expert weights as checkpoints store them. Their type selects the kernel."""
+
+from fi_compat.weights.base import Weights
+from fi_compat.weights.block import BlockFp8Weights
+from fi_compat.weights.per_channel import PerChannelFp8Weights
+from fi_compat.weights.per_tensor import PerTensorFp8Weights
+
+__all__ = ["BlockFp8Weights", "PerChannelFp8Weights", "PerTensorFp8Weights", "Weights"]

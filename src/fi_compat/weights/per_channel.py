@@ -1,0 +1,44 @@
+"""FP8 weights with one scale per output row."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fi_compat import checks, fp8
+from fi_compat.weights.base import Weights, check_pair
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PerChannelFp8Weights(Weights):
+    """Scales are [E, 2I] and [E, H]. Activations are scaled dynamically, token by token."""
+
+    _format = "per-channel"
+
+    @classmethod
+    def quantize(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        *,
+        num_experts: int | None = None,
+        expert_offset: int = 0,
+    ) -> "PerChannelFp8Weights":
+        """Quantise float weights."""
+        check_pair(gate_up, down, checks.FLOATS)
+        gate_up, gate_up_scale = fp8.quantize_experts(gate_up, 1, gate_up.shape[2])
+        down, down_scale = fp8.quantize_experts(down, 1, down.shape[2])
+        return cls(
+            gate_up,
+            gate_up_scale[..., 0],
+            down,
+            down_scale[..., 0],
+            num_experts=num_experts,
+            expert_offset=expert_offset,
+        )
+
+    def _check_scale_shapes(self) -> None:
+        for name, values in (("gate_up", self.gate_up), ("down", self.down)):
+            scale, shape = self._scales()[f"{name}_scale"], values.shape[:2]
+            if scale.shape not in (shape, (*shape, 1)):
+                expected = f"{list(shape)}, that is one scale per row of {name}"
+                raise checks.wrong_shape(f"{name}_scale", scale, expected)

@@ -1,0 +1,66 @@
+"""Runs cases through the Triton kernels in Triton's interpreter, on a CPU.
+
+python -m tests.backends.interpreted, in a process of its own: Triton picks its mode at import.
+"""
+
+import os
+import warnings
+
+import numpy as np
+import torch
+
+from fi_compat import gpus
+from fi_compat.backends import staging
+from tests import cases, oracle
+from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
+
+_SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
+CASES = [
+    _SMALL,
+    _SMALL.but("pre-routed odd-ids quantized strided out"),
+    _SMALL.but("padding fp16", tokens=7, format="per-channel", hidden=144, inner=48),
+    _SMALL.but("own-router weight-on-input", format="static", share=(2, 3)),
+    _SMALL.but("pre-routed odd-ids", tokens=1, format="per-channel", hidden=144, inner=48),
+    _SMALL.but("quantized", tokens=1, rule=oracle.Rule("DeepSeekV3", 2, (3, 2), 2.5)),
+]
+
+
+def _round_as_a_gpu_does():
+    """The interpreter's own conversions to FP8 and bf16 do not round to nearest."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = {
+        tl.float32: (torch.float32, np.int32),
+        tl.float16: (torch.float16, np.int16),
+        tl.bfloat16: (torch.bfloat16, np.int16),
+        tl.float8e4nv: (oracle.FP8, np.int8),
+    }
+
+    def convert(data, source, target, rounding):
+        bits = np.ascontiguousarray(data).view(types[source][1]).copy()
+        values = torch.from_numpy(bits).view(types[source][0]).float()
+        values = values.clamp(-448, 448) if target == tl.float8e4nv else values
+        integers = {np.int32: torch.int32, np.int16: torch.int16, np.int8: torch.int8}
+        return values.to(types[target][0]).view(integers[types[target][1]]).numpy()
+
+    interpreter._convert_float = convert
+
+
+def main():
+    os.environ["TRITON_INTERPRET"] = "1"
+    warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
+    from fi_compat.backends.triton import staging as kernels
+
+    _round_as_a_gpu_does()
+    gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
+    for case in CASES:
+        print(case, flush=True)
+        oracle.assert_right(*cases.run(case, backend="triton", self_check=False)[1:])
+    for route, case in STAGING_CASES:
+        print(route.kind, case, flush=True)
+        assert_same_staging(kernels, staging, route, case, "cpu")
+
+
+if __name__ == "__main__":
+    main()

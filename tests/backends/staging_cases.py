@@ -1,0 +1,90 @@
+"""Every kind of hand-over, to hold the fused staging kernels to their PyTorch definition."""
+
+import torch
+
+from fi_compat import routers
+from fi_compat.backends.pack import Batch, as_stored
+from fi_compat.spec import LayerSpec
+from fi_compat.versions.route import Route
+from tests import oracle, problems
+from tests.cases import Case, odd_ids
+from tests.oracle import Rule
+
+_CASE = Case("staging", Rule("Renormalize", 5), 24, tokens=5, share=(4, 16))
+_LLAMA4 = Case("llama4", Rule("Llama4", 1), 16, tokens=3)
+_QUIET = frozenset({"zero-block-nan"})
+
+
+def _route(kind, columns, top_k, rows=1, size=16, kernel="block", **rest):
+    return Route(kind, kernel, "", columns, top_k, top_k, rows, size, 16 // size, **rest)
+
+
+STAGING_CASES = [
+    (_route("native", 24, 5, logits="bf16-in-fp32", remedies=_QUIET), _CASE),
+    (_route("native", 24, 5, logits="bf16"), _CASE.but("quantized")),
+    (_route("native", 24, 5, kernel="per-tensor"), _CASE.but(format="static")),
+    (_route("packed", 24, 5, offset=4), _CASE.but("pre-routed quantized")),
+    (_route("packed", 8, 3, rows=3, size=8), _CASE.but(rule=Rule("TopK", 8))),
+    (_route("topk-logits", 12, 3, rows=2, size=8, logits="bf16-in-fp32"), _CASE.but("pre-routed")),
+    (_route("sigmoid-logits", 12, 3, rows=2, size=8, logits="fp32", remedies=_QUIET), _CASE),
+    (_route("packed", 16, 1, remedies=_QUIET), _LLAMA4.but("quantized")),
+    (
+        _route("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
+        _LLAMA4.but(format="static"),
+    ),
+]
+
+
+def staging_input(case, device):
+    offset, local = case.share or (0, case.experts)
+    routing, _ = routers.describe(problems.router_for(case.rule))
+    format = "block" if case.format == "block" else "per-tensor"
+    spec = LayerSpec(format, case.experts, local, offset, case.hidden, case.inner, routing)
+    stored = problems.experts(local, case.hidden, case.inner, case.format, device)
+    x = problems.activations(case.tokens, case.hidden, device)
+    x[1] = 0
+    batch = Batch(x, None, problems.logits_for(case.rule, case.tokens, case.experts, None, device))
+    if "quantized" in case.twists:
+        values, scale, _ = problems.quantized(x, "block")
+        batch = batch._replace(x=values, x_scale=scale.T)
+    if "pre-routed" in case.twists:
+        weights, ids, _ = oracle.route(case.rule, batch.logits)
+        batch = Batch(*batch[:2], None, *odd_ids(ids, weights, case.experts))
+    return spec, as_stored(stored.weights(), None), batch
+
+
+def _readable(route, table):
+    if route.kind == "packed":
+        ids, weights = table >> 16, table.to(torch.int16).view(torch.bfloat16)
+        return torch.stack([ids * 1000.0, torch.where(ids >= 0, weights, 0).float()])
+    if route.logits == "bf16-in-fp32":
+        return table.view(torch.bfloat16).flatten()[: table.numel()]
+    return table
+
+
+def assert_same_staging(fused, plain, route, case, device):
+    spec, pack, batch = staging_input(case, device)
+    got, expected = (module.stage(route, spec, pack, batch) for module in (fused, plain))
+    # A value on the edge between two FP8 numbers may round either way.
+    torch.testing.assert_close(got.x.float(), expected.x.float(), rtol=0.13, atol=2**-9)
+    assert (got.x.float() != expected.x.float()).float().mean() < 0.01
+    torch.testing.assert_close(got.x_scale, expected.x_scale, rtol=1e-5, atol=0)
+    assert got.x_scale is None or got.x_scale.is_contiguous()
+    torch.testing.assert_close(got.factors, expected.factors)
+    assert (got.quiet is None) == (expected.quiet is None)
+    assert got.quiet is None or got.quiet.bool().tolist() == expected.quiet.tolist()
+    for ours, theirs in zip(got.tables, expected.tables, strict=True):
+        assert (ours.dtype, ours.shape, ours.is_contiguous()) == (theirs.dtype, theirs.shape, True)
+        ours, theirs = _readable(route, ours), _readable(route, theirs)
+        if route.kind == "packed":
+            assert torch.equal(ours[0], theirs[0])
+        torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5)
+
+    partials = [
+        problems.activations(len(got.x), case.hidden, device, n) for n in range(route.calls)
+    ]
+    partials[0][route.rows] = torch.nan
+    sums = torch.empty(2, case.tokens, case.hidden, dtype=torch.float16, device=device)
+    fused.combine(partials, got, sums[0])
+    plain.combine(partials, expected, sums[1])
+    torch.testing.assert_close(sums[0], sums[1], rtol=2e-3, atol=1e-4, equal_nan=True)

@@ -1,0 +1,93 @@
+"""The triton backend on a GPU."""
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat.backends import staging
+from tests import cases, graphs, problems
+from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
+from tests.flashinfer_calls import call_for
+from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
+from tests.oracle import assert_right
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
+FORMATS = ("block", "static", "per-tensor", "per-channel")
+MORE_CASES = [
+    *(
+        cases.SMALL.but(twists, format=format, tokens=tokens, hidden=hidden, inner=inner)
+        for format, hidden, inner in [
+            ("block", 1152, 384),
+            ("per-channel", 256, 128),
+            ("per-channel", 144, 48),
+            ("per-tensor", 2064, 176),
+        ]
+        for tokens, twists in [(1, "quantized"), (14, "padding"), (150, ""), (3000, "quantized")]
+    ),
+    cases.SMALL.but(tokens=81_920),
+    cases.SMALL.but("padding", tokens=6, format="per-channel"),
+]
+
+
+@pytest.mark.parametrize("case", cases.CASES + MORE_CASES, ids=str)
+def test_case(case):
+    assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
+
+
+def test_random_case(seed):
+    case = cases.random_case(seed, formats=FORMATS)
+    assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
+
+
+@pytest.mark.parametrize(("route", "case"), STAGING_CASES, ids=lambda each: str(each)[:24])
+def test_fused_staging_is_the_pytorch_staging(route, case):
+    from fi_compat.backends.triton import staging as kernels
+
+    assert_same_staging(kernels, staging, route, case, "cuda")
+
+
+@pytest.mark.parametrize("name", ENGINE_CALLS)
+def test_drop_in_call(name, monkeypatch):
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "triton")
+    monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "0")
+    check_engine_call(name, "cuda", lambda call: call.through_drop_in())
+
+
+@pytest.mark.parametrize("layout", ["shuffled blocked", "per-tensor"])
+@pytest.mark.parametrize("tokens", [1, 2000])
+def test_flashinfer_layouts_are_read_in_place(layout, tokens, monkeypatch):
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "triton")
+    format = "static" if layout == "per-tensor" else "block"
+    call = call_for(cases.SMALL.but(tokens=tokens, inner=256, format=format), "cuda", layout)
+    assert_right(call.through_drop_in(), call.expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 3000])
+def test_every_run_gives_the_same_bits(tokens):
+    layer, batch = graphs.layer_for(cases.NEXT, "cuda", backend="triton")
+    inputs, _ = batch(tokens, 0)
+    first, *others = (fc.fp8_moe(layer=layer, **inputs) for _ in range(20))
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("case", [cases.NEXT, cases.DEEPSEEK.but(tokens=1)], ids=str)
+def test_replay_with_changed_inputs(case):
+    graphs.check_replay(case, backend="triton", self_check=False)
+
+
+def test_one_compilation():
+    graphs.check_one_compilation(
+        cases.SMALL, "cuda", "inductor", backend="triton", self_check=False
+    )
+
+
+def test_threads_and_streams():
+    graphs.check_threads_and_streams(cases.SMALL, backend="triton", self_check=False)
+
+
+def test_prepare_makes_no_copy_of_the_weights():
+    weights = problems.experts(128, 256, 128, "block", "cuda").weights()
+    before = torch.cuda.memory_allocated()
+    layer = fc.prepare(weights, fc.SoftmaxRouter(8), "triton", self_check=False)
+    assert layer.plan.backend == "triton"
+    assert torch.cuda.memory_allocated() == before

@@ -1,0 +1,38 @@
+"""Stands in for Triton's GPU driver, so that a launch only compiles its kernel."""
+
+import contextlib
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+
+class _Driver:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def get_current_device(self):
+        return self.architecture  # Triton keeps its compiled kernels by device.
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Yield a list that collects each kernel compiled meanwhile."""
+    compiled, run, active = [], JITFunction.run, driver._active
+
+    def compile_only(self, *arguments, warmup, **options):
+        compiled.append(run(self, *arguments, warmup=True, **options))
+
+    driver.set_active(_Driver(architecture))
+    JITFunction.run = compile_only
+    try:
+        yield compiled
+    finally:
+        JITFunction.run = run
+        driver.set_active(active)

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.oracle", "tests.cases")
+
+
+def pytest_addoption(parser):
+    rig = parser.getgroup("rig", "running tests/rig against a real FlashInfer build")
+    rig.addoption("--flashinfer", metavar="VERSION", help="the build; tests/rig needs one")
+    rig.addoption("--level", choices=("python", "launcher", "hopper"), default="python")
+    rig.addoption("--random-cases", type=int, default=6, metavar="N")
+    rig.addoption("--record", action="store_true", help="rewrite tests/rig/recorded on Hopper")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A process holds one FlashInfer build, so the rig's tests and the others never mix."""
+    if collection_path.name.startswith("test_"):
+        in_rig = collection_path.parent.name == "rig"
+        return in_rig != bool(config.getoption("--flashinfer")) or None
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    from fi_compat import errors
+
+    errors._already_said.clear()
+
+
+@pytest.fixture(scope="session")
+def in_ci():
+    return os.environ.get("CI") == "true"

@@ -1,0 +1,112 @@
+"""Calls in FlashInfer's own terms, for the drop-in functions and for FlashInfer itself."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fi_compat import fused_moe
+from tests import oracle, problems
+from tests.oracle import FP8
+
+
+def shuffled(weights, group):
+    experts, rows, depth = weights.shape
+    return weights.view(experts, rows // group, 8, group // 8, depth).transpose(2, 3).flatten(1, 3)
+
+
+def laid_out(weights, layout):
+    data = weights.view(torch.uint8)
+    data = shuffled(data, 16) if "shuffled" in layout else data
+    data = data.unflatten(2, (-1, 128)).transpose(1, 2) if "blocked" in layout else data
+    return data.contiguous().view(FP8)
+
+
+def packed(ids, weights):
+    return ids.int() << 16 | weights.bfloat16().view(torch.int16).int() & 0xFFFF
+
+
+@dataclass
+class Call:
+    name: str
+    arguments: dict
+    stored: problems.Experts
+    values: torch.Tensor
+    """What the quantised input stands for."""
+    weights: torch.Tensor
+    ids: torch.Tensor
+    on_input: bool
+
+    @property
+    def expected(self):
+        offset = self.arguments["local_expert_offset"]
+        dense = self.stored.dense
+        return oracle.experts(self.values, *dense, self.ids, self.weights, offset, self.on_input)
+
+    def through_drop_in(self, **changes):
+        return getattr(fused_moe, self.name)(**self.arguments | changes)
+
+
+def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=None, x=None):
+    """Spell a case as the newest release takes it. `layout`: plain, or shuffled and/or blocked."""
+    rule, (offset, local) = case.rule, case.share or (0, case.experts)
+    stored = stored or problems.experts(local, case.hidden, case.inner, case.format, device)
+    bias = problems.bias_for(rule, case.experts, device) if bias is None else bias
+    if logits is None:
+        logits = problems.logits_for(rule, case.tokens, case.experts, bias, device, case.seed)
+    weights, ids, _ = oracle.route(rule, logits, bias)
+    x = problems.activations(case.tokens, case.hidden, device, case.seed) if x is None else x
+    x, x_scale, values = problems.quantized(x, case.format)
+
+    grouped = rule.method == "DeepSeekV3"
+    arguments = {
+        "routing_bias": bias,
+        "hidden_states": x,
+        "num_experts": case.experts,
+        "top_k": rule.top_k,
+        "n_group": rule.groups[0] if grouped else None,
+        "topk_group": rule.groups[1] if grouped else None,
+        "intermediate_size": case.inner,
+        "local_expert_offset": offset,
+        "local_num_experts": local,
+        "routed_scaling_factor": rule.scale,
+        "routing_method_type": fused_moe.RoutingMethodType[rule.method].value,
+    }
+    gate_up, gate_up_scale, down, down_scale = stored.tensors
+    gate, up = gate_up.view(torch.uint8).chunk(2, 1)
+    if case.format == "block":
+        name = "trtllm_fp8_block_scale"
+        arguments |= {
+            "hidden_states_scale": x_scale.T.contiguous(),
+            "gemm1_weights": laid_out(torch.cat([up, gate], 1), layout),
+            "gemm1_weights_scale": gate_up_scale.roll(case.inner // 128, 1),
+            "gemm2_weights": laid_out(down, layout),
+            "gemm2_weights_scale": down_scale,
+            "use_shuffled_weight": "shuffled" in layout,
+            "weight_layout": 2 if "blocked" in layout else 0,
+        }
+    else:
+        name, hidden_scale = "trtllm_fp8_per_tensor_scale", stored.static["down_input_scale"]
+        arguments |= {
+            "gemm1_weights": shuffled(torch.stack([up, gate], 2).flatten(1, 2), 32).view(FP8),
+            "output1_scales_scalar": gate_up_scale[:, 1] * x_scale / hidden_scale,
+            "output1_scales_gate_scalar": gate_up_scale[:, 0] * x_scale,
+            "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
+            "output2_scales_scalar": down_scale * hidden_scale,
+            "use_routing_scales_on_input": rule.on_input,
+        }
+    if "pre-routed" in case.twists:
+        pair = "pair" in case.twists
+        arguments["topk_ids"] = (ids.int(), weights) if pair else packed(ids, weights)
+        arguments |= {"routing_bias": None, "routed_scaling_factor": None, "routing_method_type": 1}
+        arguments |= {"n_group": None, "topk_group": None}
+        name += "_routed"
+    else:
+        arguments["routing_logits"] = logits.bfloat16() if "bf16-logits" in case.twists else logits
+    return Call(f"{name}_moe", arguments, stored, values, weights, ids, rule.on_input)
+
+
+def finalized(rows, weights, index, on_input=False):
+    """Finish a do_finalize=False result, as a serving engine does."""
+    index = index.view(weights.shape).long()
+    parts = rows.float()[index.clamp_min(0)] * (1 if on_input else weights.float()[..., None])
+    return torch.where(index[..., None] >= 0, parts, 0).sum(1)

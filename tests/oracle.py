@@ -1,0 +1,93 @@
+"""The right answer, written from the models' definitions and sharing no code with fi_compat."""
+
+from dataclasses import dataclass
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A routing, by FlashInfer's name for it."""
+
+    method: str
+    top_k: int
+    groups: tuple[int, int] = (1, 1)
+    scale: float = 1.0
+
+    @property
+    def biased(self):
+        return self.method in ("DeepSeekV3", "MiniMax2") or self.method.startswith("LogitBias")
+
+    @property
+    def on_input(self):
+        return self.method == "Llama4"
+
+
+def route(rule, logits, bias=None):
+    """Return weights, ids, and how far each row's choice is from a tie."""
+    logits = logits.double()
+    bias = 0 if bias is None or not rule.biased else bias.double()
+    ranking = (
+        logits.sigmoid() + bias if rule.method in ("DeepSeekV3", "MiniMax2") else logits + bias
+    )
+    margin = torch.full((len(logits),), torch.inf, dtype=torch.double, device=logits.device)
+
+    count, kept = rule.groups
+    if kept < count:
+        by_group = ranking.view(len(logits), count, logits.shape[1] // count)
+        members = min(2 if rule.method == "DeepSeekV3" else 1, by_group.shape[-1])
+        best = by_group.topk(members).values.sum(-1).topk(kept + 1)
+        margin = best.values[:, -2] - best.values[:, -1]
+        allowed = torch.nn.functional.one_hot(best.indices[:, :kept], count).sum(1).bool()
+        ranking = torch.where(allowed[..., None], by_group, -torch.inf).flatten(1)
+    best = torch.nn.functional.pad(ranking, (0, 1), value=-torch.inf).topk(rule.top_k + 1)
+    margin = torch.minimum(margin, best.values[:, -2] - best.values[:, -1])
+    ids = best.indices[:, :-1].clamp_max(logits.shape[1] - 1)
+
+    softmax = rule.method in ("Default", "Renormalize", "RenormalizeNaive")
+    scores = (
+        logits.softmax(-1) if softmax else logits if rule.method == "TopK" else logits.sigmoid()
+    )
+    weights = scores.gather(1, ids)
+    if "Renorm" in rule.method or rule.method in ("DeepSeekV3", "MiniMax2"):
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return (weights * rule.scale).float(), ids, margin
+
+
+def experts(x, gate_up, down, ids, weights, offset=0, on_input=False):
+    """Run float experts. `gate_up` and `down` hold those from `offset` on; other ids add nothing."""
+    x, out = x.float(), torch.zeros(x.shape, device=x.device)
+    local = (ids.long() - offset).flatten()
+    local = torch.where((local >= 0) & (local < len(down)), local, len(down))
+    groups = local.argsort().split(local.bincount(minlength=len(down) + 1).tolist())
+    for expert, pairs in enumerate(groups[:-1]):
+        if len(pairs):
+            tokens, weight = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
+            gate, up = (x[tokens] * (weight if on_input else 1) @ gate_up[expert].T).chunk(2, -1)
+            result = (gate * gate.sigmoid() * up) @ down[expert].T
+            out.index_add_(0, tokens, result * (1 if on_input else weight))
+    return out
+
+
+def relative_errors(got, expected):
+    """Relative L2 error overall and in the worst row. A row that should be zero must be zero."""
+    if not len(expected):
+        return 0.0, 0.0
+    miss = (got.double() - expected.double()).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+    size = expected.double().norm(dim=-1)
+    overall = miss.norm() / size.norm().clamp_min(1e-30)
+    return overall.item(), (miss / size.clamp_min(1e-30)).max().item()
+
+
+def is_right(got, expected):
+    overall, row = relative_errors(got, expected)
+    return overall <= 0.08 and row <= 0.15
+
+
+def assert_right(got, expected):
+    assert got.shape == expected.shape
+    assert is_right(got, expected), "error {:.3g} overall, {:.3g} in the worst row".format(
+        *relative_errors(got, expected)
+    )

@@ -1,0 +1,137 @@
+"""Seeded, unfriendly inputs: negative logits with the best near zero, and uneven scales."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+import fi_compat as fc
+from tests import oracle
+from tests.oracle import FP8
+
+STATIC_INPUT_SCALE = 8 / 448
+
+
+def generator(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+@functools.cache
+def _normal_bytes(device):
+    values = (torch.randn(2**20 + 7, generator=generator(0)) * 90).clamp(-448, 448)
+    return values.to(FP8).view(torch.uint8).to(device)
+
+
+def _fp8_matrices(shape, start, device):
+    """Normal values with a deviation of 90. Cycling through a pool is far quicker than drawing."""
+    pool, count = _normal_bytes(device), shape[0] * shape[1] * shape[2]
+    return pool.repeat(count // len(pool) + 2)[start : start + count].clone().view(shape).view(FP8)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Quantised weights, with the fp32 values that they stand for."""
+
+    format: str
+    tensors: tuple
+    static: dict
+
+    def weights(self, **share):
+        kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
+        return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
+
+    @functools.cached_property
+    def dense(self):
+        def spread(values, scales):
+            scales = scales.reshape(*scales.shape, 1, 1)[..., 0] if scales.ndim == 2 else scales
+            experts, down, across = scales.shape if scales.ndim == 3 else (len(scales), 1, 1)
+            tiles = values.float().view(experts, down, values.shape[1] // down, across, -1)
+            return (tiles * scales.view(experts, down, 1, across, 1)).view(values.shape)
+
+        return spread(*self.tensors[:2]), spread(*self.tensors[2:])
+
+    def changed(self, change):
+        """Return a copy after `change(gate_up, gate_up_scale, down, down_scale)`."""
+        tensors = tuple(tensor.clone() for tensor in self.tensors)
+        change(*tensors)
+        return Experts(self.format, tensors, self.static)
+
+
+@functools.lru_cache(maxsize=4)
+def experts(count, hidden, inner, format="block", device="cpu"):
+    """`format` is block, per-channel, per-tensor, or static for per-tensor with input scales."""
+    shapes = {
+        "block": [(count, inner // 64, hidden // 128), (count, hidden // 128, inner // 128)],
+        "per-channel": [(count, 2 * inner), (count, hidden)],
+    }.get(format, [(count, 2), (count,)])
+    random = generator(count)
+    first, second = (0.5 + torch.rand(shape, generator=random).to(device) for shape in shapes)
+    tensors = (
+        _fp8_matrices((count, 2 * inner, hidden), 0, device),
+        first / (90 * hidden**0.5),
+        _fp8_matrices((count, hidden, inner), 12345, device),
+        second / (90 * inner**0.5),
+    )
+    static = {}
+    if format == "static":
+        static["input_scale"] = torch.tensor(STATIC_INPUT_SCALE, device=device)
+        static["down_input_scale"] = (48 + 16 * torch.rand(count, generator=random)).to(
+            device
+        ) / 448
+    return Experts(format, tensors, static)
+
+
+def activations(tokens, hidden, device="cpu", seed=0):
+    random = generator(seed)
+    uneven = 0.5 + torch.rand(tokens, -(-hidden // 128), generator=random)
+    x = torch.randn(tokens, hidden, generator=random) * uneven.repeat_interleave(128, 1)[:, :hidden]
+    return x.bfloat16().to(device)
+
+
+def bias_for(rule, count, device="cpu"):
+    """An fp32 bias whose values bf16 holds exactly, so that rounding it changes nothing."""
+    if not rule.biased:
+        return None
+    return (0.1 * torch.randn(count, generator=generator(1))).bfloat16().float().to(device)
+
+
+def logits_for(rule, tokens, count, bias=None, device="cpu", seed=0, shift=0.0, favour=None):
+    """fp32 logits that bf16 holds exactly, with no choice near a tie."""
+    logits = torch.randn(2 * tokens + 64, count, generator=generator(seed)).to(device)
+    if favour is not None:
+        logits[:, favour] += 8
+    logits = (logits - logits.amax(-1, keepdim=True) - 0.125 + shift).bfloat16().float()
+    clear = logits[oracle.route(rule, logits, bias)[2] > 2e-3]
+    return clear[torch.arange(tokens, device=device) % len(clear)]
+
+
+def quantized(x, format, factor=1.0):
+    """Return FP8 values, the scale as fp8_moe takes it, and the fp32 values that they stand for."""
+    tokens, hidden = x.shape
+    if format in ("block", "per-channel"):
+        runs = x.float().view(
+            tokens, hidden // 128 if format == "block" else 1, 128 if format == "block" else hidden
+        )
+        scale = runs.abs().amax(-1).clamp_min(1e-10) / 448
+        values = (runs / scale[..., None]).to(FP8)
+        return values.flatten(1), scale, (values.float() * scale[..., None]).flatten(1)
+    scale = torch.tensor(STATIC_INPUT_SCALE * factor, device=x.device)
+    values = (x.float() / scale).clamp(-448, 448).to(FP8)
+    return values, scale, values.float() * scale
+
+
+def router_for(rule, bias=None):
+    groups = {"n_group": rule.groups[0], "topk_group": rule.groups[1], "scale": rule.scale}
+    if rule.method == "Llama4":
+        return fc.Llama4Router()
+    if rule.method == "TopK":
+        return fc.TopKRouter(rule.top_k)
+    if rule.method in ("Default", "Renormalize", "RenormalizeNaive"):
+        return fc.SoftmaxRouter(rule.top_k, rule.method != "Default", **groups)
+    return fc.SigmoidRouter(
+        rule.top_k,
+        bias,
+        renormalize=rule.method not in ("Sigmoid", "TopKSigmoid", "LogitBiasSigmoid"),
+        bias_on_logits=rule.method.startswith("LogitBias"),
+        **groups,
+    )

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.rig.releases import Unavailable
+
+
+@pytest.fixture(scope="session")
+def rig(request, in_ci):
+    from tests.rig import seams
+
+    version, level = (request.config.getoption(name) for name in ("--flashinfer", "--level"))
+    try:
+        return seams.install(version, level)
+    except Unavailable as reason:
+        if in_ci and level == "launcher":
+            pytest.fail(str(reason))
+        pytest.skip(str(reason))
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check(monkeypatch):
+    """The tests compare with the oracle themselves, and a fallback would hide what they look for."""
+    monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "0")
+
+
+@pytest.fixture
+def computing_rig(rig):
+    if not rig.computes:
+        pytest.skip("no kernel runs at the launcher level")
+    return rig

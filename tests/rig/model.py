@@ -1,0 +1,140 @@
+"""A CPU model of FlashInfer's native module, which misreads its input as each build does.
+
+It goes by version number, not by our probe, so the two can disagree. test_direct.py holds it to
+what the real modules did on Hopper.
+"""
+
+import re
+import types
+
+import torch
+from packaging.version import Version
+
+from tests.rig.model_routing import METHODS, Era, check, raw, route
+
+FP8 = torch.float8_e4m3fn
+_MOST_TOKENS = 250
+
+
+class NativeModel:
+    def __init__(self, version, folder):
+        self.era = Era(Version(version))
+        source = next(folder.rglob("csrc/trtllm_fused_moe_kernel_launcher.cu")).read_text()
+        # The parameters' names and order, and what is returned, come from the build's own C++.
+        self.declared = {
+            name: (
+                returns,
+                [each.split()[-1] for each in re.sub("//.*", "", parameters).split(",")],
+            )
+            for returns, name, parameters in re.findall(
+                r"(?m)^(\S+) (trtllm_fp8_\w+_moe)\(([^)]*)\) \{", source
+            )
+        }
+
+    def trtllm_get_valid_moe_configs(self, *arguments):
+        return [[8, 0]]
+
+    def __getattr__(self, name):
+        if name not in self.declared:
+            raise AttributeError(name)
+        returns, parameters = self.declared[name]
+
+        def call(*values):
+            if len(values) != len(parameters):
+                raise TypeError(f"{name} expects {len(parameters)} arguments, got {len(values)}")
+            arguments = _DEFAULTS | dict(zip(parameters, values, strict=True))
+            results = self._run(types.SimpleNamespace(**arguments), "block" in name)
+            return results if returns.startswith("Array") else results[0]
+
+        return call
+
+    def _run(self, call, block):
+        era, tokens = self.era, len(call.hidden_states)
+        check(tokens > 0, "a kernel is launched with an empty grid")
+        check(call.hidden_states.dtype == FP8, "hidden_states must be fp8")
+        check(call.weight_layout != 1, "no kernel for MajorMn weights")
+        check(len(call.gemm1_weights) == call.local_num_experts, "weights are for other experts")
+        if block:
+            wanted = (call.hidden_states.shape[1] // 128, tokens)
+            check(call.hidden_states_scale.shape == wanted, "hidden_states_scale has a wrong shape")
+        if block and era.before("0.5.0"):
+            check(call.tile_tokens_dim in (8, 16, 32, 64), "no kernel for this tile")
+        if tokens > _MOST_TOKENS:  # Only the tuner sends more, and it does not read the result.
+            return [call.output]
+        weights, ids = route(era, call, block)
+
+        is_llama4 = METHODS[call.routing_method_type] == "Llama4"
+        token_scales = torch.ones(tokens)
+        if not block and (is_llama4 or era.before("0.5.3")):
+            token_scales = weights.flatten()[:tokens]
+        local = ids.flatten() - call.local_expert_offset
+        here = (local >= 0) & (local < call.local_num_experts)
+        rows = torch.zeros(len(local), call.hidden_states.shape[1])
+        x = raw(call.hidden_states).float() * token_scales[:, None]
+        if block:
+            x = x * raw(call.hidden_states_scale).T.repeat_interleave(128, 1)
+        for expert in local[here].unique().tolist():
+            (pairs,) = (local == expert).nonzero(as_tuple=True)
+            run = self._block_expert if block else self._per_tensor_expert
+            rows[pairs] = run(call, expert, x[pairs // call.top_k]).bfloat16().float()
+
+        if not call.do_finalize:
+            weights = weights.bfloat16()
+            if era.within("0.6.8", "0.6.16") and getattr(call.routing_logits, "itemsize", 2) == 4:
+                weights = torch.cat([weights, weights]).view(-1).view(torch.float32).view(ids.shape)
+            return [rows.bfloat16(), weights, torch.where(here, torch.arange(len(here)), -1).int()]
+        if not call.use_routing_scales_on_input or era.within("0.5.3", "0.6.16"):
+            rows = rows * torch.where(here, weights.flatten(), 0)[:, None]
+        return [raw(call.output).copy_(rows.view(tokens, call.top_k, -1).sum(1))]
+
+    def _block_expert(self, call, expert, x):
+        def matrix(weights, scales):
+            values = _unshuffled(raw(weights)[expert], 16 * call.use_shuffled_weight)
+            tiles = values.view(len(values) // 128, 128, -1, 128)
+            return (tiles * raw(scales)[expert][:, None, :, None]).view(values.shape)
+
+        first = x @ matrix(call.gemm1_weights, call.gemm1_weights_scale).T
+        up, gate = _requantized(first, 1e-20 / 448).chunk(2, -1)
+        floor = 0.0 if self.era.before("0.6.2") else torch.finfo().tiny
+        hidden = _requantized(up * torch.nn.functional.silu(gate), floor)
+        return hidden @ matrix(call.gemm2_weights, call.gemm2_weights_scale).T
+
+    def _per_tensor_expert(self, call, expert, x):
+        first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
+        gate = torch.nn.functional.silu(
+            first[:, 1::2] * raw(call.output1_scales_gate_scalar)[expert]
+        )
+        hidden = first[:, 0::2] * gate * raw(call.output1_scales_scalar)[expert]
+        second = hidden.clamp(-448, 448).to(FP8).float()
+        second = second @ _unshuffled(raw(call.gemm2_weights)[expert], 32).T
+        return second * raw(call.output2_scales_scalar)[expert]
+
+
+_DEFAULTS = {
+    "routing_logits": None,
+    "routing_replay_out": None,
+    "expert_weights": None,
+    "do_finalize": True,
+    "norm_topk_prob": True,
+    "weight_layout": 0,
+    "use_routing_scales_on_input": False,
+}
+# Looking bytes up is several times quicker than PyTorch's conversion on a CPU.
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+
+
+def _unshuffled(matrix, group):
+    values = _FP8_VALUES.index_select(0, matrix.view(torch.uint8).flatten().int()).view(
+        matrix.shape
+    )
+    if values.ndim == 3:
+        values = values.transpose(0, 1).flatten(1)
+    if group:
+        values = values.view(-1, group // 8, 8, values.shape[1]).transpose(1, 2).flatten(0, 2)
+    return values
+
+
+def _requantized(values, least_scale):
+    blocks = values.view(len(values), -1, 128)
+    scales = (blocks.abs().amax(-1, keepdim=True) / 448).clamp_min(least_scale)
+    return ((blocks / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(1)

@@ -1,0 +1,99 @@
+"""Puts one FlashInfer build into this process, with its native module replaced."""
+
+import ctypes
+import os
+import sys
+import types
+from dataclasses import dataclass
+
+import torch
+
+from fi_compat import gpus
+from tests.rig import releases
+from tests.rig.model import NativeModel
+from tests.rig.native.build import build
+
+
+@dataclass
+class Rig:
+    version: str
+    level: str
+    native: "Spy"
+
+    @property
+    def device(self):
+        return "cuda" if self.level == "hopper" else "cpu"
+
+    @property
+    def computes(self):
+        """At the launcher level no kernel runs, and outputs are uninitialised."""
+        return self.level != "launcher"
+
+
+class Spy:
+    """Passes calls on to the native module and counts those that run a layer."""
+
+    def __init__(self, module):
+        self.module, self.calls = module, 0
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.calls += name.endswith("_moe")
+            result = getattr(self.module, name)(*arguments)
+            if name == "trtllm_get_valid_moe_configs":
+                return [result[0], result[-1]]  # Tuning hundreds on a stand-in shows nothing more.
+            return result
+
+        return call
+
+
+def install(version, level):
+    folder = releases.release(version)
+    if level == "hopper" and not torch.cuda.is_available():
+        raise releases.Unavailable("the hopper level needs a Hopper GPU")
+    path = None if level == "python" else build(version, level)
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = str(releases.CACHE / "workspace")
+    os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
+    sys.path.insert(0, str(folder))
+
+    import tvm_ffi
+    from flashinfer.fused_moe import core
+
+    if level == "hopper":
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    native = Spy(tvm_ffi.load_module(str(path)) if path else NativeModel(version, folder))
+    spec = types.SimpleNamespace(
+        build_and_load=lambda: native,
+        get_library_path=lambda: path,
+        get_library_paths=lambda: [path],
+    )
+    core.gen_trtllm_gen_fused_moe_sm100_module = lambda *args, **kwargs: spec
+    core.setup_cubin_loader = lambda path: None
+    _claim_blackwell(on_cpu=level != "hopper")
+    _tune_without_timing(native.module)
+    return Rig(version, level, native)
+
+
+def _claim_blackwell(on_cpu):
+    answers = {"get_compute_capability": (10, 0), "device_support_pdl": True}
+    for module in [each for name, each in sys.modules.items() if name.startswith("flashinfer")]:
+        for name in answers.keys() & vars(module).keys():
+            setattr(module, name, lambda device, answer=answers[name]: answer)
+    if on_cpu:
+        torch.cuda.current_device = lambda: 0
+        torch.cuda.is_current_stream_capturing = lambda: False
+    stand_in = gpus.Gpu("stand-in for a B200", (10, 0), triton=not on_cpu)
+    gpus.of_device = lambda device: stand_in
+
+
+def _tune_without_timing(module):
+    """Run each tactic once. Timing needs a GPU and another compiled module, and means nothing here."""
+    from flashinfer.autotuner import AutoTuner
+
+    def profile(tuner, runner, inputs, tactic, tuning_config=None, **arguments):
+        arguments.pop("input_tensor_batches", None)
+        if not isinstance(module, NativeModel):
+            runner(inputs, tactic=tactic, **arguments)
+        return 1.0
+
+    AutoTuner._profile_single_kernel = profile

@@ -1,0 +1,63 @@
+"""Calls inside FlashInfer's own autotune()."""
+
+import pytest
+
+import fi_compat as fc
+from fi_compat.versions.defects import DEFECTS
+from tests import cases
+from tests.flashinfer_calls import call_for
+from tests.oracle import assert_right
+from tests.rig.direct import call_directly
+
+pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+
+
+@pytest.fixture
+def tuner(rig):
+    from flashinfer.autotuner import AutoTuner
+
+    yield AutoTuner.get()
+    AutoTuner.get().clear_cache()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.SMALL,
+        cases.SMALL.but("pre-routed"),
+        cases.CODER,
+        cases.NEXT.but("external"),
+        cases.LITE,
+    ],
+    ids=str,
+)
+def test_right_while_tuning_and_after(rig, tuner, case):
+    from flashinfer.autotuner import autotune
+
+    with autotune(True):
+        results = [cases.run(case, rig.device, self_check=rig.computes and case is cases.SMALL)]
+        assert tuner.is_tuning_mode
+    results += [cases.run(case.but(tokens=tokens), rig.device) for tokens in (8, 23)]
+    for layer, got, expected in results:
+        assert layer.plan.backend == "trtllm"
+        if rig.computes:
+            assert_right(got, expected)
+
+
+def test_tuning_reaches_flashinfer_unless_the_plan_says_otherwise(rig, tuner):
+    from flashinfer.autotuner import autotune
+
+    with autotune(True):
+        layer, _, _ = cases.run(cases.SMALL, rig.device)
+    can_tune = "tune_max_num_tokens" in fc.probe().parameters["trtllm_fp8_block_scale_moe"]
+    kept_out = any("autotuning" in workaround for workaround in layer.plan.workarounds)
+    assert bool(tuner.profiling_cache) == (can_tune and not kept_out)
+
+
+def test_flashinfer_alone_cannot_tune_a_pre_routed_call(rig, tuner):
+    from flashinfer.autotuner import autotune
+
+    if not DEFECTS["tuner-needs-logits"].present_in(fc.probe()):
+        pytest.skip("this build does not have the defect")
+    with autotune(True), pytest.raises(AttributeError, match="NoneType"):
+        call_directly(call_for(cases.SMALL.but("pre-routed"), rig.device), rig.version)

@@ -1,0 +1,166 @@
+"""Each defect: FlashInfer alone shows it, we do not, and we would without our remedy."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat import features
+from fi_compat.features import Table
+from fi_compat.fused_moe import site
+from fi_compat.versions.defect import Action
+from fi_compat.versions.defects import DEFECTS
+from tests import problems
+from tests.flashinfer_calls import call_for
+from tests.rig import direct
+from tests.rig.triggers import TRIGGERS
+
+pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+RECORDED = Path(__file__).parent / "recorded"
+SHOWN = [name for name, trigger in TRIGGERS.items() if trigger.defect]
+
+
+@pytest.fixture(scope="module")
+def outcomes(rig, request):
+    """What each trigger does to a direct call, at this level."""
+    if rig.level != "hopper":
+        names = [name for name, trigger in TRIGGERS.items() if not trigger.needs_gpu]
+        if rig.level == "launcher":  # An empty batch can kill the process, and no kernel says no.
+            names.remove("no-tokens")
+        return {name: direct.outcome(rig, name) for name in names}
+    names = sorted(TRIGGERS, key=lambda name: TRIGGERS[name].undefined)
+    found = direct.outcomes_in_children(rig.version, rig.level, names)
+    if request.config.getoption("--record"):
+        record = {"gpu": torch.cuda.get_device_name(), "outcomes": found}
+        (RECORDED / f"{rig.version}.json").write_text(json.dumps(record, indent=1) + "\n")
+    return found
+
+
+def test_direct_calls_end_as_recorded_on_hopper(rig, outcomes):
+    path = RECORDED / f"{rig.version}.json"
+    if not path.exists():
+        pytest.skip(f"{rig.version} has no Hopper record")
+    recorded = json.loads(path.read_text())["outcomes"]
+
+    def seen(name, verdict):
+        if not rig.computes:
+            return verdict == "raises"
+        return verdict == "ok" if TRIGGERS[name].undefined else verdict
+
+    differences = {
+        name: (outcome, recorded[name])
+        for name, outcome in outcomes.items()
+        if seen(name, outcome[0]) != seen(name, recorded[name][0])
+    }
+    assert not differences
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_flashinfer_alone_fails_where_the_probe_says_so(computing_rig, outcomes, name):
+    if name not in outcomes:
+        pytest.skip("needs a GPU")
+    defect, verdict = DEFECTS[TRIGGERS[name].defect], outcomes[name][0]
+    present = defect.present_in(fc.probe())
+    assert present is not None
+    if present and computing_rig.version not in TRIGGERS[name].hidden_on:
+        assert verdict != "ok"
+
+
+def through_us(rig, name):
+    trigger = TRIGGERS[name]
+    call, case = trigger.make(rig.device), trigger.case
+    opt_in = trigger.defect and DEFECTS[trigger.defect].action in (Action.NOTE, Action.WARN)
+    opt_in = opt_in or (trigger.defect or "").endswith("sigmoid-nan")
+    if not opt_in and name != "scale-ignored":
+        return direct.judge(call, call.through_drop_in, rig.computes)
+    # The drop-in keeps FlashInfer's meaning for these, and its caveats. `prepare` has the remedy.
+    router = problems.router_for(case.rule, call.arguments["routing_bias"])
+    layer = fc.prepare(call.stored.weights(), router, routing="external" if opt_in else "auto")
+    arguments = {
+        "x_scale": call.arguments["hidden_states_scale"].T,
+        "router_logits": call.arguments["routing_logits"],
+    }
+    x = call.arguments["hidden_states"]
+    return direct.judge(call, lambda: fc.fp8_moe(x, layer, **arguments), rig.computes)
+
+
+@pytest.mark.parametrize("name", [name for name in TRIGGERS if name != "major-mn"])
+def test_right_through_us(rig, name):
+    if TRIGGERS[name].needs_gpu and rig.level != "hopper":
+        pytest.skip("needs a GPU")
+    verdict, detail = through_us(rig, name)
+    if rig.device == "cpu" and "Triton is not installed" in detail:
+        # The drop-in cannot repack weights, so here it needs the Triton backend.
+        assert TRIGGERS[name].case.format == "static" or "dead" in name
+        pytest.skip("falls back to Triton, which needs a GPU")
+    assert verdict == ("ok" if rig.computes else "accepted"), detail
+
+
+@pytest.mark.parametrize("name", ["grouped-sigmoid-nan", "ungrouped-sigmoid-nan"])
+def test_underflowing_sigmoids_never_give_nan(computing_rig, name):
+    assert TRIGGERS[name].make(computing_rig.device).through_drop_in().isfinite().all()
+
+
+_REMEDIED = (Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SHOWN if DEFECTS[TRIGGERS[name].defect].action in _REMEDIED]
+)
+def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
+    trigger, build = TRIGGERS[name], fc.probe()
+    defect = DEFECTS[trigger.defect]
+    if rig.level != "python" or trigger.needs_gpu:
+        pytest.skip("only the model can be misused safely")
+    if not defect.present_in(build) or rig.version in trigger.hidden_on:
+        pytest.skip("this build does not show the defect")
+    if defect.id in ("output-not-written", "missing-tier-unreported"):
+        pytest.skip("a check that does not depend on the table covers it too")
+    if defect.id == "fp32-logits-read-as-bf16":
+        claimed = Table({**build.markers, defect.marker: False, "logits-read-as-given": True})
+        monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))
+    for other in DEFECTS.values():
+        # Several defects send the same routing outside, so those are forgotten together.
+        if other is defect or other.action is defect.action is Action.ROUTE_OUTSIDE:
+            monkeypatch.setitem(
+                DEFECTS, other.id, dataclasses.replace(other, spoils=lambda call: False)
+            )
+    monkeypatch.setattr(site, "_sites", {})
+
+    call = trigger.make("cpu")
+    if defect.action is Action.ROUTE_OUTSIDE:
+        try:
+            router = problems.router_for(trigger.case.rule, call.arguments["routing_bias"])
+            fc.prepare(call.stored.weights(), router, "trtllm", routing="native")
+        except fc.FiCompatError:
+            pytest.skip("this build cannot route the trigger at all")
+    verdict, detail = direct.judge(call, call.through_drop_in)
+    if "Triton is not installed" in detail:
+        pytest.skip("falls back to Triton, which needs a GPU")
+    assert verdict != "ok"
+
+
+def test_major_mn_is_refused_by_name(rig):
+    with pytest.raises(fc.FiCompatError, match="weight_layout is MajorMn"):
+        TRIGGERS["major-mn"].make(rig.device).through_drop_in()
+
+
+def test_host_memory_stays_bounded(rig, monkeypatch):
+    if not DEFECTS["tuner-cache-grows"].present_in(fc.probe()):
+        pytest.skip("this build's cache is bounded")
+    from flashinfer.autotuner import AutoTuner
+
+    monkeypatch.setattr("fi_compat.versions.library._CALLS_BETWEEN_TRIMS", 8)
+    cache = AutoTuner._find_nearest_profile
+    call = call_for(TRIGGERS["unfinalized-weights-mislabelled"].case.but(tokens=1), rig.device)
+    sizes = []
+    for run in (lambda: direct.call_directly(call, rig.version), call.through_drop_in):
+        cache.cache_clear()
+        for _ in range(40):
+            run()
+        sizes.append(cache.cache_info().currsize)
+    assert sizes[0] >= 40
+    assert sizes[1] <= sizes[0] / 4

@@ -1,0 +1,151 @@
+"""The drop-in functions on a real build: the engines' calls, and FlashInfer's own test shapes."""
+
+import inspect
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat import fused_moe
+from fi_compat.versions import NEWEST
+from tests import cases, problems
+from tests.flashinfer_calls import call_for, laid_out, shuffled
+from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
+from tests.oracle import assert_right
+from tests.rig.matrix import PINS
+from tests.rig.upstream_cases import OPTIONS, upstream_cases
+
+pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+FUNCTIONS = [name for name in fused_moe.__all__ if name.startswith("trtllm")]
+
+
+def run(rig, call, **changes):
+    """Without a GPU there is no Triton to fall back on, so those calls take the reference."""
+    try:
+        return call.through_drop_in(**changes)
+    except fc.FiCompatError as error:
+        if (
+            rig.device == "cpu"
+            and "triton: Triton is not" in str(error)
+            and "needs Flash" not in str(error)
+        ):
+            assert "per-tensor-" in str(error)
+            pytest.skip("falls back to Triton, which needs a GPU")
+        raise
+
+
+@pytest.mark.parametrize("name", ENGINE_CALLS)
+def test_engine_call(rig, name):
+    check_engine_call(name, rig.device, lambda call: run(rig, call), rig.computes)
+
+
+def pytest_generate_tests(metafunc):
+    if "upstream" in metafunc.fixturenames:
+        version, level = (metafunc.config.getoption(name) for name in ("--flashinfer", "--level"))
+        wanted = version in (next(iter(PINS)), str(NEWEST))
+        listed = list(upstream_cases(full_size=level == "hopper")) if wanted else []
+        metafunc.parametrize(
+            "upstream", listed, ids=lambda each: f"{each[0]}-I{each[0].inner}-{each[1]}"
+        )
+
+
+def test_upstream_parametrisation(rig, upstream):
+    case, layout = upstream
+    x = problems.activations(case.tokens, case.hidden, rig.device) * ("zeros" not in case.twists)
+    call = call_for(case, rig.device, layout, x=x)
+    got = run(rig, call)
+    if rig.computes:
+        assert_right(got, call.expected)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, name, monkeypatch):
+    case, make = OPTIONS[name]
+    call = call_for(case, rig.device)
+    option, value = name.split("=")[0], make(call)
+    has_it = option in fc.probe().parameters[call.name]
+    received = {}
+
+    def record(**arguments):
+        received.update(arguments)
+        return torch.zeros_like(call.values, dtype=torch.bfloat16)
+
+    monkeypatch.setattr("fi_compat.versions.library.function", lambda name: record)
+    try:
+        call.through_drop_in(**{option: value})
+    except fc.FiCompatError as error:
+        assert option in str(error)  # noqa: PT017
+        assert not has_it or rig.version != str(NEWEST)
+    else:
+        assert has_it
+        assert received[option] is value or received[option].name == value.name
+
+
+def test_a_clamp_is_applied_by_flashinfer(rig):
+    if rig.level != "hopper" or rig.version != str(NEWEST):
+        pytest.skip("needs the newest build's activation kernel")
+    call = call_for(cases.SMALL, rig.device)
+    results = [
+        call.through_drop_in(gemm1_clamp_limit=torch.full((32,), limit, device=rig.device))
+        for limit in (1e4, 0.1)
+    ]
+    assert_right(results[0], call.expected)
+    assert results[1].float().norm() < 0.1 * call.expected.norm()
+
+
+def test_signatures_and_enums_are_the_newest_release_s(rig):
+    if rig.version != str(NEWEST):
+        pytest.skip("only the newest release sets them")
+    import flashinfer.fused_moe
+
+    def outline(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default) for p in parameters if p.name != "tile_tokens_dim"]
+
+    for name in FUNCTIONS:
+        assert outline(getattr(fused_moe, name)) == outline(getattr(flashinfer.fused_moe, name))
+    for name, members in fc.probe().enums.items():
+        assert {member.name: member.value for member in getattr(fused_moe, name)} == dict(members)
+
+
+def test_this_build_s_own_enum_members_are_accepted(rig):
+    from flashinfer.fused_moe import RoutingMethodType, WeightLayout
+
+    call = call_for(cases.SMALL, rig.device, "shuffled blocked")
+    got = call.through_drop_in(
+        routing_method_type=RoutingMethodType.Renormalize, weight_layout=WeightLayout.BlockMajorK
+    )
+    if rig.computes:
+        assert_right(got, call.expected)
+
+
+def test_our_test_layouts_are_this_build_s(rig):
+    from flashinfer.fused_moe import convert_to_block_layout, reorder_rows_for_gated_act_gemm
+    from flashinfer.utils import get_shuffle_matrix_a_row_indices as shuffle_rows
+
+    matrix = torch.randint(256, (64, 256), dtype=torch.uint8, generator=problems.generator(0))
+    theirs = convert_to_block_layout(matrix[shuffle_rows(matrix, 64)], 128)
+    assert torch.equal(laid_out(matrix[None], "shuffled blocked")[0].view(torch.uint8), theirs)
+    interleaved = reorder_rows_for_gated_act_gemm(matrix)
+    assert torch.equal(torch.stack(matrix.chunk(2), 1).flatten(0, 1), interleaved)
+    assert torch.equal(shuffled(matrix[None], 32)[0], matrix[shuffle_rows(matrix, 128)])
+
+
+def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch):
+    import flashinfer.fused_moe
+
+    real = flashinfer.fused_moe.trtllm_fp8_block_scale_moe
+    listed = lambda **arguments: [real(**arguments)]  # noqa: E731
+    monkeypatch.setattr(flashinfer.fused_moe, "trtllm_fp8_block_scale_moe", listed)
+    for case in (cases.SMALL, cases.SMALL.but("out"), cases.SMALL.but("fp16")):
+        assert_right(*cases.run(case, computing_rig.device)[1:])
+    call = call_for(cases.SMALL, computing_rig.device)
+    assert_right(call.through_drop_in(), call.expected)
+
+
+def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
+    monkeypatch.setattr("fi_compat.versions.assess._MAX_GRID_TILES", 48)
+    before = computing_rig.native.calls
+    for twists in ("quantized out", "pre-routed"):
+        assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])
+    assert computing_rig.native.calls - before >= 6

@@ -1,0 +1,78 @@
+"""Each way of calling FlashInfer under CUDA graphs, torch.compile and threads; and what it costs."""
+
+import pytest
+import torch
+
+import fi_compat as fc
+from tests import cases, graphs
+from tests.flashinfer_calls import call_for
+from tests.oracle import assert_right
+from tests.rig.direct import call_directly
+
+pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+WAYS = [
+    cases.QWEN3,
+    cases.CODER,
+    cases.NEXT,
+    cases.NEXT.but("pre-routed"),
+    cases.DEEPSEEK,
+    cases.LITE,
+    cases.LLAMA4,
+]
+
+
+@pytest.fixture
+def gpu_rig(rig):
+    if rig.level != "hopper":
+        pytest.skip("needs a GPU")
+    return rig
+
+
+@pytest.mark.parametrize("case", WAYS, ids=str)
+def test_replay_with_changed_inputs(gpu_rig, case):
+    graphs.check_replay(case, backend="trtllm")
+
+
+def test_a_drop_in_call_first_seen_during_capture(gpu_rig, monkeypatch):
+    call_for(cases.DEEPSEEK, "cuda").through_drop_in()
+    monkeypatch.delenv("FI_COMPAT_SELF_CHECK")
+    call, graph = call_for(cases.DEEPSEEK, "cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call.through_drop_in()
+    assert_right(call.through_drop_in(), call.expected)
+    graph.replay()
+    assert_right(out, call.expected)
+
+
+def test_one_compilation(gpu_rig):
+    graphs.check_one_compilation(cases.CODER, "cuda", "aot_eager", backend="trtllm")
+
+
+def test_threads_and_streams(gpu_rig):
+    graphs.check_threads_and_streams(cases.CODER, backend="trtllm")
+
+
+def _ours(names):
+    return [name for name in names if not any(word in name for word in ("moe::", "gemm_kernel"))]
+
+
+@pytest.mark.parametrize("case", WAYS, ids=str)
+def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case):
+    layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
+    inputs, _ = batch(7, 0)
+    assert _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs))) in (
+        ["_stage"],
+        ["_stage", "_combine"],
+    )
+
+
+def test_no_extra_launch_where_nothing_needs_mending(gpu_rig):
+    if fc.probe().markers["zero-block-nan"]:
+        pytest.skip("this build needs a launch to clear zero tokens")
+    call = call_for(cases.QWEN3.but("bf16-logits"), "cuda")
+    layer, given = fc.prepare(call.stored.weights(), fc.SoftmaxRouter(8)), call.arguments
+    inputs = {"x_scale": given["hidden_states_scale"].T, "router_logits": given["routing_logits"]}
+    alone = graphs.launches(lambda: call_directly(call, gpu_rig.version))
+    assert alone
+    assert graphs.launches(call.through_drop_in) == alone
+    assert graphs.launches(lambda: fc.fp8_moe(given["hidden_states"], layer, **inputs)) == alone
