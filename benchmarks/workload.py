@@ -49,12 +49,9 @@ def microseconds(run, repeats=15):
 def graphed_microseconds(layer, batches, repeats=15):
     """Time `layer(x, logits)` per batch, replaying all the batches as one CUDA graph."""
     layer(*batches[0])
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         for batch in batches:
             layer(*batch)
-        graph.capture_end()
     graph.replay()
     return microseconds(graph.replay, repeats) / len(batches)

@@ -139,7 +139,7 @@ NEXT = Case("qwen3-next", Rule("Renormalize", 10), 512)
 DEEPSEEK = Case("deepseek-v3", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256)
 KIMI = Case("kimi-k2", Rule("DeepSeekV3", 8, scale=2.827), 384)
 LITE = Case("deepseek-v2-lite", Rule("Default", 6), 64, format="static")
-LLAMA4 = Case("llama4", Rule("Llama4", 1), 16, format="static")
+LLAMA4 = Case("llama4", Rule("Llama4", 1), 16, format="static", hidden=512)
 SMALL = Case("small", Rule("Renormalize", 4), 32)
 
 MODELS = [
@@ -192,6 +192,7 @@ FORMATS = [
     LITE.but(name="ragged-intermediate", inner=176, format="per-tensor"),
     LLAMA4,
     LLAMA4.but("quantized"),
+    LLAMA4.but(name="llama4-narrow", hidden=256),
     LLAMA4.but("pre-routed odd-ids", tokens=12),
     LLAMA4.but(name="llama4-128", experts=128, tokens=300),
     CODER.but(format="static"),

@@ -28,6 +28,34 @@ def _fp8_matrices(shape, start, device):
     return pool.repeat(count // len(pool) + 2)[start : start + count].clone().view(shape).view(FP8)
 
 
+@functools.cache
+def _fp8_values(device):
+    return torch.arange(256, dtype=torch.uint8, device=device).view(FP8).float()
+
+
+def as_float(values):
+    """Looking bytes up is several times quicker than PyTorch's conversion on a CPU."""
+    codes = values.view(torch.uint8).flatten().int()
+    return _fp8_values(values.device).index_select(0, codes).view(values.shape)
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """Each expert's matrix in fp32, made when it is asked for."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, expert):
+        values, scales = as_float(self.values[expert]), self.scales[expert]
+        down, across = (*scales.shape, 1, 1)[:2]
+        tiles = values.view(down, len(values) // down, across, -1)
+        return (tiles * scales.view(down, 1, across, 1)).view(values.shape)
+
+
 @dataclass(frozen=True)
 class Experts:
     """Quantised weights, with the fp32 values that they stand for."""
@@ -40,15 +68,9 @@ class Experts:
         kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
         return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
 
-    @functools.cached_property
+    @property
     def dense(self):
-        def spread(values, scales):
-            scales = scales.reshape(*scales.shape, 1, 1)[..., 0] if scales.ndim == 2 else scales
-            experts, down, across = scales.shape if scales.ndim == 3 else (len(scales), 1, 1)
-            tiles = values.float().view(experts, down, values.shape[1] // down, across, -1)
-            return (tiles * scales.view(experts, down, 1, across, 1)).view(values.shape)
-
-        return spread(*self.tensors[:2]), spread(*self.tensors[2:])
+        return Dequantized(*self.tensors[:2]), Dequantized(*self.tensors[2:])
 
     def changed(self, change):
         """Return a copy after `change(gate_up, gate_up_scale, down, down_scale)`."""
@@ -57,7 +79,7 @@ class Experts:
         return Experts(self.format, tensors, self.static)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=12)
 def experts(count, hidden, inner, format="block", device="cpu"):
     """`format` is block, per-channel, per-tensor, or static for per-tensor with input scales."""
     shapes = {

@@ -10,6 +10,7 @@ from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
 from tests.oracle import assert_right
+from tests.sanitizer import assert_clean
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
 FORMATS = ("block", "static", "per-tensor", "per-channel")
@@ -91,3 +92,8 @@ def test_prepare_makes_no_copy_of_the_weights():
     layer = fc.prepare(weights, fc.SoftmaxRouter(8), "triton", self_check=False)
     assert layer.plan.backend == "triton"
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+def test_clean_under_the_sanitizer(tool, request):
+    assert_clean(tool, "triton", request.config.getoption("--random-cases"))

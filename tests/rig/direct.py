@@ -49,6 +49,9 @@ def judge(call, run, computes=True):
         return "accepted", ""
     if call.arguments.get("do_finalize") is False:
         result = finalized(*result)
+    replay = call.arguments.get("routing_replay_out")
+    if replay is not None and not torch.equal(replay.long().sort().values, call.ids.sort().values):
+        return "wrong", "routing_replay_out does not hold the choice"
     result = call.arguments.get("output", result)
     overall, row = oracle.relative_errors(result, call.expected)
     verdict = "ok" if oracle.is_right(result, call.expected) else "wrong"

@@ -10,10 +10,11 @@ import types
 import torch
 from packaging.version import Version
 
+from tests.problems import as_float
 from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
-_MOST_TOKENS = 250
+_MOST_TOKENS = 300
 
 
 class NativeModel:
@@ -59,6 +60,8 @@ class NativeModel:
             check(call.hidden_states_scale.shape == wanted, "hidden_states_scale has a wrong shape")
         if block and era.before("0.5.0"):
             check(call.tile_tokens_dim in (8, 16, 32, 64), "no kernel for this tile")
+        if not block and era.before("0.5.0") and call.tile_tokens_dim == 8:
+            check(call.hidden_states.shape[1] % 512 == 0, "no kernel for this hidden size")
         if tokens > _MOST_TOKENS:  # Only the tuner sends more, and it does not read the result.
             return [call.output]
         weights, ids = route(era, call, block)
@@ -119,14 +122,10 @@ _DEFAULTS = {
     "weight_layout": 0,
     "use_routing_scales_on_input": False,
 }
-# Looking bytes up is several times quicker than PyTorch's conversion on a CPU.
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
 
 
 def _unshuffled(matrix, group):
-    values = _FP8_VALUES.index_select(0, matrix.view(torch.uint8).flatten().int()).view(
-        matrix.shape
-    )
+    values = as_float(matrix)
     if values.ndim == 3:
         values = values.transpose(0, 1).flatten(1)
     if group:

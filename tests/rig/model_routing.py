@@ -68,7 +68,8 @@ def route(era, call, block):
             weights = _sigmoid(weights)
             if method == "SigmoidRenorm" and call.norm_topk_prob:
                 weights = weights / weights.sum(-1, keepdim=True)
-    if call.routing_replay_out is not None:
+    since = "0.6.18" if method == "Llama4" else "0.6.8" if (call.n_group or 1) > 1 else "0.6.13"
+    if call.routing_replay_out is not None and not era.before(since):
         call.routing_replay_out[: len(ids)] = ids
     return weights.bfloat16().float(), ids
 
@@ -87,7 +88,7 @@ def _check_sizes(era, call, method, block):
         check(groups <= (0 if era.before("0.6.3") else 1), "only DeepSeekV3 has groups")
     if method in _SOFTMAX:
         check(block or not era.within("0.5.0", "0.5.3"), "per-tensor has no Renormalize")
-        check(not block or top_k <= (10 if era.before("0.6.11") else 32), "top_k is too large")
+        check(not block or top_k <= (10 if era.before("0.6.7") else 32), "top_k is too large")
 
     if method == "Llama4":
         check(top_k == 1 and experts <= 128, "Llama4 takes top-1 of 128")
@@ -179,8 +180,7 @@ def _biased(era, call, method, logits):
         ranking = by_group.masked_fill(~allowed[..., None], -torch.inf).flatten(1)
     ids = _best(ranking, top_k)
     weights = scores.gather(1, ids)
-    lost = era.before("0.6.2") and ranking.gather(1, ids).min() < -1
-    if lost or (era.within("0.5.0", "0.6.3") and groups == 1 and len(bias) > 128 and top_k < 8):
+    if era.before("0.6.2") and ranking.gather(1, ids).min() < -1:
         return torch.full_like(weights, torch.nan), ids
     if groups == 1 and era.within("0.6.8", "0.6.18"):
         weights = ranking.gather(1, ids) - bias[ids]

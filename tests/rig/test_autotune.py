@@ -49,7 +49,7 @@ def test_tuning_reaches_flashinfer_unless_the_plan_says_otherwise(rig, tuner):
 
     with autotune(True):
         layer, _, _ = cases.run(cases.SMALL, rig.device)
-    can_tune = "tune_max_num_tokens" in fc.probe().parameters["trtllm_fp8_block_scale_moe"]
+    can_tune = not rig.version.startswith("0.4.1")
     kept_out = any("autotuning" in workaround for workaround in layer.plan.workarounds)
     assert bool(tuner.profiling_cache) == (can_tune and not kept_out)
 

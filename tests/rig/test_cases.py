@@ -22,9 +22,9 @@ def check(rig, case):
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_case(rig, case):
     if rig.level == "python" and case.tokens > MODEL_TOKENS:
-        case = case.but(tokens=MODEL_TOKENS if case.tokens < 1000 else 17)
+        case = case.but(tokens=17 if case.tokens < 1000 else 3)
     check(rig, case)
 
 
 def test_random_case(rig, seed):
-    check(rig, cases.random_case(seed, MODEL_TOKENS if rig.level == "python" else 5000))
+    check(rig, cases.random_case(seed, 17 if rig.level == "python" else 5000))

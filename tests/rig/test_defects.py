@@ -35,6 +35,7 @@ def outcomes(rig, request):
     found = direct.outcomes_in_children(rig.version, rig.level, names)
     if request.config.getoption("--record"):
         record = {"gpu": torch.cuda.get_device_name(), "outcomes": found}
+        RECORDED.mkdir(exist_ok=True)
         (RECORDED / f"{rig.version}.json").write_text(json.dumps(record, indent=1) + "\n")
     return found
 

@@ -22,7 +22,7 @@ class Trigger:
     """The build reads memory that nothing wrote, so how it fails is chance."""
     needs_gpu: bool = False
     hidden_on: tuple = ()
-    """Builds that have the defect in their source, yet got this call right on Hopper."""
+    """Builds that count as having the defect, but on which the rig cannot show it."""
 
     def make(self, device):
         call = call_for(self.case, device, **self.prepare(self.case, device))
@@ -102,10 +102,15 @@ def _output(call):
     call.arguments["output"] = torch.zeros_like(call.values, dtype=torch.bfloat16)
 
 
+def _replay(call):
+    call.arguments["routing_replay_out"] = torch.full_like(call.ids, -1, dtype=torch.int16)
+
+
 def _trigger(defect, *arguments, **options):
     return defect, Trigger(defect, *arguments, **options)
 
 
+_OTHER_TABLES = ("0.4.1.dev20251027", "0.5.0", "0.5.2")
 _ROUTED = SMALL.but("pre-routed")
 _PLAIN_SIGMOID = Case("sigmoid", Rule("DeepSeekV3", 4, scale=2.5), 64)
 TRIGGERS = dict(
@@ -131,10 +136,10 @@ TRIGGERS = dict(
             _bias(lambda bias: (bias - 2).bfloat16().float()),
             undefined=True,
         ),
-        _trigger(
+        # Its defect reads unwritten shared memory, which has so far held harmless values.
+        (
             "ungrouped-unwritten-slots",
-            KIMI.but(rule=Rule("DeepSeekV3", 6, scale=2.5)),
-            undefined=True,
+            Trigger(None, KIMI.but(rule=Rule("DeepSeekV3", 6, scale=2.5))),
         ),
         _trigger("grouped-sigmoid-nan", DEEPSEEK, _shifted(-20)),
         _trigger("ungrouped-sigmoid-nan", _PLAIN_SIGMOID, _shifted(-20)),
@@ -153,7 +158,10 @@ TRIGGERS = dict(
         _trigger("large-bias", DEEPSEEK, _shifted(-18, offset=12.0)),
         _trigger("grouped-bias-rounded", DEEPSEEK, _near_tie),
         _trigger("sigmoid-through-tanh", _PLAIN_SIGMOID, _shifted(-14)),
-        _trigger("per-tensor-weights-on-input", DEEPSEEK.but(format="static")),
+        _trigger("per-tensor-weights-on-input", DEEPSEEK.but(format="static", hidden=512)),
+        _trigger("per-tensor-hidden-size", LLAMA4.but(hidden=256), hidden_on=_OTHER_TABLES),
+        _trigger("replay-not-written", SMALL, alter=_replay),
+        _trigger("llama4-replay-not-written", LLAMA4.but("bf16-logits"), alter=_replay),
         _trigger("per-tensor-arity", _PLAIN_SIGMOID.but(format="static")),
         _trigger("activation-type-needs-enum", SMALL.but(format="static")),
         _trigger("llama4-weight-twice", LLAMA4.but("bf16-logits")),

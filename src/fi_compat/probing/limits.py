@@ -28,9 +28,9 @@ def read(texts: Texts) -> dict[str, Tiers]:
         limits["Llama4"] = [(experts, 1)]
 
     # The launcher is stricter than the kernels for some methods.
-    if cap := re.search(
-        r"\(no groups(?:, renormalize)?\) only supports top_k<=(\d+)", texts["launcher"]
-    ):
+    # Read its condition, not its message, which 0.6.7 to 0.6.10 left at the old limit.
+    condition = r"RenormalizeNaive[^;{]*\{ TVM_FFI_ICHECK\((?:args->)?top_k <= (\d+)"
+    if cap := re.search(condition, texts["launcher"]):
         for method in ("Renormalize", "RenormalizeNaive"):
             limits[method] = [(e, min(k, int(cap[1]))) for e, k in limits.get(method, [])]
     limits["DeepSeekV3"] = [

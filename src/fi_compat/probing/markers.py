@@ -126,6 +126,16 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         yes("tiered kernel", "smemKIdx"),
         no("softmax kernel", "routingRenormalize"),
     ),
+    "replay-not-written": (
+        no("tiered kernel", "mPtrRoutingReplayOut"),
+        yes("tiered kernel", "routingCustom"),
+        no("softmax kernel", "routingRenormalize"),
+    ),
+    "llama4-replay-not-written": (
+        no("Llama 4 kernel", "mPtrRoutingReplayOut"),
+        yes("tiered kernel", "routingCustom"),
+        no("softmax kernel", "routingRenormalize"),
+    ),
     "output-not-written": (
         no("block op", "if output is None"),
         yes("block op", r"topk_ids: Optional.* output = torch\.empty"),

@@ -107,8 +107,9 @@ def _shapes(
     yield from (_objection(defect) for defect in avoided)
     if spec.dead_blocks and kernel == "block" and features.markers.get("zero-block-nan", True):
         yield "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2"
-    if spec.intermediate % BLOCK and features.markers.get("per-tensor-weights-on-input", True):
-        yield f"the intermediate size must be a multiple of {BLOCK}, not {spec.intermediate}"
+    multiple = BLOCK if features.markers.get("per-tensor-weights-on-input", True) else 64
+    if spec.intermediate % multiple:
+        yield f"the intermediate size must be a multiple of {multiple}, not {spec.intermediate}"
 
 
 def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) -> Route:
@@ -158,6 +159,8 @@ def _external(features: Features, spec: LayerSpec, kernel: Kernel, own_router: b
         # Synthetic logits renumber the experts, and sums of calls mix per-call results.
         needs = "needs FlashInfer's routing, or its pre-routed function in one call"
         objections += [f"{option} {needs}" for option in sorted(spec.options)]
+    elif "routing_replay_out" in spec.options:
+        objections.append("routing_replay_out is written only by FlashInfer's own routing")
     return _Way(route, objections, [])
 
 

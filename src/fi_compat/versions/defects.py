@@ -36,6 +36,10 @@ def _pre_routed(call: Call) -> bool:
     return call.route.kind == "packed"
 
 
+def _replayed(call: Call) -> bool:
+    return "routing_replay_out" in call.spec.options
+
+
 def _has_pre_routed(features: Features) -> bool:
     return "trtllm_fp8_block_scale_routed_moe" in features.parameters
 
@@ -106,7 +110,7 @@ _ROUTING = (
         trigger="ungrouped DeepSeekV3 routing with over 128 experts and top_k below 8",
         symptom="the top-k reads shared memory that nothing wrote: wrong experts or a GPU fault",
         remedy=_OUTSIDE,
-        upstream=2462, evidence="hopper", action=Action.ROUTE_OUTSIDE,
+        upstream=2462, evidence="source", action=Action.ROUTE_OUTSIDE,
         spoils=lambda call: _ungrouped(call) and call.route.columns > 128 and call.route.top_k < 8,
         marker="ungrouped-unwritten-slots",
     ),
@@ -177,10 +181,10 @@ _ROUTING = (
     ),
     Defect(
         "null-bias", "all", None,
-        trigger="DeepSeekV3 or MiniMax2 routing with routing_bias=None (ungrouped only from 0.6.8)",
+        trigger="DeepSeekV3 or MiniMax2 routing with routing_bias=None (from 0.6.8, if ungrouped)",
         symptom="a null pointer is read: a GPU fault",
         remedy="a bias of zeros is passed",
-        upstream=None, evidence="source", action=Action.ROUTINE,
+        upstream=None, evidence="hopper", action=Action.ROUTINE,
     ),
     Defect(
         "large-bias", "all", None,
@@ -220,6 +224,16 @@ _PER_TENSOR = (
         marker="per-tensor-weights-on-input",
     ),
     Defect(
+        "per-tensor-hidden-size", "0.4.1 to 0.5.2", "0.5.3",
+        trigger="the per-tensor kernel with a hidden size that is not a multiple of 512",
+        symptom="for some batch sizes no GEMM kernel fits: RuntimeError",
+        remedy=_AS_BLOCK,
+        upstream=None, evidence="launcher", action=Action.AVOID_KERNEL,
+        spoils=lambda call: _per_tensor(call) and call.spec.hidden % 512,
+        # The kernel table is not shipped. This marker dates the table that was tried, 0.4.1's.
+        marker="per-tensor-weights-on-input",
+    ),
+    Defect(
         "per-tensor-arity", "0.6.8", "0.6.8.post1",
         trigger="every per-tensor call",
         symptom="Python passes one argument too few: TypeError",
@@ -232,7 +246,7 @@ _PER_TENSOR = (
         trigger="a per-tensor call with an integer activation_type, which is the default",
         symptom="AttributeError: 'int' object has no attribute 'value'",
         remedy="the enum member is passed",
-        upstream=2507, evidence="python", action=Action.MEND,
+        upstream=2507, evidence="hopper", action=Action.MEND,
         spoils=_per_tensor,
         marker="activation-type-needs-enum",
     ),
@@ -281,7 +295,7 @@ _DATA = (
     Defect(
         "no-tokens", "all", None,
         trigger="an empty batch",
-        symptom="an error, or a launch with an empty grid",
+        symptom="an error from the launcher",
         remedy="FlashInfer is not called",
         upstream=None, evidence="hopper", action=Action.ROUTINE,
     ),
@@ -297,7 +311,7 @@ _DATA = (
         trigger="output= on the pre-routed function",
         symptom="the buffer is left as it was",
         remedy="the result is copied into it",
-        upstream=2703, evidence="python", action=Action.MEND,
+        upstream=2703, evidence="hopper", action=Action.MEND,
         spoils=_pre_routed, marker="output-not-written",
     ),
     Defect(
@@ -308,6 +322,24 @@ _DATA = (
         upstream=3925, evidence="hopper", action=Action.ROUTE_OUTSIDE,
         spoils=lambda call: call.native() and "do_finalize" in call.spec.options,
         marker="unfinalized-weights-mislabelled",
+    ),
+    Defect(
+        "replay-not-written", "0.6.8 to 0.6.12", "0.6.13",
+        trigger="routing_replay_out with any routing but grouped DeepSeekV3",
+        symptom="the buffer is left as it was",
+        remedy=_OUTSIDE,
+        upstream=None, evidence="hopper", action=Action.ROUTE_OUTSIDE,
+        spoils=lambda call: call.native() and _replayed(call) and not call.spec.routing.grouped,
+        marker="replay-not-written",
+    ),
+    Defect(
+        "llama4-replay-not-written", "0.6.8 to 0.6.17", "0.6.18",
+        trigger="routing_replay_out with Llama 4 routing",
+        symptom="the buffer is left as it was",
+        remedy=_OUTSIDE,
+        upstream=None, evidence="hopper", action=Action.ROUTE_OUTSIDE,
+        spoils=lambda call: call.native("Llama4") and _replayed(call),
+        marker="llama4-replay-not-written",
     ),
     Defect(
         "activation-unset-slots", "0.5.3", "0.6.0",

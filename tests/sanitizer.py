@@ -1,0 +1,77 @@
+"""Runs the workarounds, the odd inputs and some random cases under compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from tests import cases
+from tests.oracle import assert_right
+from tests.rig.matrix import ROOT
+
+SAMPLE = [
+    *(model.but(tokens=n) for model in (cases.QWEN3, cases.CODER, cases.NEXT) for n in (1, 7, 300)),
+    cases.NEXT.but(tokens=1100),
+    cases.NEXT.but("pre-routed odd-ids", tokens=14),
+    cases.NEXT.but("padding quantized out", tokens=14),
+    cases.DEEPSEEK.but("padding", tokens=14),
+    cases.KIMI,
+    cases.SMALL.but("pre-routed odd-ids", tokens=2),
+    cases.SMALL.but("dead-experts", tokens=14),
+    cases.SMALL.but("one-expert", tokens=300),
+    cases.LITE.but(inner=176),
+    cases.LLAMA4.but("padding", tokens=14),
+]
+_MOST_RANDOM_CASES = 8
+# PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
+_OURS = "moe|gemm_kernel|_stage|_combine|clear|route_and|gate_up|down|weighted_sum"
+
+
+def assert_clean(tool, target, random_cases):
+    """`target` is a FlashInfer version, or "triton"."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer on PATH")
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "3", "--print-limit", "8"]
+    if tool == "memcheck":  # initcheck must see every kernel's writes.
+        command += ["--kernel-name", f"regex={_OURS}"]
+    command += ["--report-api-errors", "no", "--show-backtrace", "no"]
+    command += [sys.executable, "-m", "tests.sanitizer", target]
+    # Each tensor in an allocation of its own, or an overrun would land unseen in PyTorch's pool.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    count = str(min(random_cases, _MOST_RANDOM_CASES))
+    done = subprocess.run(
+        [*command, count], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+def main(target, random_cases):
+    from tests import oracle, problems
+
+    warnings.simplefilter("ignore")
+    backend = "triton" if target == "triton" else "trtllm"
+    if backend == "trtllm":
+        from tests.rig import seams
+
+        seams.install(target, "hopper")
+    # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
+    on_gpu = oracle.experts
+
+    def on_cpu(x, gate_up, down, ids, weights, *rest):
+        dense = (
+            problems.Dequantized(each.values.cpu(), each.scales.cpu()) for each in (gate_up, down)
+        )
+        return on_gpu(x.cpu(), *dense, ids.cpu(), weights.cpu(), *rest).to(x.device)
+
+    oracle.experts = on_cpu
+    for case in SAMPLE + [cases.random_case(seed, 300) for seed in range(int(random_cases))]:
+        print(case, flush=True)
+        assert_right(*cases.run(case, "cuda", backend=backend, self_check=False)[1:])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
