@@ -57,7 +57,7 @@ def route(rule, logits, bias=None):
 
 
 def experts(x, gate_up, down, ids, weights, offset=0, on_input=False):
-    """Run float experts. `gate_up` and `down` hold those from `offset` on; other ids add nothing."""
+    """Run float experts. `gate_up` and `down` hold those from `offset` on. Other ids add 0."""
     x, out = x.float(), torch.zeros(x.shape, device=x.device)
     local = (ids.long() - offset).flatten()
     local = torch.where((local >= 0) & (local < len(down)), local, len(down))

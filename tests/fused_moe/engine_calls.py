@@ -25,25 +25,39 @@ _VLLM_LAYOUT = "shuffled blocked"
 
 # `...` stands for a buffer that the call must fill.
 ENGINE_CALLS = {
-    "vllm-block": (CODER, _VLLM_LAYOUT, _BLOCK | _VLLM | _VLLM_PLAIN | {"routing_replay_out": None}),
+    "vllm-block": (
+        CODER,
+        _VLLM_LAYOUT,
+        _BLOCK | _VLLM | _VLLM_PLAIN | {"routing_replay_out": None},
+    ),
     "vllm-block-deepseek": (DEEPSEEK, _VLLM_LAYOUT, _BLOCK | _VLLM),
     "vllm-block-replay": (SMALL, _VLLM_LAYOUT, _BLOCK | _VLLM | {"routing_replay_out": ...}),
     "vllm-block-routed": (_PAIR, _VLLM_LAYOUT, _BLOCK | _VLLM | {"output": ...}),
     "vllm-block-routed-unfinalized": (_PAIR, _VLLM_LAYOUT, _BLOCK | _VLLM | {"do_finalize": False}),
     "vllm-per-tensor": (SMALL.but(format="static"), "", _TENSOR | _VLLM_PLAIN),
-    "vllm-llama4": (LLAMA4.but("bf16-logits"), "", _TENSOR | _VLLM_PLAIN | {"routing_replay_out": ...}),
+    "vllm-llama4": (
+        LLAMA4.but("bf16-logits"),
+        "",
+        _TENSOR | _VLLM_PLAIN | {"routing_replay_out": ...},
+    ),
     "sglang-block": (SMALL.but("bf16-logits"), "plain", _BLOCK | _SGLANG),
-    "sglang-block-unfinalized": (_SHARE, "plain", _BLOCK | _SGLANG | {"do_finalize": False, "output": None}),
+    "sglang-block-unfinalized": (
+        _SHARE,
+        "plain",
+        _BLOCK | _SGLANG | {"do_finalize": False, "output": None},
+    ),
     "sglang-block-routed": (
         _PACKED,
         "plain",
-        _BLOCK | _SGLANG | {"routing_method_type": RoutingMethodType.TopK, "routed_scaling_factor": 2.5},
+        _BLOCK
+        | _SGLANG
+        | {"routing_method_type": RoutingMethodType.TopK, "routed_scaling_factor": 2.5},
     ),
     "sglang-per-tensor": (DEEPSEEK.but(format="static"), "", _TENSOR | {"enable_pdl": True}),
     "sglang-per-tensor-routed": (_PACKED.but(format="static"), "", _TENSOR | {"output": ...}),
     "older-caller": (SMALL, "plain", {"tile_tokens_dim": 128, "n_group": 1, "topk_group": 1}),
     "older-caller-without-tile": (SMALL, "plain", {"tile_tokens_dim": None}),
-}  # fmt: skip
+}
 
 
 def check_engine_call(name, device, run, computes=True):

@@ -18,7 +18,7 @@ def rig(request, in_ci):
 
 @pytest.fixture(autouse=True)
 def _no_self_check(monkeypatch):
-    """The tests compare with the oracle themselves, and a fallback would hide what they look for."""
+    """The tests ask the oracle themselves, and a fallback would hide what they look for."""
     monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "0")
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from packaging.version import Version
 
-METHODS = dict(
-    enumerate(
-        "Default Renormalize DeepSeekV3 Llama4 RenormalizeNaive TopK SigmoidRenorm MiniMax2 "
-        "Sigmoid TopKSigmoid Unspecified LogitBiasSigmoidRenorm LogitBiasSigmoid".split()
-    )
+METHODS = (
+    *("Default", "Renormalize", "DeepSeekV3", "Llama4", "RenormalizeNaive", "TopK"),
+    *("SigmoidRenorm", "MiniMax2", "Sigmoid", "TopKSigmoid", "Unspecified"),
+    *("LogitBiasSigmoidRenorm", "LogitBiasSigmoid"),
 )
 _SINCE = {
     **dict.fromkeys(("Default", "SigmoidRenorm", "MiniMax2"), "0.6.8"),

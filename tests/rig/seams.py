@@ -87,7 +87,7 @@ def _claim_blackwell(on_cpu):
 
 
 def _tune_without_timing(module):
-    """Run each tactic once. Timing needs a GPU and another compiled module, and means nothing here."""
+    """Run each tactic once. Timing needs a GPU and another module, and means nothing here."""
     from flashinfer.autotuner import AutoTuner
 
     def profile(tuner, runner, inputs, tactic, tuning_config=None, **arguments):

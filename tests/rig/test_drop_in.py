@@ -24,12 +24,7 @@ def run(rig, call, **changes):
     try:
         return call.through_drop_in(**changes)
     except fc.FiCompatError as error:
-        if (
-            rig.device == "cpu"
-            and "triton: Triton is not" in str(error)
-            and "needs Flash" not in str(error)
-        ):
-            assert "per-tensor-" in str(error)
+        if rig.device == "cpu" and "trtllm: per-tensor-" in str(error):
             pytest.skip("falls back to Triton, which needs a GPU")
         raise
 

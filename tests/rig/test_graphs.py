@@ -1,4 +1,4 @@
-"""Each way of calling FlashInfer under CUDA graphs, torch.compile and threads; and what it costs."""
+"""Each way of calling FlashInfer under CUDA graphs, torch.compile and threads, and its cost."""
 
 import pytest
 import torch

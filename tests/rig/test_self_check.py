@@ -93,7 +93,7 @@ def test_a_named_backend_raises(rig, plant):
 def test_a_kernel_defect_rules_flashinfer_out(rig, plant):
     plant(swapped_scales)
     if rig.device == "cpu":
-        with pytest.raises(fc.FiCompatError, match="(?s)No backend.*self-check failed"):
+        with pytest.raises(fc.FiCompatError, match=r"(?s)No backend.*self-check failed"):
             cases.run(cases.SMALL, rig.device)
         return
     with pytest.warns(fc.FiCompatWarning, match="(?s)Using triton.*self-check failed"):

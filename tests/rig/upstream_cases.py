@@ -24,13 +24,15 @@ def _deepseek(top_k, groups=(1, 1), scale=2.5):
 # Routing, experts, formats, block layouts, tokens, hidden sizes, intermediate sizes, twists.
 _TABLE = [
     (_deepseek(8, (12, 4)), 384, _BLOCK, _ALL, (1, 8, 1024), (1024,), (384, 768, 1024), ""),
-    (_deepseek(8, (8, 4)), 256, _BLOCK, _ALL, (1, 8, 1024, 3072), (1024,), (384, 512, 768, 1024, 2048), ""),
+    (_deepseek(8, (8, 4)), 256, _BLOCK, _ALL, (1, 8, 1024, 3072), (1024,),
+     (384, 512, 768, 1024, 2048), ""),
     (_deepseek(6), 72, _BLOCK, _ALL, (1, 8, 1024), (1024,), (384, 768, 1024), ""),
     (_deepseek(6), 384, _BOTH, _ALL, (8, 32), (512,), (512,), ""),
     (_deepseek(22), 512, _BOTH, _ALL, (8, 32), (512,), (512,), ""),
     (_deepseek(8, scale=1.0), 1024, _BLOCK, _PLAIN, (8,), (512,), (512,), ""),
     (_deepseek(6, (8, 4)), 256, _BLOCK, _PLAIN, (8,), (512,), (512,), "bf16-logits"),
-    (Rule("Llama4", 1), 128, ("static",), _PLAIN, (1, 8, 768, 3072), (1024,), (384, 768, 1024, 2048), "bf16-logits"),
+    (Rule("Llama4", 1), 128, ("static",), _PLAIN, (1, 8, 768, 3072), (1024,),
+     (384, 768, 1024, 2048), "bf16-logits"),
     (Rule("Renormalize", 8), 128, _BOTH, _ALL, (8, 3072), (1024,), (384, 768, 1024), "bf16-logits"),
     (Rule("Renormalize", 8), 128, _BOTH, _PLAIN, (8, 3072), (1024,), (384,), "bf16-logits zeros"),
     (Rule("Renormalize", 10), 512, _BOTH, _ALL, (8, 3072), (1024,), (512,), "bf16-logits"),
@@ -44,7 +46,8 @@ _TABLE = [
     (Rule("SigmoidRenorm", 8), 128, _BLOCK, _PLAIN, (8,), (512,), (512,), ""),
     (Rule("MiniMax2", 6), 256, _BLOCK, _PLAIN, (8,), (512,), (512,), ""),
     (Rule("Renormalize", 2), 8, _BOTH, _PLAIN, (8, 64), (1024, 2048), (1024, 2048), "pre-routed"),
-    (Rule("Renormalize", 4), 16, _BOTH, _PLAIN, (8, 64), (1024, 2048), (1024, 2048), "pre-routed pair"),
+    (Rule("Renormalize", 4), 16, _BOTH, _PLAIN, (8, 64), (1024, 2048), (1024, 2048),
+     "pre-routed pair"),
 ]  # fmt: skip
 
 

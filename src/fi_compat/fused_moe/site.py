@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import binding, checks, features
-from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.pack import Batch, Pack, Runner
 from fi_compat.backends.reference import chosen
 from fi_compat.backends.trtllm import packing
 from fi_compat.backends.trtllm.runner import TrtllmRunner
@@ -126,10 +126,14 @@ class Site:
             spec = dataclasses.replace(spec, large_bias=large)
         self._spec = spec
         self._stand_in: Site | None = None
-        self._bound: binding.Binding | None = None
+        self._runner: Runner | None = None
+        self._max_tokens = 0
         can_emulate = not _EMULATED.isdisjoint(spec.options)
         if not can_emulate or binding.plan_for(spec, device, self._backend).backend:
-            self._bound = binding.bind(spec, self._used(pack), self._backend, "auto", None)
+            plan, self._runner, _ = binding.bind(
+                spec, self._used(pack), self._backend, "auto", None
+            )
+            self._max_tokens = plan._recipe.from_logits.max_tokens if plan._recipe else 0
 
     def _used(self, pack: Pack) -> Pack:
         return pack if pack.bias is None or self._spec.routing.bias else pack._replace(bias=None)
@@ -169,8 +173,8 @@ class Site:
             return self._with_options(pack, batch, output, hints, options)
         if not batch.x.shape[0]:
             return batch.new_output() if output is None else output
-        assert self._bound is not None
-        runner = self._bound.runner
+        runner = self._runner
+        assert runner is not None
         if isinstance(runner, TrtllmRunner):
             return runner(pack, batch, output, hints)
         return runner(pack, batch, output)
@@ -179,8 +183,7 @@ class Site:
         self, pack: Pack, batch: Batch, output: Tensor | None, hints: Arguments, options: Arguments
     ) -> Result:
         tokens, finalize = len(batch.x), "do_finalize" not in options
-        recipe = self._bound and self._bound.plan._recipe
-        if not recipe or not 0 < tokens <= recipe.from_logits.max_tokens:
+        if not 0 < tokens <= self._max_tokens:
             if not _EMULATED.isdisjoint(options):
                 return self._emulate(pack, batch, output, hints, options)
             if not tokens and output is not None:
@@ -192,8 +195,7 @@ class Site:
                     f"{tokens} tokens are more than one FlashInfer call can take, and a call with "
                     f"{', '.join(options)} cannot be split here. Pass a shorter batch."
                 )
-        assert self._bound is not None
-        runner = self._bound.runner
+        runner = self._runner
         assert isinstance(runner, TrtllmRunner)
         options = options | {
             name: library.member(ENUMS[name].__name__, options[name].name)

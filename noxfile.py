@@ -1,0 +1,105 @@
+"""Every check. `nox` runs the default ones; `nox --list` shows them all.
+
+Sessions use the current environment, so that all builds share one torch. A build is unpacked into
+the rig's cache and put on the path, never installed.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tests.rig import releases
+from tests.rig.matrix import PINS, ROOT
+
+nox.options.default_venv_backend = "none"
+nox.options.allow_parallel = True
+
+
+def python(session, *arguments, **options):
+    # Under `nox -j`, each session keeps to one core.
+    session.run(sys.executable, *arguments, env={"OMP_NUM_THREADS": "1"}, **options)
+
+
+def builds(level):
+    versions = [pin.version for pin in PINS.values() if level in pin.levels]
+    return nox.parametrize("version", versions, ids=versions)
+
+
+def run_rig(session, version, level, *options):
+    try:
+        releases.release(version)
+    except releases.Unavailable as reason:
+        session.skip(str(reason))
+    options = "--flashinfer", version, "--level", level, *options, *session.posargs
+    python(session, "-m", "pytest", "-q", "-rfE", "tests/rig", *options)
+
+
+@nox.session
+@builds("launcher")
+def launcher(session, version):
+    """The build's real C++ checks, on a CPU."""
+    if not shutil.which("nvcc"):
+        stop = session.error if os.environ.get("CI") == "true" else session.skip
+        stop("the launcher level needs nvcc on PATH")
+    run_rig(session, version, "launcher")
+
+
+@nox.session
+def unit(session):
+    """The tests that load no FlashInfer. With a GPU, the triton backend's too."""
+    python(session, "-m", "pytest", "-q", "-rfE", *session.posargs)
+
+
+@nox.session
+@builds("python")
+def matrix(session, version):
+    """The build's real Python, over a model of its native module."""
+    run_rig(session, version, "python")
+
+
+@nox.session
+def package(session):
+    """The README's example, outside the checkout, from a built wheel and from a git URL."""
+    with tempfile.TemporaryDirectory() as scratch:
+        python(session, "-m", "build", "--outdir", scratch, ROOT, silent=True)
+        shutil.copy(ROOT / "examples" / "qwen3_next.py", scratch)
+        sources = {"wheel": next(Path(scratch).glob("*.whl")), "git": f"git+{ROOT.as_uri()}"}
+        for name, source in sources.items():
+            site = Path(scratch, name)
+            python(
+                session, "-m", "pip", "install", "--no-deps", "--target", site, source, silent=True
+            )
+            assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "fi_compat"}
+            assert (site / "fi_compat" / "py.typed").exists()
+            is_this_copy = f"import fi_compat; assert fi_compat.__file__.startswith({str(site)!r})"
+            with session.chdir(scratch):
+                for arguments in (
+                    ["-c", is_this_copy],
+                    ["qwen3_next.py"],
+                    [site / "bin" / "fi-compat", "--version"],
+                ):
+                    session.run(sys.executable, *arguments, env={"PYTHONPATH": str(site)})
+
+
+@nox.session
+def lint(session):
+    """ruff on everything, strict mypy on the source."""
+    python(session, "-m", "ruff", "check")
+    python(session, "-m", "ruff", "format", "--check")
+    python(session, "-m", "mypy")
+
+
+@nox.session(default=False)
+@builds("hopper")
+def hopper(session, version):
+    """The build's real routing, activation and finalize kernels, on a Hopper GPU."""
+    import torch
+
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        session.error("the hopper level needs an H100 or H200")
+    run_rig(session, version, "hopper", "--random-cases", "300")

@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fi_compat as fc
+from fi_compat import gpus, models
+from fi_compat.cli import main
+from fi_compat.plan import choose
+from tests.builds import copy_of, stamped
+from tests.rig.releases import release
+
+SAMPLE = json.loads((Path(__file__).parent / "samples" / "schema_1.json").read_text())
+
+
+def report(capsys, *arguments):
+    status = main(["report", *map(str, arguments)])
+    return status, *capsys.readouterr()
+
+
+def assert_same_keys(old, new):
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_same_keys(value, new[key])
+    elif isinstance(old, list) and old and new:
+        assert_same_keys(old[0], new[0])
+    else:
+        assert type(old) is type(new)
+
+
+def test_json_keeps_every_key_of_schema_1(capsys):
+    arguments = "--flashinfer", release("0.4.1"), "--gpu", "b200", "--model", "qwen3-next-80b"
+    status, out, _ = report(capsys, *arguments, "--json")
+    printed = json.loads(out)
+    assert (status, printed["schema"], printed["problems"]) == (0, 1, [])
+    (model,) = printed["models"]
+    assert (model["backend"], model["routing"]) == ("trtllm", "external")
+    assert_same_keys(SAMPLE, printed)
+
+
+def test_a_saved_report_still_opens():
+    build = fc.Features.from_dict(SAMPLE["flashinfer"])
+    plan = choose(build, gpus.named("b200"), models.named("qwen3-next-80b"))
+    assert (build.version, plan.backend, plan.routing) == ("0.4.1", "trtllm", "external")
+
+
+def test_text_fits_the_terminal_and_has_every_objection(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    status, out, _ = report(capsys, "--flashinfer", release("0.4.1"), "--gpu", "a100")
+    assert status == 1
+    assert all(len(line) <= 80 for line in out.splitlines() if "/" not in line)
+    for part in (*models.MODELS, "A100 is sm_80", "at most 128 experts", "reference: too slow"):
+        assert part in " ".join(out.split())
+
+
+def test_a_broken_build_is_a_finding(capsys, tmp_path):
+    folder = copy_of("0.6.3", tmp_path, lambda name, text: None if "core" in name else text)
+    status, out, _ = report(capsys, "--flashinfer", folder, "--gpu", "b200")
+    assert (status, "Problem" in out) == (1, True)
+
+
+def test_text_from_a_file_cannot_steer_the_terminal(capsys, tmp_path):
+    folder = copy_of("0.6.3", tmp_path, stamped("\x1b[2J"))
+    assert "\\x1b[2J" in report(capsys, "--flashinfer", folder, "--gpu", "b200")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu", "b20"], "Did you mean 'b200'?"),
+        (["--model", "qwen3-next"], "Did you mean 'qwen3-next-80b'?"),
+        (["--flashinfer", "no/such/folder"], "does not exist"),
+        (["--flashinfer", Path(__file__).parent], "holds no FlashInfer"),
+        (["--flashinfer", __file__], "cannot be read as a folder, wheel or sdist"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2(capsys, arguments, message):
+    status, out, err = report(capsys, *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_naming_the_gpu_avoids_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "fi_compat", "report", "--gpu", "b200"]
+    done = subprocess.run(
+        [*command, "--flashinfer", release("0.7.8")], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "fi_compat.plan" in imported) == (0, True)
+    assert not imported & {"torch", "flashinfer"}

@@ -1,0 +1,140 @@
+"""The drop-in functions where FlashInfer cannot run, and what they refuse."""
+
+import gc
+import inspect
+import re
+from enum import IntEnum
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat import fused_moe
+from fi_compat.fused_moe import site
+from tests import cases
+from tests.flashinfer_calls import call_for
+from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
+from tests.oracle import Rule, assert_right
+
+SIGMOID = cases.SMALL.but(rule=Rule("Sigmoid", 4))
+
+
+@pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+@pytest.mark.parametrize("name", ENGINE_CALLS)
+def test_engine_call(name):
+    check_engine_call(name, "cpu", lambda call: call.through_drop_in())
+
+
+@pytest.mark.parametrize("case", [*cases.ROUTINGS[:9], cases.DEEPSEEK, cases.LLAMA4], ids=str)
+def test_every_routing_method(case):
+    call = call_for(case, layout="shuffled")
+    assert_right(call.through_drop_in(), call.expected)
+
+
+def test_an_enum_member_is_read_by_name_not_by_number():
+    older = IntEnum("RoutingMethodType", {"Unspecified": 8, "Sigmoid": 99})
+    call = call_for(SIGMOID)
+    assert_right(call.through_drop_in(routing_method_type=older.Sigmoid), call.expected)
+    assert_right(call.through_drop_in(routing_method_type=8), call.expected)
+    with pytest.raises(fc.FiCompatError, match="routing_method_type is Unspecified"):
+        call.through_drop_in(routing_method_type=older.Unspecified)
+
+
+def positionally(call, *tail, **keywords):
+    function = getattr(fused_moe, call.name)
+    required = [
+        p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty
+    ]
+    return function(*(call.arguments[name] for name in required), *tail, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("case", "tail"),
+    [
+        (cases.SMALL, (1,)),
+        (cases.SMALL, (1, False, 0, True, None, 8192)),
+        (SIGMOID, (8, False)),
+        (SIGMOID, (fused_moe.RoutingMethodType.Sigmoid,)),
+    ],
+)
+def test_the_newest_positional_order(case, tail):
+    call = call_for(case)
+    assert_right(positionally(call, *tail), call.expected)
+
+
+@pytest.mark.parametrize(
+    ("twists", "tail", "keywords", "older"),
+    [
+        ("", (8,), {}, "tile_tokens_dim"),
+        ("", (8, 1), {}, "tile_tokens_dim"),
+        ("", (16, 1, False), {}, "tile_tokens_dim"),
+        ("", (None, 1), {}, "tile_tokens_dim"),
+        ("", (4,), {"routing_method_type": 1}, "tile_tokens_dim"),
+        ("", (1, False, 0, False), {}, "enable_pdl"),
+        ("", (1, False, 0, None, 8192), {}, "enable_pdl"),
+        ("", (1, False, 0, True, 8192), {}, "tune_max_num_tokens"),
+        ("", (1, False, 0, True, None, 8192, 1, 3), {}, "activation_type"),
+        ("pre-routed", (1, False, 0, True, None, torch.zeros(7, 256)), {}, "output"),
+    ],
+)
+def test_an_older_positional_order_is_refused(twists, tail, keywords, older):
+    with pytest.raises(fc.FiCompatError, match=f"may mean {older}"):
+        positionally(call_for(cases.SMALL.but(twists)), *tail, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gemm1_alpha": torch.ones(256)}, "gemm1_alpha needs FlashInfer's own kernel"),
+        ({"activation_type": 6}, "activation_type needs FlashInfer's own kernel"),
+        ({"routing_method_type": 77}, "routing_method_type is 77"),
+        ({"topk_group": 0}, "topk_group is 0; with n_group=8"),
+        ({"routing_method_type": 1}, "Renormalize routing has no groups"),
+        ({"top_k": 300}, "top_k is 300"),
+        ({"local_expert_offset": 8}, "reach past num_experts"),
+        ({"intermediate_size": 256}, "gemm1_weights has shape"),
+        ({"hidden_states_scale": torch.ones(7, 2)}, "expected [2, 7]"),
+        ({"hidden_states": torch.ones(7, 256)}, "hidden_states has dtype"),
+        ({"output": torch.ones(7, 256)}, "output has dtype"),
+        ({"gemm2_weights_scale": None}, "must be tensors"),
+    ],
+)
+def test_refusals_name_the_argument(changes, message):
+    with pytest.raises(fc.FiCompatError, match=re.escape(message)):
+        call_for(cases.DEEPSEEK).through_drop_in(**changes)
+
+
+@pytest.mark.parametrize(
+    "ignored",
+    [
+        {"routed_scaling_factor": 2.5},
+        {"routing_bias": torch.arange(32.0)},
+        {"norm_topk_prob": False},
+    ],
+    ids=lambda each: next(iter(each)),
+)
+def test_what_flashinfer_ignores_is_ignored_aloud(ignored):
+    call = call_for(cases.SMALL)
+    with pytest.warns(fc.FiCompatWarning, match=f"{next(iter(ignored))}.* has no effect"):
+        assert_right(call.through_drop_in(**ignored), call.expected)
+
+
+@pytest.mark.parametrize("twists", ["", "pre-routed"])
+def test_no_tokens(twists):
+    call = call_for(cases.SMALL.but(twists, tokens=0))
+    assert call.through_drop_in().shape == (0, 256)
+    assert [len(each) for each in call.through_drop_in(do_finalize=False)] == [0, 0, 0]
+
+
+def test_a_layer_is_planned_once_follows_updates_and_is_forgotten(monkeypatch):
+    monkeypatch.setattr(site, "_sites", {})
+    call = call_for(cases.SMALL)
+    first = call.through_drop_in()
+    (planned,) = site._sites.values()
+    fresh_view = call.arguments["gemm1_weights"].view(torch.uint8).view(torch.float8_e4m3fn)
+    call.arguments["gemm2_weights_scale"] = call.arguments["gemm2_weights_scale"] * 2
+    assert torch.equal(call.through_drop_in(gemm1_weights=fresh_view), first * 2)
+    assert list(site._sites.values()) == [planned]
+    del call, fresh_view
+    gc.collect()
+    assert not site._sites

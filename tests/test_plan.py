@@ -1,0 +1,132 @@
+import dataclasses
+
+import pytest
+from packaging.version import Version
+
+import fi_compat as fc
+from fi_compat import gpus, models
+from fi_compat.plan import choose, refusal
+from fi_compat.versions.defects import DEFECTS
+from tests.builds import copy_of, features_of, stamped
+from tests.rig.matrix import PINS
+from tests.rig.triggers import TRIGGERS
+
+B200 = gpus.named("b200")
+RELEASES = [name for name, pin in PINS.items() if not pin.nightly]
+NEXT = models.named("qwen3-next-80b")
+
+
+def ids(texts):
+    return [text.partition(":")[0] for text in texts]
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_every_model_runs_on_flashinfer(version):
+    plans = {name: choose(features_of(version), B200, spec) for name, spec in models.MODELS.items()}
+    assert {plan.backend for plan in plans.values()} == {"trtllm"}
+    assert plans["qwen3-30b-a3b"].routing == "native"
+    assert (plans["qwen3-next-80b"].routing == "native") == (version != "0.4.1")
+    assert (plans["qwen3-coder-480b"].routing == "native") == (Version(version) >= Version("0.6.7"))
+
+
+def test_the_newest_build_pays_for_no_remedy():
+    for spec in models.MODELS.values():
+        plan = choose(features_of("0.7.8"), B200, spec)
+        assert (plan.routing, plan.workarounds, plan._warnings) == ("native", (), ())
+
+
+def test_rounded_logits_are_declared_and_can_be_avoided():
+    assert "logits-rounded" in ids(choose(features_of("0.6.3"), B200, NEXT).caveats)
+    assert "logits-rounded" not in ids(choose(features_of("0.6.8"), B200, NEXT).caveats)
+    external = choose(features_of("0.6.3"), B200, NEXT, routing="external")
+    assert not {"logits-rounded", "last-experts-capped"} & set(ids(external.caveats))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "version", "backend"),
+    [
+        ("gb300", "0.4.1", "trtllm"),
+        ("sm_107", "0.6.15", "triton"),
+        ("sm_107", "0.6.18", "trtllm"),
+        ("NVIDIA H100", "0.7.8", "triton"),
+        ("rtx5090", "0.6.12", "triton"),
+        ("a100", "0.7.8", None),
+        ("cpu", "0.7.8", "reference"),
+    ],
+)
+def test_backend_by_gpu(gpu, version, backend):
+    assert choose(features_of(version), gpus.named(gpu), NEXT).backend == backend
+
+
+def test_a_refusal_lists_every_objection_of_every_backend():
+    build, gpu = features_of("0.4.1"), gpus.named("a100")
+    message = str(refusal(choose(build, gpu, NEXT), build, gpu, NEXT))
+    for part in ("need sm_100", "at most 128 experts", "triton: needs FP8", "reference: too slow"):
+        assert part in message
+    assert 'backend="reference"' in message.splitlines()[-1]
+
+
+def test_what_is_named_is_never_swapped():
+    assert choose(features_of("0.7.8"), gpus.named("h100"), NEXT, "trtllm").backend is None
+    assert choose(features_of("0.4.1"), B200, NEXT, routing="native").backend is None
+
+
+def test_a_newer_build_is_used_with_a_caveat(tmp_path):
+    plan = choose(fc.probe(copy_of("0.7.8", tmp_path, stamped("0.9.0"))), B200, NEXT)
+    assert (plan.backend, ids(plan.caveats)) == ("trtllm", ["newer-build"])
+
+
+def test_a_new_required_argument_rules_the_build_out(tmp_path):
+    def edit(name, text):
+        start = "\ndef trtllm_fp8_block_scale_moe("
+        return text.replace(start, f"{start}mood,")
+
+    plan = choose(fc.probe(copy_of("0.6.2", tmp_path, edit)), B200, NEXT)
+    assert plan.backend == "triton"
+    assert "requires mood" in plan.rejected[0].objections[0]
+
+
+@pytest.mark.parametrize(("version", "kind"), [("0.7.8", "packed"), ("0.5.3", "topk-logits")])
+def test_without_its_cpp_a_build_is_used_cautiously(tmp_path, version, kind):
+    folder = copy_of(version, tmp_path, lambda name, text: text if name.endswith(".py") else None)
+    plan = choose(fc.probe(folder), B200, NEXT)
+    route = plan._recipe.from_logits
+    assert (plan.routing, route.kind) == ("external", kind)
+    assert (route.columns <= 128, route.top_k <= 8) == (True, True)
+    assert "int32-overflow" in route.remedies
+    assert route.logits != "bf16-in-fp32"  # Wrong on every build that does not need it.
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-coder-480b"])
+def test_chunks_stay_below_the_int32_limit(name):
+    spec = models.named(name)
+    tokens = choose(features_of("0.6.5"), B200, spec)._recipe.from_logits.max_tokens
+    rows = tokens * spec.routing.top_k + 127 * spec.num_experts
+    assert 2**29 < rows * 2 * spec.intermediate < 2**31
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "defect"),
+    [
+        ("0.6.5", {}, "tuned-tile-not-found"),
+        ("0.6.7", {"options": frozenset({"fp8_quantization_type"})}, "split-k-tactics"),
+        ("0.5.3", {}, "activation-unset-slots"),
+        ("0.7.8", {"tiny_scales": True}, "tiny-scales"),
+    ],
+)
+def test_defects_that_the_rig_cannot_show_reach_the_plan(version, changes, defect):
+    plan = choose(features_of(version), B200, dataclasses.replace(NEXT, **changes))
+    assert defect in ids(plan.workarounds + plan._warnings)
+    assert defect not in ids(choose(features_of("0.6.18"), B200, NEXT).workarounds)
+
+
+@pytest.mark.parametrize("defect", DEFECTS.values(), ids=DEFECTS)
+def test_a_defect_s_record_agrees_with_the_releases(defect):
+    present = [Version(name) for name in RELEASES if defect.present_in(features_of(name))]
+    assert present
+    if defect.first_good:
+        assert max(present) < Version(defect.first_good)
+    else:
+        assert Version(RELEASES[-1]) in present
+    if defect.evidence in ("hopper", "launcher"):
+        assert defect.id in {trigger.defect for trigger in TRIGGERS.values()}
