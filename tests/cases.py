@@ -116,6 +116,8 @@ def run(case, device="cpu", **options):
         arguments["router_logits"] = logits.bfloat16() if "bf16-logits" in twists else logits
     if "out" in twists:
         arguments["out"] = torch.full_like(x, torch.nan)
+    if "ready" in twists:  # As FlashInfer itself takes it.
+        arguments["x_scale"] = arguments["x_scale"].T.contiguous().T
     if "strided" in twists:
         arguments = {name: _strided(tensor) for name, tensor in arguments.items()}
     if "batched" in twists:
@@ -206,6 +208,8 @@ _ENGINE_TWISTS = (
     "batched out",
     "strided out",
     "quantized",
+    "quantized ready bf16-logits",
+    "quantized ready out",
     "quantized strided",
     "quantized batched fp16 out",
     "padding",

@@ -6,6 +6,7 @@ from torch import Tensor
 from fi_compat import binding, checks, custom_op, fp8, routers, selection
 from fi_compat.backends.pack import Batch, as_stored
 from fi_compat.backends.trtllm.packing import has_large_bias, has_tiny_scales
+from fi_compat.backends.trtllm.runner import TrtllmRunner
 from fi_compat.errors import InputError
 from fi_compat.plan import Plan
 from fi_compat.routers import Router
@@ -27,6 +28,7 @@ class Layer:
         self._spec, self._router, self._input_scale = spec, router, input_scale
         self._device = bound.pack.w1.device
         self._one_of_several = self._device.type == "cuda" and torch.cuda.device_count() > 1
+        self._shortcut = bound.runner.shortcut if isinstance(bound.runner, TrtllmRunner) else None
 
     @property
     def plan(self) -> Plan:
@@ -107,6 +109,19 @@ def fp8_moe(
     """
     if not isinstance(layer, Layer):
         raise InputError(f"layer is a {type(layer).__name__}; expected what prepare() returned.")
+    if (
+        isinstance(x_scale, Tensor)
+        and not torch.compiler.is_compiling()
+        and layer._shortcut is not None
+        and router_logits is not None
+        and topk_ids is topk_weights is None
+        and x_scale.ndim == 2
+        and (not layer._one_of_several or torch.cuda.current_device() == layer._device.index)
+    ):
+        result = layer._shortcut(layer._pack, x, x_scale.t(), router_logits, out, None)
+        if result is not None:
+            return result
+
     spec, device = layer._spec, layer._device
     shape = checks.tensor("x", x, _INPUTS, device=device).shape
     if not shape or shape[-1] != spec.hidden:

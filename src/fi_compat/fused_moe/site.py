@@ -56,10 +56,15 @@ def call(
         if not binding.is_capturing(w1.device):
             _sites[key] = site
             weakref.finalize(w1.untyped_storage(), _sites.pop, key, None)
-    site.check(batch, output)
     if site.one_of_several and torch.cuda.current_device() != site.device.index:
         with torch.cuda.device(site.device):
-            return site.run(pack, batch, output, hints, options)
+            return call(settings, pack, batch, output, hints, options)
+    x, x_scale, logits, _, _ = batch
+    if site.shortcut is not None and x_scale is not None and logits is not None:
+        result = site.shortcut(pack, x, x_scale, logits, output, hints)
+        if result is not None:
+            return result
+    site.check(batch, output)
     return site.run(pack, batch, output, hints, options)
 
 
@@ -134,6 +139,8 @@ class Site:
                 spec, self._used(pack), self._backend, "auto", None
             )
             self._max_tokens = plan._recipe.from_logits.max_tokens if plan._recipe else 0
+
+        self.shortcut = self._runner.shortcut if isinstance(self._runner, TrtllmRunner) else None
 
     def _used(self, pack: Pack) -> Pack:
         return pack if pack.bias is None or self._spec.routing.bias else pack._replace(bias=None)

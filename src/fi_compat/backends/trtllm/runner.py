@@ -9,6 +9,7 @@ from fi_compat import fp8
 from fi_compat.backends import staging
 from fi_compat.backends.pack import Batch, Pack
 from fi_compat.backends.trtllm.caller import Caller
+from fi_compat.backends.trtllm.shortcut import Shortcut, applies, delivered
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.versions.route import Recipe, Route
@@ -22,6 +23,9 @@ class TrtllmRunner:
     ) -> None:
         """`fused`: stage with Triton kernels, not with PyTorch operations."""
         self._from_logits = _Path(features, spec, recipe.from_logits, device, fused)
+        self.shortcut: Shortcut | None = None
+        if applies(spec, recipe.from_logits):
+            self.shortcut = Shortcut(spec, recipe.from_logits, self._from_logits.call, device)
         self._pre_routed = self._from_logits
         if recipe.pre_routed not in (None, recipe.from_logits):
             assert recipe.pre_routed is not None
@@ -52,7 +56,7 @@ class _Path:
         self.max_tokens = route.max_tokens
         self._spec, self._route, self._direct = spec, route, route.direct
         self._slices = route.slices(spec)
-        self._call = Caller(features, spec, route, device)
+        self.call = Caller(features, spec, route, device)
         self._block = route.kernel == "block"
         self._stage, self._combine = staging.stage, staging.combine
         if fused:
@@ -65,17 +69,16 @@ class _Path:
             pack = _for_input_scale(pack, batch.x_scale)
         dtype = batch.x.dtype if out is None else out.dtype
         if self._direct and dtype != torch.float16:
-            result = _only(self.call_once(pack, batch, out, extra))
-            if out is None or result is out or result.data_ptr() == out.data_ptr():
-                return result if out is None else out
-            return out.copy_(result)
+            return delivered(self.call_once(pack, batch, out, extra), out)
 
         staged = self._stage(self._route, self._spec, pack, batch)
         partials = []
         for experts, table in zip(self._slices, staged.tables, strict=True):
             part = pack if len(self._slices) == 1 else _slice(pack, experts)
             count = experts.stop - experts.start
-            partials.append(_only(self._call(part, count, *staged[:2], table, None, extra)))
+            partials.append(
+                delivered(self.call(part, count, *staged[:2], table, None, extra), None)
+            )
         out = batch.new_output() if out is None else out
         self._combine(partials, staged, out)
         return out
@@ -87,7 +90,7 @@ class _Path:
         if table is None or not self._is_ready(x, x_scale, table):
             staged = self._stage(self._route, self._spec, pack, batch)
             x, x_scale, table = staged.x, staged.x_scale, staged.tables[0]
-        return self._call(pack, self._spec.local_experts, x, x_scale, table, out, extra)
+        return self.call(pack, self._spec.local_experts, x, x_scale, table, out, extra)
 
     def _is_ready(self, x: Tensor, x_scale: Tensor | None, logits: Tensor) -> bool:
         if x.dtype != fp8.DTYPE or not (
@@ -95,11 +98,6 @@ class _Path:
         ):
             return False
         return not self._block or staging.scale_is_plain(self._spec, x, x_scale)
-
-
-def _only(result: Tensor | Sequence[Tensor]) -> Tensor:
-    """FlashInfer has announced a list in place of the tensor for 0.8.0."""
-    return result if isinstance(result, Tensor) else result[0]
 
 
 def _slice(pack: Pack, experts: slice) -> Pack:
