@@ -22,31 +22,16 @@ from fi_compat.backends.triton.runner import TritonRunner
 from fi_compat.spec import LayerSpec, Routing
 from tests.backends.without_gpu import compiling_for
 
+# By rows: (width, warps, stages), and for the second GEMM also repeats.
 GATE_UP = {
-    16: [(128, 4, 3), (128, 4, 4), (128, 8, 3), (128, 8, 5), (64, 4, 3), (64, 4, 4), (64, 4, 6)],
-    32: [(128, 4, 3), (128, 8, 3), (128, 8, 5), (64, 4, 3), (64, 4, 5)],
-    64: [(128, 4, 2), (128, 4, 3), (128, 8, 4), (64, 4, 3), (64, 4, 4)],
-    128: [(128, 8, 3), (128, 8, 4), (64, 8, 3), (64, 8, 5), (64, 4, 3)],
+    16: [(128, 4, 3), (128, 8, 5), (64, 4, 4)],
+    32: [(128, 4, 3), (128, 8, 5), (64, 4, 4)],
+    64: [(128, 8, 4), (64, 4, 3), (64, 4, 4)],
 }
 DOWN = {
-    16: [
-        (128, 4, 2, 1),
-        (128, 4, 3, 1),
-        (128, 4, 4, 1),
-        (128, 4, 3, 4),
-        (64, 4, 3, 1),
-        (64, 4, 4, 4),
-    ],
-    32: [(128, 4, 2, 1), (128, 4, 3, 1), (128, 4, 3, 4), (128, 8, 3, 4), (64, 4, 4, 4)],
-    64: [
-        (128, 4, 2, 1),
-        (128, 4, 3, 1),
-        (128, 4, 3, 4),
-        (128, 4, 3, 8),
-        (128, 8, 3, 4),
-        (64, 4, 3, 8),
-    ],
-    128: [(128, 8, 3, 1), (128, 8, 4, 4), (128, 8, 4, 8), (64, 4, 3, 8), (64, 8, 3, 8)],
+    16: [(128, 4, 2, 1), (128, 4, 3, 1), (128, 4, 4, 4)],
+    32: [(128, 4, 2, 1), (128, 4, 3, 1), (128, 4, 4, 4), (128, 4, 4, 8)],
+    64: [(128, 4, 3, 1), (128, 4, 4, 4), (128, 4, 4, 8), (128, 4, 6, 8), (128, 4, 4, 16)],
 }
 
 
@@ -59,6 +44,8 @@ def candidates(spec, tokens):
     """Yield configurations that vary one GEMM at a time. The GEMMs' times simply add up."""
     if tokens <= 8:
         usual = configs.choose(spec, 1, (9, 0))
+        yield usual
+    if tokens == 1:
         for width, (runs, warps) in itertools.product(
             (2, 4, 8, 16), ((128, 4), (256, 8), (512, 8))
         ):
@@ -67,14 +54,12 @@ def candidates(spec, tokens):
             yield usual._replace(down=Strips(width, runs, warps))
     load = tokens * spec.routing.top_k / spec.num_experts
     for rows in GATE_UP:
-        if tokens > 1 and (rows == 16 or load > rows / 5) and (rows == 128 or load < 2.6 * rows):
-            down = Tiles(min(rows, 64), 128, 4, 3)
+        if tokens > 1 and (rows == 16 or load > rows / 5) and (rows == 64 or load < 2.6 * rows):
+            down = Tiles(rows, 128, 4, 3)
             yield from (configs.Grouped(Tiles(rows, *each), down) for each in GATE_UP[rows])
-            for depth, down_rows in itertools.product((128, 64), {rows, min(rows, 64)}):
+            for depth in (128, 64):
                 first = next(Tiles(rows, *each) for each in GATE_UP[rows] if each[0] == depth)
-                yield from (
-                    configs.Grouped(first, Tiles(down_rows, *each)) for each in DOWN[down_rows]
-                )
+                yield from (configs.Grouped(first, Tiles(rows, *each)) for each in DOWN[rows])
 
 
 def layer_of(shape, gpu):

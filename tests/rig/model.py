@@ -14,7 +14,7 @@ from tests.problems import as_float
 from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
-_MOST_TOKENS = 300
+_MOST_TOKENS = 600
 
 
 class NativeModel:

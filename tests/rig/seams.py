@@ -6,6 +6,7 @@ import sys
 import types
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from fi_compat import gpus
@@ -39,7 +40,12 @@ class Spy:
     def __getattr__(self, name):
         def call(*arguments):
             self.calls += name.endswith("_moe")
-            result = getattr(self.module, name)(*arguments)
+            try:
+                result = getattr(self.module, name)(*arguments)
+            except RuntimeError as error:
+                if "must be a CUDA tensor" in str(error) and not torch.cuda.is_available():
+                    pytest.skip("this launcher takes that argument only on a GPU")
+                raise
             if name == "trtllm_get_valid_moe_configs":
                 return [result[0], result[-1]]  # Tuning hundreds on a stand-in shows nothing more.
             return result
@@ -97,3 +103,4 @@ def _tune_without_timing(module):
         return 1.0
 
     AutoTuner._profile_single_kernel = profile
+    AutoTuner._prepare_input_tensors_with_batches = lambda tuner, inputs, *args, **kwargs: [inputs]

@@ -1,5 +1,6 @@
 """Each defect: FlashInfer alone shows it, we do not, and we would without our remedy."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -28,9 +29,13 @@ def outcomes(rig, request):
     """What each trigger does to a direct call, at this level."""
     if rig.level != "hopper":
         names = [name for name, trigger in TRIGGERS.items() if not trigger.needs_gpu]
-        if rig.level == "launcher":  # An empty batch can kill the process, and no kernel says no.
+        if rig.level == "launcher":  # On 0.4.1 only a real launch can refuse an empty batch.
             names.remove("no-tokens")
-        return {name: direct.outcome(rig, name) for name in names}
+        found = {}
+        for name in names:
+            with contextlib.suppress(pytest.skip.Exception):
+                found[name] = direct.outcome(rig, name)
+        return found
     names = sorted(TRIGGERS, key=lambda name: TRIGGERS[name].undefined)
     found = direct.outcomes_in_children(rig.version, rig.level, names)
     if request.config.getoption("--record"):
@@ -118,8 +123,8 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
         pytest.skip("only the model can be misused safely")
     if not defect.present_in(build) or rig.version in trigger.hidden_on:
         pytest.skip("this build does not show the defect")
-    if defect.id in ("output-not-written", "missing-tier-unreported"):
-        pytest.skip("a check that does not depend on the table covers it too")
+    if defect.id in ("output-not-written", "missing-tier-unreported", "minimax-scale-ignored"):
+        pytest.skip("a choice that does not depend on the table avoids it too")
     if defect.id == "fp32-logits-read-as-bf16":
         claimed = Table({**build.markers, defect.marker: False, "logits-read-as-given": True})
         monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))

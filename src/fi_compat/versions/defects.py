@@ -205,8 +205,8 @@ _ROUTING = (
     ),
     Defect(
         "sigmoid-through-tanh", "all", None,
-        trigger="sigmoid routing of a token whose chosen logits are all below about -10",
-        symptom="its weights lose their digits, and below about -18 they are zero",
+        trigger="sigmoid routing of a token whose chosen logits are all below about -12",
+        symptom="its weights lose their digits, and further down they are zero",
         remedy='none by default; routing="external" keeps them',
         upstream=None, evidence="hopper", action=Action.NOTE,
         spoils=lambda call: call.native(*_SIGMOID_METHODS),

@@ -37,15 +37,14 @@ class FewTokens(NamedTuple):
 def choose(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped | FewTokens:
     top_k = spec.routing.top_k
     if tokens <= 2:
+        runs = min(256, power_of_two(top_k * spec.intermediate // 16))
         return FewTokens(
             Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
-            Strips(4, min(512, power_of_two(top_k * spec.intermediate // 16)), 8),
+            Strips(8, runs, 8) if runs == 256 else Strips(4, runs, 4),
         )
     load = tokens * top_k / spec.num_experts
     if load <= 10:
-        return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3))
-    if load <= 24:
-        return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 3))
-    if load <= 200:
-        return Grouped(Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3))
-    return Grouped(Tiles(128, 128, 8, 3), Tiles(64, 128, 4, 3))
+        return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2))
+    if load <= 36:
+        return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2))
+    return Grouped(Tiles(64, 128, 8, 4), Tiles(64, 128, 4, 3, 8 if load > 100 else 1))

@@ -94,7 +94,7 @@ def weighted_sum(
     total = tl.zeros((WIDTH,), tl.float32)
     for place in tl.static_range(K):
         pair = token * K + place
-        wanted = (column < HIDDEN) & (tl.load(ids + pair) >= 0)
+        wanted = column < tl.where(tl.load(ids + pair) >= 0, HIDDEN, 0)
         row = tl.load(parts + pair * HIDDEN + column, wanted, 0.0, eviction_policy="evict_first")
         total += row.to(tl.float32) * (1.0 if ON_INPUT else tl.load(weights + pair))
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

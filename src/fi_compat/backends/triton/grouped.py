@@ -26,6 +26,19 @@ def _product(rows: Value, weights: Value, SWAP: constexpr) -> Value:
 
 
 @device_function
+def _load_rows(pointer: Value, pair: Value, inside: Value, RAGGED: constexpr) -> Value:
+    """A tile's spare rows are zeros. Reading one real row in their place would crowd its L2 line."""
+    real = (pair >= 0)[:, None]
+    return tl.load(pointer, real & inside if RAGGED else real, 0.0)
+
+
+@device_function
+def _scale(of_rows: Value, of_weights: Value, FORMAT: constexpr) -> Value:
+    """Only block scales vary along the contraction. The others are applied at the end."""
+    return tl.load(of_rows) * tl.load(of_weights) if FORMAT == "block" else tl.load(of_rows)
+
+
+@device_function
 def _by_pair(vector: Value, SWAP: constexpr) -> Value:
     return vector[None, :] if SWAP else vector[:, None]
 
@@ -107,19 +120,24 @@ def gate_up(
 
     gate = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
     up = tl.zeros_like(gate)
+    # Each step's scales are loaded a step ahead, so that nothing waits for them.
+    for_gate = _scale(x_scale, gate_scale + scale_at, FORMAT)
+    for_up = _scale(x_scale, up_scale + scale_at, FORMAT)
     for step in range(STEPS):
         inside = depth < HIDDEN - step * 128
-        for_gate = tl.load(x_scale + step * x_scale_step)
-        for_up = for_gate
+        ahead = tl.minimum(step + 1, STEPS - 1)
+        upcoming = tl.load(x_scale + ahead * x_scale_step)
         if FORMAT == "block":
-            for_gate *= tl.load(gate_scale + scale_at + step)
-            for_up *= tl.load(up_scale + scale_at + step)
-        rows = load_where(x + step * 128, inside, RAGGED)
+            gate_block = tl.load(gate_scale + scale_at + ahead)
+            up_block = tl.load(up_scale + scale_at + ahead)
+        rows = _load_rows(x + step * 128, pair, inside, RAGGED)
         slab = w + step * (2 * INNER * 128 if BLOCKED else 128)
         gate_weights = load_where(slab + gate_at, inside, RAGGED)
         up_weights = load_where(slab + up_at, inside, RAGGED)
         gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
         up += _product(rows, up_weights, SWAP) * _by_pair(for_up, SWAP)
+        for_gate = upcoming * gate_block if FORMAT == "block" else upcoming
+        for_up = upcoming * up_block if FORMAT == "block" else upcoming
 
     if FORMAT == "per-channel":
         gate *= _by_column(tl.load(gate_scale + scale_at + row), SWAP)
@@ -177,7 +195,7 @@ def down(
         if tl.load(tile_pairs + first_row) < 0:
             return
     pair = tl.load(tile_pairs + first_row + tl.arange(0, ROWS))
-    # A tile's spare rows read its first pair, which is sure to have been written.
+    # A tile's spare rows take its first pair's scales, which are sure to have been written.
     source = tl.where(pair >= 0, pair, tl.load(tile_pairs + first_row)).to(tl.int64)
     depth = tl.arange(0, DEPTH)[None, :]
     h += source[:, None] * INNER + depth
@@ -187,6 +205,8 @@ def down(
 
     # One flat loop, so that the next run's loads are in flight while this one is stored.
     total = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
+    blocks = w_scale + expert * (HIDDEN // 128 * (INNER // 128))
+    scale = _scale(h_scale, blocks + first_column // 128 * (INNER // 128), FORMAT)
     for turn in range(REPEATS * STEPS):
         step = turn % STEPS
         start = first_column + turn // STEPS * WIDTH
@@ -194,14 +214,16 @@ def down(
         row = column if EVEN else tl.minimum(column, HIDDEN - 1)
         k = step * DEPTH
         inside = depth < INNER - k
-        scale = tl.load(h_scale + step)
+        ahead = (turn + 1) % STEPS
+        upcoming = tl.load(h_scale + ahead)
         if FORMAT == "block":
-            block = expert * (HIDDEN // 128) + tl.minimum(start, HIDDEN - 1) // 128
-            scale *= tl.load(w_scale + block * (INNER // 128) + k // 128)
+            block = tl.minimum(first_column + (turn + 1) // STEPS * WIDTH, HIDDEN - 1) // 128
+            of_block = tl.load(blocks + block * (INNER // 128) + ahead * DEPTH // 128)
         slab = w + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
         at = shuffled(row, SHUFFLE)[:, None] * (128 if BLOCKED else INNER) + depth
-        rows = load_where(h + k, inside, RAGGED)
+        rows = _load_rows(h + k, pair, inside, RAGGED)
         total += _product(rows, load_where(slab + at, inside, RAGGED), SWAP) * _by_pair(scale, SWAP)
+        scale = upcoming * of_block if FORMAT == "block" else upcoming
         if REPEATS > 1:  # noqa: SIM102
             if step == STEPS - 1:
                 _store(total, parts, pair, column, w_scale, expert, HIDDEN, FORMAT, SWAP)
