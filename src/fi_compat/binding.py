@@ -32,10 +32,6 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def plan_for(spec: LayerSpec, device: torch.device, backend: str, routing: str = "auto") -> Plan:
-    return plan.choose(features.probe(), gpus.of_device(device), spec, backend, routing)
-
-
 def bind(spec: LayerSpec, source: Pack, backend: str, routing: str, check: bool | None) -> Binding:
     """Take the best candidate that works here. `check=None` leaves it to the environment."""
     device = source.w1.device

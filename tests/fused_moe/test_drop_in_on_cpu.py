@@ -138,3 +138,10 @@ def test_a_layer_is_planned_once_follows_updates_and_is_forgotten(monkeypatch):
     del call, fresh_view
     gc.collect()
     assert not site._sites
+
+
+def test_a_known_layer_s_other_tensors_are_still_checked():
+    call = call_for(cases.SMALL)
+    call.through_drop_in()
+    with pytest.raises(fc.FiCompatError, match="gemm2_weights has shape"):
+        call.through_drop_in(gemm2_weights=call.arguments["gemm2_weights"][:8])

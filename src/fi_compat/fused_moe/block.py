@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fi_compat.backends.pack import Batch
 from fi_compat.fused_moe import site
+from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
 from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType
 from fi_compat.fused_moe.extras import Extras
 from fi_compat.fused_moe.positional import newest_order_only
@@ -82,7 +83,7 @@ def trtllm_fp8_block_scale_moe(
         local_num_experts, routed_scaling_factor, routing_method_type,
         norm_topk_prob, False, use_shuffled_weight, weight_layout,
     )  # fmt: skip
-    pack = site.pack_of(
+    pack = pack_of(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, routing_bias
     )
     batch = Batch(hidden_states, hidden_states_scale, routing_logits)
@@ -100,7 +101,7 @@ def trtllm_fp8_block_scale_moe(
         gemm1_bias,
         gemm2_bias,
     )
-    hints = site.hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
+    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
     return site.call(
         settings,
         pack,
@@ -154,10 +155,8 @@ def trtllm_fp8_block_scale_routed_moe(
         local_num_experts, routed_scaling_factor, routing_method_type,
         True, False, use_shuffled_weight, weight_layout,
     )  # fmt: skip
-    pack = site.pack_of(
-        gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None
-    )
-    batch = Batch(hidden_states, hidden_states_scale, None, *site.unpack_choice(topk_ids))
+    pack = pack_of(gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None)
+    batch = Batch(hidden_states, hidden_states_scale, None, *unpack_choice(topk_ids))
     extras = (
         do_finalize,
         gemm1_lora_delta,
@@ -169,7 +168,7 @@ def trtllm_fp8_block_scale_routed_moe(
         valid_hidden_size,
         valid_intermediate_size,
     )
-    hints = site.hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
+    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
     return site.call(
         settings,
         pack,

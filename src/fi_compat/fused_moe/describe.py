@@ -63,12 +63,18 @@ def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[s
         options=options,
     )
     selection.check_fit(spec.routing, experts)
+    check_tensors(spec, pack)
+    return spec
+
+
+def check_tensors(spec: LayerSpec, pack: Pack) -> None:
     if spec.routing.bias:
         meaning = "[num_experts]"
-        checks.tensor("routing_bias", pack.bias, checks.FLOATS, (experts,), meaning, pack.w1.device)
+        checks.tensor(
+            "routing_bias", pack.bias, checks.FLOATS, (spec.num_experts,), meaning, pack.w1.device
+        )
     if has_known_shapes(spec):
         _check_weights(spec, pack)
-    return spec
 
 
 def has_known_shapes(spec: LayerSpec) -> bool:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fi_compat.backends.pack import Batch
 from fi_compat.fused_moe import site
+from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
 from fi_compat.fused_moe.positional import newest_order_only
@@ -49,7 +50,7 @@ def trtllm_fp8_per_tensor_scale_moe(
         local_num_experts, routed_scaling_factor, routing_method_type,
         norm_topk_prob, use_routing_scales_on_input, True, 0,
     )  # fmt: skip
-    pack = site.pack_of(
+    pack = pack_of(
         gemm1_weights,
         output1_scales_scalar,
         gemm2_weights,
@@ -59,7 +60,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     )
     batch = Batch(hidden_states, None, routing_logits)
     extras = (do_finalize, activation_type, routing_replay_out, gemm1_clamp_limit)
-    hints = site.hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
+    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
     return site.call(
         settings,
         pack,
@@ -107,7 +108,7 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
         local_num_experts, routed_scaling_factor, routing_method_type,
         True, use_routing_scales_on_input, True, 0,
     )  # fmt: skip
-    pack = site.pack_of(
+    pack = pack_of(
         gemm1_weights,
         output1_scales_scalar,
         gemm2_weights,
@@ -115,9 +116,9 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
         None,
         output1_scales_gate_scalar,
     )
-    batch = Batch(hidden_states, None, None, *site.unpack_choice(topk_ids))
+    batch = Batch(hidden_states, None, None, *unpack_choice(topk_ids))
     extras = (do_finalize, activation_type, routing_replay_out, gemm1_clamp_limit)
-    hints = site.hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
+    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
     return site.call(
         settings,
         pack,

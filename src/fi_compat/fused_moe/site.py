@@ -17,14 +17,14 @@ from fi_compat.backends.pack import Batch, Pack, Runner
 from fi_compat.backends.reference import chosen
 from fi_compat.backends.trtllm import packing
 from fi_compat.backends.trtllm.runner import TrtllmRunner
-from fi_compat.errors import InputError, UnsupportedError
-from fi_compat.fused_moe import describe
+from fi_compat.errors import UnsupportedError
+from fi_compat.fused_moe import describe, emulation
+from fi_compat.fused_moe.arguments import Arguments
 from fi_compat.fused_moe.describe import Settings
 from fi_compat.fused_moe.extras import ENUMS
 from fi_compat.spec import BLOCK, LayerSpec, Routing
 from fi_compat.versions import library
 
-Arguments = dict[str, Any]
 Result = Tensor | list[Tensor]
 
 _EMULATED = frozenset({"do_finalize", "routing_replay_out"})
@@ -64,53 +64,12 @@ def call(
         result = site.shortcut(pack, x, x_scale, logits, output, hints)
         if result is not None:
             return result
-    site.check(batch, output)
+    site.check(pack, batch, output)
     return site.run(pack, batch, output, hints, options)
 
 
-def pack_of(
-    w1: Tensor,
-    s1: Tensor,
-    w2: Tensor,
-    s2: Tensor,
-    bias: Tensor | None,
-    s1_gate: Tensor | None = None,
-) -> Pack:
-    try:
-        if not (w1.is_contiguous() and w2.is_contiguous()):
-            raise InputError(
-                "gemm1_weights and gemm2_weights must be contiguous, since FlashInfer ignores "
-                "strides. Call .contiguous() on them once, at load."
-            )
-        if bias is not None:
-            bias = bias.float() if bias.dtype == torch.float16 else bias.contiguous()
-        gate = None if s1_gate is None else s1_gate.contiguous()
-        return Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias, gate)
-    except AttributeError as error:
-        raise InputError(
-            f"Weights, their scales and routing_bias must be tensors: {error}."
-        ) from None
-
-
-def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:
-    """Split either pre-routed form into ids and weights, without a copy."""
-    if isinstance(topk_ids, tuple | list) and len(topk_ids) == 2:
-        return topk_ids[0], topk_ids[1]
-    packed = checks.tensor("topk_ids", topk_ids, (torch.int32,)).contiguous()
-    return packed.view(torch.int16)[..., 1::2], packed.view(torch.bfloat16)[..., ::2]
-
-
-def hints_of(
-    enable_pdl: bool | None, tune_tokens: int, workspace: Tensor | None, tile: int | None
-) -> Arguments:
-    """Collect the arguments that affect only speed. A build that lacks one has no use for it."""
-    hints: Arguments = {"enable_pdl": enable_pdl, "tune_max_num_tokens": tune_tokens}
-    if workspace is not None:
-        hints["workspace_buffer"] = workspace
-    if tile is not None:
-        # 0.4.1's own helper can suggest 128, for which that release has no kernel.
-        hints["tile_tokens_dim"] = min(max(checks.integer("tile_tokens_dim", tile, least=1), 8), 64)
-    return hints
+def _shapes(pack: Pack) -> list[object]:
+    return [each is not None and (each.shape, each.dtype) for each in pack]
 
 
 class Site:
@@ -118,7 +77,7 @@ class Site:
         self.device = device = pack.w1.device
         self.one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
         self._known = describe.has_known_shapes(spec)
-        self._backend = os.environ.get("FI_COMPAT_BACKEND", "auto")
+        backend = os.environ.get("FI_COMPAT_BACKEND", "auto")
         if self._known and spec.format == "block" and not binding.is_capturing(device):
             can_suffer = features.probe().markers.get("zero-block-nan", False)
             spec = dataclasses.replace(
@@ -133,20 +92,22 @@ class Site:
         self._stand_in: Site | None = None
         self._runner: Runner | None = None
         self._max_tokens = 0
-        can_emulate = not _EMULATED.isdisjoint(spec.options)
-        if not can_emulate or binding.plan_for(spec, device, self._backend).backend:
-            plan, self._runner, _ = binding.bind(
-                spec, self._used(pack), self._backend, "auto", None
-            )
+        self._shapes = _shapes(pack)
+        try:
+            plan, self._runner, _ = binding.bind(spec, self._used(pack), backend, "auto", None)
             self._max_tokens = plan._recipe.from_logits.max_tokens if plan._recipe else 0
-
+        except UnsupportedError:
+            if _EMULATED.isdisjoint(spec.options):
+                raise
         self.shortcut = self._runner.shortcut if isinstance(self._runner, TrtllmRunner) else None
 
     def _used(self, pack: Pack) -> Pack:
         return pack if pack.bias is None or self._spec.routing.bias else pack._replace(bias=None)
 
-    def check(self, batch: Batch, output: Tensor | None) -> None:
+    def check(self, pack: Pack, batch: Batch, output: Tensor | None) -> None:
         spec, device, x = self._spec, self.device, batch.x
+        if _shapes(pack) != self._shapes:
+            describe.check_tensors(spec, pack)
         shape = checks.tensor("hidden_states", x, checks.FP8, device=device).shape
         if len(shape) != 2 or shape[1] != spec.hidden:
             raise checks.wrong_shape("hidden_states", x, f"[tokens, {spec.hidden}]")
@@ -241,23 +202,11 @@ class Site:
 
         weights, ids = chosen(spec, pack, batch)
         if (replay := options.get("routing_replay_out")) is not None:
-            checks.tensor("routing_replay_out", replay, (torch.int16,), device=self.device)
-            if replay.ndim != 2 or len(replay) < len(ids) or replay.shape[1] != top_k:
-                expected = f"at least {len(ids)} rows of {top_k}"
-                raise checks.wrong_shape("routing_replay_out", replay, expected)
-            replay[: len(ids)] = ids
+            emulation.write_replay(replay, ids)
         if finalize:
             return stand_in.run(pack, Batch(*batch[:2], None, ids, weights), output, hints, rest)
-
-        # One row per choice with weight 1 gives what the second GEMM would have written.
-        x = batch.x.view(torch.uint8).repeat_interleave(top_k, 0).view(batch.x.dtype)
-        scale = None if batch.x_scale is None else batch.x_scale.repeat_interleave(top_k, 1)
-        applied = weights if spec.routing.weight_on_input else torch.ones_like(weights)
-        by_choice = Batch(x, scale, None, ids.reshape(-1, 1), applied.reshape(-1, 1))
-        rows = stand_in.run(pack, by_choice, None, hints, rest)
+        rows = stand_in.run(
+            pack, emulation.row_per_choice(spec, batch, ids, weights), None, hints, rest
+        )
         assert isinstance(rows, Tensor)
-        local = ids.reshape(-1).int() - spec.expert_offset
-        index = torch.arange(len(local), dtype=torch.int32, device=self.device)
-        index = index.masked_fill((local < 0) | (local >= spec.local_experts), -1)
-        paired = batch.logits is None and batch.ids is not None and batch.ids.dtype != torch.int16
-        return [rows, (weights if paired else weights.bfloat16()).contiguous(), index]
+        return emulation.unfinalized(spec, batch, ids, weights, rows)
