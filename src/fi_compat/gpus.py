@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from packaging.version import Version
+
 from fi_compat.errors import unknown_name
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     triton: bool = True
-    """Triton is installed and can target this GPU's platform."""
+    """Triton 3.4 or later is installed and can target this GPU's platform."""
 
     @property
     def architecture(self) -> str:
@@ -65,8 +67,13 @@ def of_device(device: "torch.device") -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return Gpu(f"{device.type} device of another maker", (0, 0), triton=False)
     major, minor = torch.cuda.get_device_capability(device)
-    has_triton = importlib.util.find_spec("triton") is not None
-    return Gpu(torch.cuda.get_device_name(device), (major, minor), has_triton)
+    return Gpu(torch.cuda.get_device_name(device), (major, minor), _has_triton())
+
+
+def _has_triton() -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    return Version(importlib.import_module("triton").__version__).release >= (3, 4)
 
 
 def current() -> Gpu | None:

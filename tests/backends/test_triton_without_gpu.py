@@ -1,6 +1,7 @@
 """What can be known of the Triton kernels with no GPU: that they compile, and what they compute."""
 
 import importlib
+import inspect
 import pkgutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ def all_kernels():
     names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
     members = [each for name in names for each in vars(importlib.import_module(name)).values()]
     jitted = (each for each in members if isinstance(each, triton.JITFunction))
-    return {each for each in jitted if "@kernel(" in "".join(each.raw_src)}
+    return {each for each in jitted if "@kernel(" in inspect.getsource(each.fn)}
 
 
 @pytest.mark.parametrize("architecture", LIMITS)

@@ -24,7 +24,7 @@ class _Driver:
 @contextlib.contextmanager
 def compiling_for(architecture):
     """Yield a list that collects each kernel compiled meanwhile."""
-    compiled, run, active = [], JITFunction.run, driver._active
+    compiled, run, active = [], JITFunction.run, dict(vars(driver))
 
     def compile_only(self, *arguments, warmup, **options):
         compiled.append(run(self, *arguments, warmup=True, **options))
@@ -35,4 +35,4 @@ def compiling_for(architecture):
         yield compiled
     finally:
         JITFunction.run = run
-        driver.set_active(active)
+        vars(driver).update(active)

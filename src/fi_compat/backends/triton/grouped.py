@@ -27,7 +27,7 @@ def _product(rows: Value, weights: Value, SWAP: constexpr) -> Value:
 
 @device_function
 def _load_rows(pointer: Value, pair: Value, inside: Value, RAGGED: constexpr) -> Value:
-    """A tile's spare rows are zeros. Reading one real row in their place would crowd its L2 line."""
+    """A tile's spare rows are zeros. Reading a real row instead would crowd its L2 line."""
     real = (pair >= 0)[:, None]
     return tl.load(pointer, real & inside if RAGGED else real, 0.0)
 
