@@ -19,7 +19,7 @@ from tests import cases
 from tests.flashinfer_calls import call_for
 from tests.rig import seams
 
-ROUNDS, CALLS = 1000, 5
+ROUNDS, CALLS = 500, 5
 
 
 def main(version="0.7.8", level="launcher"):

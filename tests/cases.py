@@ -228,6 +228,7 @@ ENGINE_INPUTS = [
     *(SMALL.but(twists, tokens=2) for twists in ("pre-routed odd-ids", "quantized strided out")),
     *(SMALL.but(twists, tokens=0) for twists in ("", "out", "pre-routed", "quantized")),
     SMALL.but("one-expert", tokens=300),
+    SMALL.but("padding", tokens=300),  # Token 127 is zero, and 127 read as FP8 is NaN.
     SMALL.but("pre-routed odd-ids", tokens=300),
     SMALL.but("padding dead-experts", tokens=14, format="static"),
     NEXT.but("padding quantized out", tokens=14),

@@ -79,9 +79,13 @@ class Experts:
         return Experts(self.format, tensors, self.static)
 
 
-@functools.lru_cache(maxsize=12)
 def experts(count, hidden, inner, format="block", device="cpu"):
     """`format` is block, per-channel, per-tensor, or static for per-tensor with input scales."""
+    make = _remembered_experts if count * hidden * inner <= 2**25 else _experts
+    return make(count, hidden, inner, format, device)
+
+
+def _experts(count, hidden, inner, format, device):
     shapes = {
         "block": [(count, inner // 64, hidden // 128), (count, hidden // 128, inner // 128)],
         "per-channel": [(count, 2 * inner), (count, hidden)],
@@ -97,10 +101,13 @@ def experts(count, hidden, inner, format="block", device="cpu"):
     static = {}
     if format == "static":
         static["input_scale"] = torch.tensor(STATIC_INPUT_SCALE, device=device)
-        static["down_input_scale"] = (48 + 16 * torch.rand(count, generator=random)).to(
+        static["down_input_scale"] = (384 + 128 * torch.rand(count, generator=random)).to(
             device
         ) / 448
     return Experts(format, tensors, static)
+
+
+_remembered_experts = functools.lru_cache(maxsize=12)(_experts)
 
 
 def activations(tokens, hidden, device="cpu", seed=0):

@@ -36,7 +36,7 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named(f"sm_{architecture}"))
     layer = cases.SMALL.but(experts=8, share=(0, 1), hidden=1024, inner=256)
     with compiling_for(architecture) as compiled:
-        for tokens in (1, 8, 40, 200, 1000):  # One for each row of the table of tile sizes.
+        for tokens in (1, 8, 40, 100, 1000):  # One for each row of the table of tile sizes.
             cases.run(layer.but(tokens=tokens), backend="triton", self_check=False)
         for route, case in STAGING_CASES[3::3]:
             staged = staging.stage(route, *staging_input(case, "cpu"))

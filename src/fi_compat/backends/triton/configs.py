@@ -36,15 +36,19 @@ class FewTokens(NamedTuple):
 
 def choose(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped | FewTokens:
     top_k = spec.routing.top_k
-    if tokens <= 2:
+    load = tokens * top_k / spec.num_experts  # Pairs per expert, if routing is even.
+    # This path reads an expert once per pair, which is fine while few pairs share one.
+    if tokens <= 2 or (tokens <= 8 and load <= 0.25):
         runs = min(256, power_of_two(top_k * spec.intermediate // 16))
         return FewTokens(
             Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
             Strips(8, runs, 8) if runs == 256 else Strips(4, runs, 4),
         )
-    load = tokens * top_k / spec.num_experts
     if load <= 10:
         return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2))
-    if load <= 36:
+    if load <= 24:
         return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2))
-    return Grouped(Tiles(64, 128, 8, 4), Tiles(64, 128, 4, 3, 8 if load > 100 else 1))
+    # Only the data-centre GPUs have the shared memory for a fourth stage.
+    stages = 4 if capability[0] in (9, 10) else 3
+    repeats = min(8 if load > 100 else 4, power_of_two(-(-spec.hidden // 128)))
+    return Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, repeats))

@@ -192,17 +192,21 @@ def _stage(
                     )
                     values = values.to(tl.float8e4nv)
                 else:
+                    # Sizes come from the values as loaded. ptxas 12.8 can read the wrong register
+                    # when a value is converted to FP8 and back within one kernel.
+                    sizes = tl.abs(values.to(tl.float32) * weight)
                     if IS_FP8:
                         at = scale_in + token * scale_stride + block * scale_step
                         scales = tl.load(at, block * 128 < HIDDEN, 0.0)
+                        sizes *= tl.abs(scales)[:, None]
                     else:
                         values, scales = quantize(values.to(tl.float32), 1)
-                    scales *= weight
                     if scale_out is not None:
-                        tl.store(scale_out + block * rows + row, scales, block * 128 < HIDDEN)
+                        tl.store(
+                            scale_out + block * rows + row, scales * weight, block * 128 < HIDDEN
+                        )
                     if quiet is not None:
-                        small = tl.abs(values.to(tl.float32) * scales[:, None]) < _QUIET
-                        loud |= tl.max(tl.where(small | (column >= HIDDEN), 0, 1))
+                        loud |= tl.max(tl.where(sizes < _QUIET, 0, 1))
                 if x_out is not None:
                     tl.store(x_out + row * HIDDEN + column, values, column < HIDDEN)
             if quiet is not None:
