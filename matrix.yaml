@@ -28,7 +28,8 @@ builds:
     launcher: true
     hopper: true
   - version: "0.6.5"
-    why: do_finalize is inserted mid-signature; list return announced
+    why: do_finalize is inserted mid-signature; list return announced; tuning can break later calls
+    launcher: true
   - version: "0.6.6"
     why: last to pick the wrong experts for Qwen3-Coder
   - version: "0.6.7"
@@ -37,7 +38,8 @@ builds:
   - version: "0.6.8"
     why: routing by compiled tiers; logits and bias read in their own type
   - version: "0.6.11"
-    why: Sigmoid routing arrives
+    why: Sigmoid routing arrives; Llama 4 finds no GEMM kernel
+    launcher: true
   - version: "0.6.12"
     why: last to ignore MiniMax2's scaling factor
     hopper: true

@@ -114,7 +114,7 @@ def test_chunks_stay_below_the_int32_limit(name):
         ("0.7.8", {"tiny_scales": True}, "tiny-scales"),
     ],
 )
-def test_defects_that_the_rig_cannot_show_reach_the_plan(version, changes, defect):
+def test_defects_without_a_trigger_reach_the_plan(version, changes, defect):
     plan = choose(features_of(version), B200, dataclasses.replace(NEXT, **changes))
     assert defect in ids(plan.workarounds + plan._warnings)
     assert defect not in ids(choose(features_of("0.6.18"), B200, NEXT).workarounds)
@@ -128,5 +128,5 @@ def test_a_defect_s_record_agrees_with_the_releases(defect):
         assert max(present) < Version(defect.first_good)
     else:
         assert Version(RELEASES[-1]) in present
-    if defect.evidence in ("hopper", "launcher"):
+    if defect.evidence == "hopper":
         assert defect.id in {trigger.defect for trigger in TRIGGERS.values()}

@@ -61,3 +61,20 @@ def test_flashinfer_alone_cannot_tune_a_pre_routed_call(rig, tuner):
         pytest.skip("this build does not have the defect")
     with autotune(True), pytest.raises(AttributeError, match="NoneType"):
         call_directly(call_for(cases.SMALL.but("pre-routed"), rig.device), rig.version)
+
+
+def test_flashinfer_alone_loses_a_tuned_tile(rig, tuner):
+    from flashinfer.autotuner import autotune
+
+    if rig.level == "python" or not DEFECTS["tuned-tile-not-found"].present_in(fc.probe()):
+        pytest.skip("needs the launcher of a build with the defect")
+    # 200 tokens take the tactic tuned for 128, whose tile size is not offered for 200.
+    case = cases.SMALL.but(format="static")
+    tuned, later = (call_for(case.but(tokens=n), rig.device) for n in (128, 200))
+    with autotune(True):
+        tuned.through_drop_in()
+    later.through_drop_in()
+    with autotune(True):
+        call_directly(tuned, rig.version)
+    with pytest.raises(RuntimeError, match="::at"):
+        call_directly(later, rig.version)

@@ -170,3 +170,10 @@ def test_host_memory_stays_bounded(rig, monkeypatch):
         sizes.append(cache.cache_info().currsize)
     assert sizes[0] >= 40
     assert sizes[1] <= sizes[0] / 4
+
+
+def test_flashinfer_alone_finds_no_kernel_for_llama4(rig, outcomes):
+    if rig.level == "python":
+        pytest.skip("needs the release's kernel table")
+    verdict, detail = outcomes["llama4-weight-twice"]
+    assert (verdict == "raises") == DEFECTS["llama4-no-kernel"].present_in(fc.probe()), detail

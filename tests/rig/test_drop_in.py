@@ -144,3 +144,41 @@ def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
     for twists in ("quantized out", "pre-routed"):
         assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])
     assert computing_rig.native.calls - before >= 6
+
+
+def _not_gated(given):
+    weights = given["gemm1_weights"]
+    return {"activation_type": 6, "gemm1_weights": weights[:, : weights.shape[1] // 2].contiguous()}
+
+
+def _one_shared_expert(given):
+    names = (name for name in given if name.startswith("gemm"))
+    longer = {name: given[name].new_zeros(257, *given[name].shape[1:]) for name in names}
+    return longer | {"num_fused_shared_experts": 1}
+
+
+def _mxfp8(given):
+    def scales(values):
+        shape = *values.shape[:-1], values.shape[-1] // 32
+        return torch.full(shape, 127, dtype=torch.uint8)
+
+    names = "hidden_states", "gemm1_weights", "gemm2_weights"
+    return {f"{name}_scale": scales(given[name]) for name in names} | {"fp8_quantization_type": 2}
+
+
+@pytest.mark.parametrize(
+    ("case", "reshape"),
+    [
+        (cases.SMALL.but(format="static"), _not_gated),
+        (cases.DEEPSEEK, _one_shared_expert),
+        (cases.SMALL, _mxfp8),
+        (cases.SMALL.but("pre-routed"), _mxfp8),
+    ],
+    ids=lambda each: getattr(each, "__name__", None) or str(each),
+)
+def test_options_that_reshape_the_weights_pass_the_newest_launcher(rig, case, reshape):
+    if (rig.version, rig.level) != (str(NEWEST), "launcher"):
+        pytest.skip("the stand-in GEMM cannot compute these, so only the checks can be run")
+    call, before = call_for(case, layout="shuffled"), rig.native.calls
+    assert call.through_drop_in(**reshape(call.arguments)).shape == call.values.shape
+    assert rig.native.calls == before + 1

@@ -261,9 +261,9 @@ _PER_TENSOR = (
     Defect(
         "llama4-no-kernel", "0.6.11, 0.6.11.post1", "0.6.11.post3",
         trigger="Llama 4 routing",
-        symptom="the second GEMM's kernels are filtered out",
+        symptom="the second GEMM's kernels are filtered out: RuntimeError",
         remedy="our router selects the expert and scales its input",
-        upstream=3303, evidence="source", action=Action.ROUTE_OUTSIDE,
+        upstream=3303, evidence="launcher", action=Action.ROUTE_OUTSIDE,
         spoils=lambda call: call.native("Llama4"), marker="llama4-no-kernel",
     ),
 )  # fmt: skip
@@ -380,7 +380,7 @@ _TUNING = (
         trigger="after autotuning, some token counts that are not powers of two",
         symptom="the tuned tile size has no launcher: a C++ lookup fails",
         remedy=_UNTUNED,
-        upstream=2701, evidence="source", action=Action.MEND, marker="tuned-tile-not-found",
+        upstream=2701, evidence="launcher", action=Action.MEND, marker="tuned-tile-not-found",
     ),
     Defect(
         "split-k-tactics", "0.6.4 to 0.6.10", "0.6.11",
