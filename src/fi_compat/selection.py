@@ -29,11 +29,7 @@ def select(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tenso
     """Return fp32 weights and int32 ids, best first. Ids are distinct whatever the logits hold."""
     logits = logits.float()
     ranking = logits
-    if (
-        routing.score == "sigmoid"
-        and routing.bias != "logits"
-        and (routing.bias or routing.grouped)
-    ):
+    if routing.ranks_by_sigmoid:
         ranking = logits.sigmoid()
     if bias is not None:
         ranking = ranking + bias.float()

@@ -122,17 +122,13 @@ def _logits(spec: LayerSpec, pack: Pack, tokens: int, generator: torch.Generator
     rounded = None if pack.bias is None else pack.bias.bfloat16().float()
     expected = choice(logits, pack.bias)
     doubts = (choice(logits, rounded) != expected).any(-1).int()
-    if (
-        routing.score == "sigmoid"
-        and routing.bias != "logits"
-        and (routing.bias or routing.grouped)
-    ):
+    if routing.ranks_by_sigmoid:
         on_scores = dataclasses.replace(routing, bias="scores")
         for _ in range(4):
             jitter = 1e-3 * (_uniform(generator, *logits.shape).to(logits.device) - 0.5)
             bias = jitter if rounded is None else rounded + jitter
             jittered = selection.select(on_scores, logits, bias)[1].sort().values
             doubts += (jittered != expected).any(-1)
-    # The one defect that has no remedy is warned of, not checked: see last-experts-capped.
+    # last-experts-capped is left in place and warned of, so it must not fail the check.
     doubts += (expected >= 384).sum(-1) > 8
     return logits[doubts.argsort(stable=True)[:tokens]]

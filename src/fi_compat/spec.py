@@ -27,6 +27,12 @@ class Routing:
     def grouped(self) -> bool:
         return self.topk_group < self.n_group
 
+    @property
+    def ranks_by_sigmoid(self) -> bool:
+        """Experts are ranked by their sigmoids. Otherwise the logits give the same order."""
+        needed = self.bias == "scores" or (self.bias is None and self.grouped)
+        return self.score == "sigmoid" and needed
+
 
 @dataclass(frozen=True)
 class Layout:
