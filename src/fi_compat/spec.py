@@ -6,7 +6,7 @@ from typing import Literal
 BLOCK = 128
 """Width of a scale block, for weights and activations."""
 
-Format = Literal["block", "per-tensor", "per-channel"]
+Format = Literal["block", "per-tensor", "per-channel", "mxfp8", "nvfp4"]
 
 
 @dataclass(frozen=True)
