@@ -1,19 +1,20 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import fi_compat as fc
-from tests import oracle, problems
+from fi_compat.weights.base import check_scale_values
+from tests import dense, oracle, problems
 
 W1, S1, W2, S2 = problems.experts(4, 256, 128).tensors
 ONE = torch.tensor(1.0)
+MX, NV = (kind.quantize(W1.float(), W2.float()) for kind in (fc.Mxfp8Weights, fc.Nvfp4Weights))
 
 
-@pytest.mark.parametrize(
-    "kind", [fc.BlockFp8Weights, fc.PerTensorFp8Weights, fc.PerChannelFp8Weights]
-)
-def test_quantize_stays_close_and_survives_zeros(kind):
+@pytest.mark.parametrize("format", dense.KINDS)
+def test_quantize_stays_close_and_survives_zeros(format):
     random = problems.generator(0)
     gate_up, down = (
         torch.randn(3, 256, 384, generator=random),
@@ -21,17 +22,11 @@ def test_quantize_stays_close_and_survives_zeros(kind):
     )
     gate_up[:, :128] *= 1e-6  # Would vanish under a scale shared with up.
     down[1] = 0
-    weights = kind.quantize(gate_up, down, num_experts=8, expert_offset=5)
+    weights = dense.KINDS[format].quantize(gate_up, down, num_experts=8, expert_offset=5)
     assert (weights.num_experts, weights.expert_offset) == (8, 5)
-    for values, scales, original in (
-        (weights.gate_up, weights.gate_up_scale, gate_up),
-        (weights.down, weights.down_scale, down),
-    ):
-        for expert, matrix in enumerate(original):
-            assert (
-                oracle.relative_errors(problems.Dequantized(values, scales)[expert], matrix)[1]
-                < 0.04
-            )
+    assert weights._sizes() == (3, 384, 128)
+    for restored, original in zip(dense.matrices(weights), (gate_up, down), strict=True):
+        assert oracle.relative_errors(restored, original)[1] < (0.13 if format == "nvfp4" else 0.04)
 
 
 def test_a_single_per_tensor_scale_serves_every_expert():
@@ -60,8 +55,31 @@ def test_a_single_per_tensor_scale_serves_every_expert():
         (lambda: fc.PerTensorFp8Weights(W1, S1, W2, ONE), "a single value or [4] or [4, 2]"),
         (lambda: fc.PerTensorFp8Weights(W1, ONE, W2, ONE, input_scale=ONE), "Only one of"),
         (lambda: fc.PerChannelFp8Weights(W1, S1, W2, S2), "one scale per row of gate_up"),
+        (lambda: fc.Mxfp8Weights(W1, S1, W2, S2), "gate_up_scale has dtype torch.float32"),
+        (lambda: replace(MX, down_scale=MX.down_scale.mT), "per 1 x 32 block of down"),
+        (lambda: fc.Mxfp8Weights.quantize(W1[:, :32].float(), W2[..., :16].float()), "of 32"),
+        (lambda: replace(NV, gate_up=W1), "expected torch.uint8"),
+        (lambda: replace(NV, down=W2.view(torch.uint8)), "intermediate / 2]"),
+        (lambda: replace(NV, down_global_scale=torch.ones(4, 2)), "a single value or [4]."),
+        (lambda: replace(NV, input_scale=ONE), "Only one of"),
     ],
 )
 def test_bad_weights(make, message):
     with pytest.raises(fc.FiCompatError, match=re.escape(message)):
         make()
+
+
+def test_e8m0_scales_are_kept_as_bytes():
+    typed = replace(MX, down_scale=MX.down_scale.view(torch.float8_e8m0fnu))
+    assert torch.equal(typed.down_scale, MX.down_scale)
+
+
+@pytest.mark.parametrize(
+    ("weights", "byte", "shown"), [(MX, 0xFF, "nan"), (NV, 0x7F, "nan"), (NV, 0xB8, "-1.0")]
+)
+def test_bad_scale_bytes_are_located(weights, byte, shown):
+    check_scale_values(weights)
+    scale = weights.down_scale.clone()
+    scale.view(torch.uint8)[1, 2, 3] = byte
+    with pytest.raises(fc.FiCompatError, match=re.escape(f"down_scale[1, 2, 3] is {shown};")):
+        check_scale_values(replace(weights, down_scale=scale))

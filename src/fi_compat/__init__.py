@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from fi_compat.layer import Layer, fp8_moe, prepare
     from fi_compat.plan import Plan
     from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
-    from fi_compat.weights import BlockFp8Weights, PerChannelFp8Weights, PerTensorFp8Weights
+    from fi_compat.weights import (
+        BlockFp8Weights,
+        Mxfp8Weights,
+        Nvfp4Weights,
+        PerChannelFp8Weights,
+        PerTensorFp8Weights,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +29,8 @@ __all__ = [
     "FiCompatWarning",
     "Layer",
     "Llama4Router",
+    "Mxfp8Weights",
+    "Nvfp4Weights",
     "PerChannelFp8Weights",
     "PerTensorFp8Weights",
     "Plan",
@@ -40,7 +48,13 @@ _MODULES = {
     "layer": ("Layer", "fp8_moe", "prepare"),
     "plan": ("Plan",),
     "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
-    "weights": ("BlockFp8Weights", "PerChannelFp8Weights", "PerTensorFp8Weights"),
+    "weights": (
+        "BlockFp8Weights",
+        "Mxfp8Weights",
+        "Nvfp4Weights",
+        "PerChannelFp8Weights",
+        "PerTensorFp8Weights",
+    ),
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -2,7 +2,16 @@
 
 from fi_compat.weights.base import Weights
 from fi_compat.weights.block import BlockFp8Weights
+from fi_compat.weights.mxfp8 import Mxfp8Weights
+from fi_compat.weights.nvfp4 import Nvfp4Weights
 from fi_compat.weights.per_channel import PerChannelFp8Weights
 from fi_compat.weights.per_tensor import PerTensorFp8Weights
 
-__all__ = ["BlockFp8Weights", "PerChannelFp8Weights", "PerTensorFp8Weights", "Weights"]
+__all__ = [
+    "BlockFp8Weights",
+    "Mxfp8Weights",
+    "Nvfp4Weights",
+    "PerChannelFp8Weights",
+    "PerTensorFp8Weights",
+    "Weights",
+]

@@ -2,14 +2,18 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from fi_compat import checks
+from fi_compat import checks, microscaling
 from fi_compat.errors import InputError
+from fi_compat.sharding import Ranks
 from fi_compat.spec import Format
+from fi_compat.weights import cutting
+
+_Self = TypeVar("_Self", bound="Weights")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,9 +32,15 @@ class Weights:
     expert_offset: int = 0
 
     _format: ClassVar[Format]
+    _dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn
+    _per_byte: ClassVar[int] = 1
+    _scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
+    """Of `gate_up_scale` and `down_scale`."""
+    _inner_scales: ClassVar[tuple[str, ...]] = ("gate_up_scale", "down_scale")
+    """The scales that vary along the intermediate axis."""
 
     def __post_init__(self) -> None:
-        check_pair(self.gate_up, self.down, checks.FP8)
+        check_pair(self.gate_up, self.down, (self._dtype,), self._per_byte)
         offset = checks.integer("expert_offset", self.expert_offset, least=0)
         local = len(self.gate_up)
         total = local if self.num_experts is None else self.num_experts
@@ -42,8 +52,35 @@ class Weights:
             )
         object.__setattr__(self, "num_experts", total)
         for name, scale in self._scales().items():
-            checks.tensor(name, scale, checks.FLOATS, device=self.gate_up.device)
+            own = name in ("gate_up_scale", "down_scale")
+            dtypes = self._scale_dtypes if own else checks.FLOATS
+            checks.tensor(name, scale, dtypes, device=self.gate_up.device)
         self._check_scale_shapes()
+
+    def shard(
+        self: _Self, tp_rank: int = 0, tp_size: int = 1, ep_rank: int = 0, ep_size: int = 1
+    ) -> _Self:
+        """Return a copy of one rank's share. The outputs of all ranks sum to the whole.
+
+        Expert parallelism deals out experts, and tensor parallelism the intermediate size.
+        Nothing is requantised: a rank gets whole scale blocks, or part of one padded with zeros.
+        """
+        local, _, inner = self._sizes()
+        share = Ranks(tp_rank, tp_size, ep_rank, ep_size).share(self._format, local, inner)
+        if tp_size == ep_size == 1:
+            return self
+        parts = {
+            "gate_up": cutting.gate_up(self.gate_up, share, inner),
+            "down": cutting.down(self.down, share, inner),
+        }
+        for name, scale in self._scales().items():
+            if name in self._inner_scales:
+                cut = cutting.down if name == "down_scale" else cutting.gate_up
+                parts[name] = cut(scale, share, inner, scale=True)
+            else:
+                parts[name] = cutting.experts(scale, share)
+        offset = self.expert_offset + share.experts.start
+        return type(self)(**parts, num_experts=self.num_experts, expert_offset=offset)
 
     def _check_scale_shapes(self) -> None:
         raise NotImplementedError
@@ -59,8 +96,8 @@ class Weights:
 
     def _sizes(self) -> tuple[int, int, int]:
         """Local experts, hidden size, intermediate size."""
-        experts, hidden, intermediate = self.down.shape
-        return experts, hidden, intermediate
+        experts, hidden, stored = self.down.shape
+        return experts, hidden, stored * self._per_byte
 
     def __repr__(self) -> str:
         local, hidden, intermediate = self._sizes()
@@ -71,13 +108,50 @@ class Weights:
         )
 
 
-def check_pair(gate_up: Tensor, down: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+def check_pair(
+    gate_up: Tensor, down: Tensor, dtypes: tuple[torch.dtype, ...], per_byte: int = 1
+) -> None:
+    packed = f" / {per_byte}" if per_byte > 1 else ""
     checks.tensor("gate_up", gate_up, dtypes)
-    if gate_up.ndim != 3 or gate_up.shape[1] % 2 or not gate_up.numel():
-        raise checks.wrong_shape("gate_up", gate_up, "[experts, 2 x intermediate, hidden]")
-    experts, rows, hidden = gate_up.shape
-    meaning = "[experts, hidden, intermediate] to match gate_up"
-    checks.tensor("down", down, dtypes, (experts, hidden, rows // 2), meaning, gate_up.device)
+    if gate_up.ndim != 3 or gate_up.shape[1] % (2 * per_byte) or not gate_up.numel():
+        raise checks.wrong_shape("gate_up", gate_up, f"[experts, 2 x intermediate, hidden{packed}]")
+    experts, rows, stored = gate_up.shape
+    shape = experts, stored * per_byte, rows // 2 // per_byte
+    meaning = f"[experts, hidden, intermediate{packed}] to match gate_up"
+    checks.tensor("down", down, dtypes, shape, meaning, gate_up.device)
+
+
+def check_multiples(hidden: int, intermediate: int, multiple: int, format: str) -> None:
+    if hidden % multiple or intermediate % multiple:
+        raise InputError(
+            f"gate_up and down have hidden size {hidden} and intermediate size {intermediate}; "
+            f"{format} expects multiples of {multiple}. Pad them with zeros."
+        )
+
+
+def check_tiled_scales(weights: Weights, rows: int, columns: int, format: str) -> None:
+    """Check that there is a scale for each tile of rows x columns."""
+    experts, hidden, inner = weights._sizes()
+    check_multiples(hidden, inner, columns, format)
+    for name, height, width in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+        scale, shape = weights._scales()[f"{name}_scale"], (height // rows, width // columns)
+        meaning = f"one scale per {rows} x {columns} block of {name}"
+        checks.tensor(f"{name}_scale", scale, (scale.dtype,), (experts, *shape), meaning)
+
+
+def check_scales_by_expert(scales: dict[str, Tensor], experts: int) -> None:
+    """Check scales that are one value or one per expert. Gate and up may have one each."""
+    for name, scale in scales.items():
+        widths = (1, 2) if name.startswith("gate_up") else (1,)
+        by_expert = scale.shape[:1] == (experts,) and scale.numel() / experts in widths
+        if scale.numel() != 1 and not by_expert:
+            pairs = f" or [{experts}, 2]" if len(widths) > 1 else ""
+            raise checks.wrong_shape(name, scale, f"a single value or [{experts}]{pairs}")
+    if ("input_scale" in scales) != ("down_input_scale" in scales):
+        raise InputError(
+            "Only one of input_scale and down_input_scale is given; expected both, for static "
+            "activation scales, or neither, for dynamic ones."
+        )
 
 
 def check_scale_values(weights: Weights) -> None:
@@ -85,11 +159,17 @@ def check_scale_values(weights: Weights) -> None:
     for name, scale in weights._scales().items():
         # Activations are divided by their scales, so those may not be zero either.
         divides = "input" in name
-        bad = ~(scale.isfinite() & (scale > 0 if divides else scale >= 0))
+        if scale.dtype == torch.uint8:
+            bad, scale = scale == microscaling.E8M0_NAN, scale.view(torch.float8_e8m0fnu)
+        elif scale.dtype in checks.FP8:  # Read as bytes, to spare a copy in fp32.
+            bits = scale.view(torch.uint8)
+            bad = (bits == 0x7F) | (bits > 0x80)
+        else:
+            bad = ~(scale.isfinite() & (scale > 0 if divides else scale >= 0))
         if bad.any():
             where = bad.nonzero()[0].tolist()
             raise InputError(
-                f"{name}{where or ''} is {scale[tuple(where)].item()}; expected finite scales "
-                f"{'above zero' if divides else 'of zero or more'}. Check that the checkpoint's "
-                "scales were loaded."
+                f"{name}{where or ''} is {scale[tuple(where)].float().item()}; expected finite "
+                f"scales {'above zero' if divides else 'of zero or more'}. Check that the "
+                "checkpoint's scales were loaded."
             )

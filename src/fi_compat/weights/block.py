@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fi_compat import checks, fp8
-from fi_compat.errors import InputError
 from fi_compat.spec import BLOCK
-from fi_compat.weights.base import Weights, check_pair
+from fi_compat.weights.base import Weights, check_multiples, check_pair, check_tiled_scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +26,7 @@ class BlockFp8Weights(Weights):
     ) -> "BlockFp8Weights":
         """Quantise float weights."""
         check_pair(gate_up, down, checks.FLOATS)
-        _check_whole_blocks(down)
+        check_multiples(down.shape[1], down.shape[2], BLOCK, "block FP8")
         return cls(
             *fp8.quantize_experts(gate_up, BLOCK, BLOCK),
             *fp8.quantize_experts(down, BLOCK, BLOCK),
@@ -36,19 +35,4 @@ class BlockFp8Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        _check_whole_blocks(self.down)
-        for name, values in (("gate_up", self.gate_up), ("down", self.down)):
-            experts, rows, columns = values.shape
-            shape = experts, rows // BLOCK, columns // BLOCK
-            meaning = f"one scale per {BLOCK} x {BLOCK} block of {name}"
-            scale = self._scales()[f"{name}_scale"]
-            checks.tensor(f"{name}_scale", scale, checks.FLOATS, shape, meaning)
-
-
-def _check_whole_blocks(down: Tensor) -> None:
-    _, hidden, intermediate = down.shape
-    if hidden % BLOCK or intermediate % BLOCK:
-        raise InputError(
-            f"gate_up and down have hidden size {hidden} and intermediate size {intermediate}; "
-            f"block FP8 expects multiples of {BLOCK}. Pad them with zeros."
-        )
+        check_tiled_scales(self, BLOCK, BLOCK, "block FP8")

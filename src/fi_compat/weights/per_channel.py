@@ -13,6 +13,7 @@ class PerChannelFp8Weights(Weights):
     """Scales are [E, 2I] and [E, H]. Activations are scaled dynamically, token by token."""
 
     _format = "per-channel"
+    _inner_scales = ("gate_up_scale",)
 
     @classmethod
     def quantize(

@@ -5,8 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from fi_compat import checks, fp8
-from fi_compat.errors import InputError
-from fi_compat.weights.base import Weights, check_pair
+from fi_compat.weights.base import Weights, check_pair, check_scales_by_expert
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +21,7 @@ class PerTensorFp8Weights(Weights):
     down_input_scale: Tensor | None = None
 
     _format = "per-tensor"
+    _inner_scales = ()
 
     @classmethod
     def quantize(
@@ -47,15 +47,4 @@ class PerTensorFp8Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        experts = len(self.gate_up)
-        for name, scale in self._scales().items():
-            widths = (1, 2) if name == "gate_up_scale" else (1,)
-            by_expert = scale.shape[:1] == (experts,) and scale.numel() // experts in widths
-            if scale.numel() != 1 and not by_expert:
-                pairs = f" or [{experts}, 2]" if len(widths) > 1 else ""
-                raise checks.wrong_shape(name, scale, f"a single value or [{experts}]{pairs}")
-        if (self.input_scale is None) != (self.down_input_scale is None):
-            raise InputError(
-                "Only one of input_scale and down_input_scale is given; expected both, for static "
-                "activation scales, or neither, for dynamic ones."
-            )
+        check_scales_by_expert(self._scales(), len(self.gate_up))

@@ -1,0 +1,82 @@
+"""FP4 weights with an FP8 scale per 16 values of a row, and an fp32 scale per matrix."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks, fp8, microscaling
+from fi_compat.sharding import NVFP4_GROUP
+from fi_compat.weights.base import (
+    Weights,
+    check_multiples,
+    check_pair,
+    check_scales_by_expert,
+    check_tiled_scales,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nvfp4Weights(Weights):
+    """Values are uint8 [E, 2I, H / 2] and [E, H, I / 2], an even element in the low nibble.
+
+    Scales are e4m3, [E, 2I, H / 16] and [E, H, I / 16]. Each global or input scale is one value or
+    [E], and `gate_up_global_scale` may be [E, 2]: the gate's, then up's. All of them multiply, as
+    ModelOpt's do: amax / (6 x 448). Those of compressed-tensors are the reciprocals.
+    """
+
+    gate_up_global_scale: Tensor
+    down_global_scale: Tensor
+    _: KW_ONLY
+    input_scale: Tensor | None = None
+    down_input_scale: Tensor | None = None
+
+    _format = "nvfp4"
+    _dtype = torch.uint8
+    _per_byte = 2
+    _scale_dtypes = checks.FP8
+
+    @classmethod
+    def quantize(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        *,
+        num_experts: int | None = None,
+        expert_offset: int = 0,
+    ) -> "Nvfp4Weights":
+        """Quantise float weights, with separate gate and up scales and dynamic activations."""
+        check_pair(gate_up, down, checks.FLOATS)
+        check_multiples(down.shape[1], down.shape[2], NVFP4_GROUP, "NVFP4")
+        gate_up, gate_up_scale, gate_up_global_scale = _quantize(gate_up, parts=2)
+        down, down_scale, down_global_scale = _quantize(down, parts=1)
+        return cls(
+            gate_up,
+            gate_up_scale,
+            down,
+            down_scale,
+            gate_up_global_scale,
+            down_global_scale[:, 0],
+            num_experts=num_experts,
+            expert_offset=expert_offset,
+        )
+
+    def _check_scale_shapes(self) -> None:
+        check_tiled_scales(self, 1, NVFP4_GROUP, "NVFP4")
+        scales = self._scales()
+        coarse = {name: scales[name] for name in scales if name not in self._inner_scales}
+        check_scales_by_expert(coarse, len(self.gate_up))
+
+
+def _quantize(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each of a matrix's `parts` stacks of rows its own global scale."""
+    experts, rows, columns = weights.shape
+    values = weights.new_empty((experts, rows, columns // 2), dtype=torch.uint8)
+    scales = weights.new_empty((experts, rows, columns // NVFP4_GROUP), dtype=fp8.DTYPE)
+    global_scales = weights.new_empty((experts, parts), dtype=torch.float32)
+    for expert, matrix in enumerate(weights.detach()):
+        largest = matrix.abs().reshape(parts, -1).amax(-1)
+        global_scales[expert] = microscaling.nvfp4_global_scale(largest)
+        by_row = global_scales[expert].repeat_interleave(rows // parts)[:, None]
+        values[expert], scales[expert] = microscaling.quantize_nvfp4(matrix, by_row)
+    return values, scales, global_scales
