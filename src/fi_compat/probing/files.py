@@ -15,11 +15,16 @@ MAX_ARCHIVE_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_READ_BYTES = 64 * 2**20
 
+# zipfile raises RuntimeError for a password or an unknown compression.
+_UNREADABLE = (
+    *(OSError, EOFError, RuntimeError, UnicodeError),
+    *(zlib.error, zipfile.BadZipFile, tarfile.TarError),
+)
 _PACKAGE = "flashinfer/__init__.py"
 _WANTED = re.compile(
     r"""
       flashinfer/( __init__ | _build_meta | tllm_enums | autotuner(/autotuner)?
-                 | jit/fused_moe | fused_moe/[^/]+ )\.py
+                 | jit/(env|fused_moe) | fused_moe/[^/]+ )\.py
     | (flashinfer/data/)? csrc/( (.+/)?trtllm_(fused_moe_[^/]+|batched_gemm_runner)\.cuh?
                                | fused_moe/trtllm_backend/.+\.cuh? )
     | (flashinfer/data/)? include/flashinfer/trtllm/fused_moe/Routing[^/]+
@@ -44,12 +49,14 @@ def load(path: Path) -> BuildFiles:
     try:
         if path.is_dir():
             build = _folder(path)
-        elif path.exists():
+        elif path.is_file():
             build = _archive(path)
+        elif path.exists():
+            raise OSError("it is not a regular file")
         else:
             raise InputError(f"{path} does not exist. Name a FlashInfer folder, wheel or sdist.")
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
-        reason = str(error).splitlines()[0].rstrip(":")
+    except _UNREADABLE as error:
+        reason = str(error).partition("\n")[0].rstrip(":") or "it ends early"
         raise InputError(
             f"{path} cannot be read as a folder, wheel or sdist ({reason}). "
             "If it was cut short, download it again."
@@ -87,9 +94,10 @@ def _folder(path: Path) -> BuildFiles:
             found |= {f"{prefix}/{name}": Path(folder, name) for name in names}
     beside = _list(root, "version.txt", "PKG-INFO", "flashinfer_python-*.dist-info/METADATA")
     found |= {name: root / name for name in beside}
-    texts = {
-        name: _decode(at.read_bytes()) for name, at in found.items() if _WANTED.fullmatch(name)
-    }
+    found = {name: at for name, at in found.items() if _WANTED.fullmatch(name) and at.is_file()}
+    size = sum(at.stat().st_size for at in found.values())
+    refuse_beyond(path, size, MAX_READ_BYTES, "of MoE source")
+    texts = {name: _decode(at.read_bytes()) for name, at in found.items()}
     return BuildFiles(root, root.name, texts)
 
 
@@ -98,12 +106,12 @@ def _list(folder: Path, *patterns: str) -> list[str]:
 
 
 def _archive(path: Path) -> BuildFiles:
-    _refuse_beyond(path, path.stat().st_size, MAX_ARCHIVE_BYTES, "as a file")
+    refuse_beyond(path, path.stat().st_size, MAX_ARCHIVE_BYTES, "as a file")
     members: dict[str, str] = {}
     total = 0
     for name, data in _zip_members(path) if _is_zip(path) else _tar_members(path):
         total += len(data)
-        _refuse_beyond(path, total, MAX_READ_BYTES, "of MoE source")
+        refuse_beyond(path, total, MAX_READ_BYTES, "of MoE source")
         members[name] = _decode(data)
     packages = sorted((name for name in members if name.endswith(_PACKAGE)), key=len)
     top = packages[0].removesuffix(_PACKAGE) if packages else ""
@@ -123,7 +131,7 @@ def _wanted_member(name: str) -> bool:
 def _zip_members(path: Path) -> Iterator[tuple[str, bytes]]:
     with zipfile.ZipFile(path) as archive:
         entries = archive.infolist()
-        _refuse_beyond(path, sum(e.file_size for e in entries), MAX_UNPACKED_BYTES, "unpacked")
+        refuse_beyond(path, sum(e.file_size for e in entries), MAX_UNPACKED_BYTES, "unpacked")
         for entry in entries:
             if _wanted_member(entry.filename):
                 with archive.open(entry) as file:
@@ -135,15 +143,20 @@ def _tar_members(path: Path) -> Iterator[tuple[str, bytes]]:
     with tarfile.open(path) as archive:
         for entry in archive:
             total += entry.size
-            _refuse_beyond(path, total, MAX_UNPACKED_BYTES, "unpacked")
+            refuse_beyond(path, total, MAX_UNPACKED_BYTES, "unpacked")
             name = entry.name.removeprefix("./")
             if entry.isfile() and _wanted_member(name) and (file := archive.extractfile(entry)):
                 yield name, file.read(MAX_READ_BYTES + 1)
+        # tarfile stops at the first header that it cannot read, and short of gzip's checksum.
+        assert archive.fileobj is not None
+        padding = archive.fileobj.read(MAX_READ_BYTES)
+        if not padding or padding.strip(b"\0"):
+            raise tarfile.ReadError("it does not end as a tar file does")
 
 
-def _refuse_beyond(path: Path, size: int, limit: int, how: str) -> None:
+def refuse_beyond(path: Path | str, size: int, limit: int, how: str) -> None:
     if size > limit:
         raise InputError(
             f"{path} is over the limit of {limit // 2**20} MiB {how}, far beyond any FlashInfer "
-            "release. If it is genuine, unpack it and name the folder."
+            "release. If it is a genuine archive, unpack it and name the folder."
         )

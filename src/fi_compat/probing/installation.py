@@ -1,7 +1,9 @@
 """Finds what is wrong around an installed build, from package metadata and the environment."""
 
 import importlib.metadata
+import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -14,7 +16,12 @@ from fi_compat.probing.files import BuildFiles
 from fi_compat.probing.identity import parse_version
 
 _BYPASS = "FLASHINFER_DISABLE_VERSION_CHECK"
+_NO_JIT = "FLASHINFER_DISABLE_JIT"
 _UPSTREAM_INDEX = "https://flashinfer.ai/whl"
+_CUBIN, _JIT_CACHE = "flashinfer-cubin", "flashinfer-jit-cache"
+# From 0.7.0 flashinfer-jit-cache is a shim, and a package per architecture holds the modules.
+_PROVIDER = re.compile(r"(?i)(flashinfer.jit.cache.sm\d+[af]?)-")
+_UNVERSIONED = "0.0.0"
 
 
 class Problem(NamedTuple):
@@ -28,9 +35,28 @@ def problems(build: BuildFiles, version: str | None, in_use: bool) -> list[Probl
     if not build.location.is_dir():
         return []
     folders = [str(build.location), *(sys.path if in_use else ())]
-    found = [*_companions(folders, version), *_tvm_ffi(folders, build)]
+    loader = build.texts.get("flashinfer/jit/env.py", "")
+    companions = {
+        name: installed
+        for name in (_CUBIN, _JIT_CACHE, *_providers(folders))
+        if (installed := _version_of(name, folders))
+    }
+    stale = _stale(companions, version)
+    checked = not (in_use and os.environ.get(_BYPASS))
+    ignored = {name for name in stale if checked and _ignores(loader, name)}
+    found = [
+        _mismatch(name, companions[name], version or "", name in ignored, loader) for name in stale
+    ]
+    found += _tvm_ffi(folders, build, in_use)
     if in_use:
-        found += _environment(prebuilt=_version_of("flashinfer-jit-cache", folders) is not None)
+        usable = companions.keys() - ignored
+        prebuilt = _JIT_CACHE in usable and (
+            "get_jit_cache_providers" not in loader or bool(usable - {_CUBIN, _JIT_CACHE})
+        )
+        prebuilt |= any(build.location.glob("flashinfer/data/aot/fused_moe_trtllm_*/*.so"))
+        found += _switches()
+        found += [] if prebuilt else _compiler(_install(_JIT_CACHE, version or "", "", loader))
+        found += _cache()
     return found
 
 
@@ -41,56 +67,113 @@ def _version_of(name: str, folders: list[str]) -> str | None:
     return None
 
 
-def _companions(folders: list[str], version: str | None) -> Iterator[Problem]:
+def _providers(folders: list[str]) -> list[str]:
+    infos = (info.name for folder in folders for info in Path(folder).glob("flashinfer*-info"))
+    names = {match[1] for info in infos if (match := _PROVIDER.match(info))}
+    return sorted(name.lower().replace("_", "-") for name in names)
+
+
+def _stale(companions: dict[str, str], version: str | None) -> list[str]:
     ours = parse_version(version or "")
-    for name, index in (("flashinfer-cubin", ""), ("flashinfer-jit-cache", "/cuXYZ")):
-        installed = _version_of(name, folders)
-        theirs = parse_version(installed or "")
-        if ours and theirs and ours.public != theirs.public:
-            nightly = "/nightly" if ours.is_devrelease else ""
-            cuda = " (cuXYZ: your CUDA, such as cu130)" if index else ""
+    if ours is None or ours.public == _UNVERSIONED:  # FlashInfer does not check those either.
+        return []
+    return [
+        name
+        for name, installed in companions.items()
+        if ((theirs := parse_version(installed)) and theirs.public != ours.public)
+        or (name != _CUBIN and installed != companions.get(_JIT_CACHE, installed))
+    ]
+
+
+def _ignores(loader: str, name: str) -> bool:
+    """Later builds pass over a package of another version, where earlier ones refuse to import."""
+    if name in (_CUBIN, _JIT_CACHE):
+        return f"Ignoring incompatible {name} package" in loader
+    return True
+
+
+def _mismatch(name: str, installed: str, version: str, ignored: bool, loader: str) -> Problem:
+    other = f"flashinfer-python {version}"
+    if installed.partition("+")[0] == version.partition("+")[0]:
+        other = f"the CUDA version of {_JIT_CACHE}"
+    effect = ", so FlashInfer ignores it and fetches or compiles kernels on first use" * ignored
+    return Problem(
+        f"{name} {installed} does not match {other}{effect}. "
+        f"Run {_install(name, version, installed, loader)}, or `pip uninstall {name}`.",
+        fatal=not ignored,
+    )
+
+
+def _install(name: str, version: str, installed: str, loader: str) -> str:
+    """Spell the command that installs the companion package of this version."""
+    if "get_jit_cache_providers" in loader and name != _CUBIN and _ignores(loader, name):
+        return "`flashinfer download-kernels`"
+    ours = parse_version(version)
+    pin = f"=={ours.public}" if ours and ours.public != _UNVERSIONED else ""
+    index = _UPSTREAM_INDEX + "/nightly" * bool(ours and ours.is_devrelease)
+    command = f"`pip install {name}{pin} --index-url {index}"
+    if name == _CUBIN:
+        return f"{command}`"
+    torch = _version_of("torch", sys.path) or ""
+    if cuda := re.search(r"\+(cu\d+)", f"{installed} {torch}"):
+        return f"{command}/{cuda[1]}`"
+    return f"{command}/cuXYZ` (cuXYZ: your CUDA, such as cu130)"
+
+
+def _tvm_ffi(folders: list[str], build: BuildFiles, in_use: bool) -> Iterator[Problem]:
+    installed = _version_of("apache-tvm-ffi", folders)
+    metadata = "\n".join(text for name, text in build.texts.items() if name.endswith("METADATA"))
+    for line in re.findall(r"(?m)^Requires-Dist: *(apache.tvm.ffi\b.*)", metadata):
+        try:
+            wanted = Requirement(line)
+        except InvalidRequirement:
+            continue
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        way_out = f"Run `pip install 'apache-tvm-ffi{wanted.specifier}'`."
+        if installed is None:
+            if in_use and importlib.util.find_spec("tvm_ffi") is None:
+                yield Problem(f"FlashInfer needs apache-tvm-ffi, which is missing. {way_out}")
+        elif parse_version(installed) and not wanted.specifier.contains(
+            installed, prereleases=True
+        ):
             yield Problem(
-                f"{name} {installed} does not match flashinfer-python {version}. Run "
-                f"`pip install {name}=={ours.public} --index-url {_UPSTREAM_INDEX}{nightly}{index}`"
-                f"{cuda}, or `pip uninstall {name}`.",
-                fatal=True,
+                f"apache-tvm-ffi {installed} is outside this FlashInfer's range. {way_out}"
             )
 
 
-def _tvm_ffi(folders: list[str], build: BuildFiles) -> Iterator[Problem]:
-    installed = _version_of("apache-tvm-ffi", folders)
-    metadata = "\n".join(text for name, text in build.texts.items() if name.endswith("METADATA"))
-    for line in metadata.splitlines():
-        if installed and line.startswith("Requires-Dist: apache-tvm-ffi"):
-            try:
-                wanted = Requirement(line.partition(":")[2]).specifier
-            except InvalidRequirement:
-                continue
-            if parse_version(installed) and not wanted.contains(installed, prereleases=True):
-                yield Problem(
-                    f"apache-tvm-ffi {installed} is outside this FlashInfer's range. "
-                    f"Run `pip install 'apache-tvm-ffi{wanted}'`."
-                )
-
-
-def _environment(prebuilt: bool) -> Iterator[Problem]:
+def _switches() -> Iterator[Problem]:
     if os.environ.get(_BYPASS):
         yield Problem(
             f"{_BYPASS} is set, which lets FlashInfer load kernels from another version. "
             f"Run `unset {_BYPASS}`."
         )
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    compilers = os.environ.get("FLASHINFER_NVCC", "nvcc"), f"{toolkit}/bin/nvcc"
-    if not prebuilt and not any(shutil.which(compiler) for compiler in compilers):
+
+
+def _compiler(install: str) -> Iterator[Problem]:
+    if os.environ.get(_NO_JIT):
         yield Problem(
-            "FlashInfer has no prebuilt module and no nvcc to compile one. Run `export "
-            "CUDA_HOME=<your CUDA toolkit>`, or `pip install flashinfer-jit-cache --index-url "
-            f"{_UPSTREAM_INDEX}/cuXYZ` (cuXYZ: your CUDA, such as cu130)."
+            f"FlashInfer has no prebuilt module, and {_NO_JIT} forbids compiling one. "
+            f"Run `unset {_NO_JIT}`, or {install}."
         )
-    cache = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or "~").expanduser().absolute()
-    cache = cache / ".cache" / "flashinfer"
-    nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    # FlashInfer's own order: it looks on the PATH only if no toolkit is named.
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = f"{toolkit}/bin/nvcc" if toolkit else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    named = os.environ.get("FLASHINFER_NVCC", "").split()
+    nvcc = named[0] if named else nvcc
+    if not shutil.which(nvcc):
+        unset = "`unset FLASHINFER_NVCC` and " * bool(named)
+        yield Problem(
+            f"FlashInfer has no prebuilt module, and no nvcc at {nvcc} to compile one. "
+            f"Run {unset}`export CUDA_HOME=<your CUDA toolkit>`, or {install}."
+        )
+
+
+def _cache() -> Iterator[Problem]:
+    base = os.path.expanduser(os.environ.get("FLASHINFER_WORKSPACE_BASE") or "~")
+    cache = Path(base, ".cache", "flashinfer").absolute()
+    nearest = next(folder for folder in (cache, *cache.parents) if os.path.lexists(folder))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
         yield Problem(
             f"FlashInfer's cache {cache} cannot be written, which it needs even with prebuilt "
             "modules. Run `export FLASHINFER_WORKSPACE_BASE=<a writable folder>`."
