@@ -31,9 +31,14 @@ def warn_once(message: str) -> None:
         _already_said.add(message)
 
 
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that offers the nearest name if one is near."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
     """Build the error for a name that is not among `known`, suggesting the nearest."""
     names = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
-    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    guess = suggestion(name, names)
     return InputError(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(names)}.")

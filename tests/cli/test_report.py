@@ -10,24 +10,15 @@ from fi_compat import gpus, models
 from fi_compat.cli import main
 from fi_compat.plan import choose
 from tests.builds import copy_of, stamped
+from tests.cli.samples import assert_same_keys, sample
 from tests.rig.releases import release
 
-SAMPLE = json.loads((Path(__file__).parent / "samples" / "schema_1.json").read_text())
+SAMPLE = json.loads(sample("schema_1").read_text())
 
 
 def report(capsys, *arguments):
     status = main(["report", *map(str, arguments)])
     return status, *capsys.readouterr()
-
-
-def assert_same_keys(old, new):
-    if isinstance(old, dict):
-        for key, value in old.items():
-            assert_same_keys(value, new[key])
-    elif isinstance(old, list) and old and new:
-        assert_same_keys(old[0], new[0])
-    else:
-        assert type(old) is type(new)
 
 
 def test_json_keeps_every_key_of_schema_1(capsys):
@@ -55,6 +46,17 @@ def test_text_fits_the_terminal_and_has_every_objection(capsys, monkeypatch):
         assert part in " ".join(out.split())
 
 
+def test_tp_and_ep_plan_one_rank_s_share(capsys):
+    arguments = "--flashinfer", release("0.6.2"), "--gpu", "b200", "--model", "kimi-k2", "--json"
+    whole, share = (
+        json.loads(report(capsys, *arguments, *ranks)[1])["models"][0]
+        for ranks in ((), ("--tp", 4, "--ep", 8))
+    )
+    assert (share["local_experts"], share["intermediate"]) == (48, 512)
+    assert "expert-slices" in str(whole["workarounds"])
+    assert "expert-slices" not in str(share["workarounds"])
+
+
 def test_a_broken_build_is_a_finding(capsys, tmp_path):
     folder = copy_of("0.6.3", tmp_path, lambda name, text: None if "core" in name else text)
     status, out, _ = report(capsys, "--flashinfer", folder, "--gpu", "b200")
@@ -71,13 +73,14 @@ def test_text_from_a_file_cannot_steer_the_terminal(capsys, tmp_path):
     [
         (["--gpu", "b20"], "Did you mean 'b200'?"),
         (["--model", "qwen3-next"], "Did you mean 'qwen3-next-80b'?"),
+        (["--ep", 32], "llama4-scout with --tp 1 --ep 32"),
         (["--flashinfer", "no/such/folder"], "does not exist"),
         (["--flashinfer", Path(__file__).parent], "holds no FlashInfer"),
         (["--flashinfer", __file__], "cannot be read as a folder, wheel or sdist"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(capsys, arguments, message):
-    status, out, err = report(capsys, *arguments)
+    status, out, err = report(capsys, "--gpu", "b200", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
 

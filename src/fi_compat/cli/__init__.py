@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from fi_compat import __version__
-from fi_compat.cli import report
+from fi_compat.cli import check, diff, report
 from fi_compat.cli.text import printable
 from fi_compat.errors import FiCompatError
 
@@ -16,7 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="fi-compat", description="Say how FP8 MoE layers would run on a FlashInfer build."
     )
     parser.add_argument("--version", action="version", version=f"fi-compat {__version__}")
-    report.add_to(parser.add_subparsers(dest="command", required=True).add_parser)
+    add_parser = parser.add_subparsers(dest="command", required=True).add_parser
+    for command in (report, diff, check):
+        command.add_to(add_parser)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)
@@ -24,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except FiCompatError as error:
         print(f"fi-compat: {printable(str(error))}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # As in `fi-compat report | head`. Keep the exit from flushing again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -2,112 +2,97 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fi_compat import __version__, gpus, models, plan, versions
-from fi_compat.cli.text import paragraph, table
-from fi_compat.features import Features, probe
+from fi_compat import __version__, gpus, plan
+from fi_compat.cli import builds, document, flags, sources
+from fi_compat.cli.document import Facts, Grid, Part, by_model
+from fi_compat.cli.sources.saved import SCHEMA
+from fi_compat.features import Features
 from fi_compat.gpus import Gpu
 from fi_compat.plan import Plan
-from fi_compat.versions.defects import DEFECTS
-from fi_compat.versions.eras import era_of, reads_logits_as_known
-
-SCHEMA = 1
+from fi_compat.spec import LayerSpec
 
 
-def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def add_to(add_parser: flags.AddParser) -> None:
     parser = add_parser(
         "report",
         help="show the build, the GPU and each model's plan",
         description="Show the build, the GPU and each model's plan. Exits 1 if the installation "
         "has a problem or a model has no backend.",
     )
-    parser.add_argument(
-        "--flashinfer",
-        metavar="PATH",
-        help="a package folder, checkout, wheel or sdist (default: the installed build)",
-    )
-    parser.add_argument(
-        "--gpu", metavar="NAME", help="such as b200, h100, sm_103 or cpu (default: this machine's)"
-    )
-    parser.add_argument(
-        "--model",
-        metavar="NAME",
-        action="extend",
-        nargs="+",
-        help=f"one or more of {', '.join(models.MODELS)} (default: all)",
-    )
+    flags.add_build(parser)
+    flags.add_gpu(parser, "this machine's")
+    flags.add_models(parser, "all of those names")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    specs = {name.lower(): models.named(name) for name in options.model or models.MODELS}
-    build = probe(options.flashinfer)
+    specs = flags.shares(options, flags.layers(options))
     gpu = gpus.current() if options.gpu is None else gpus.named(options.gpu)
+    build = sources.load(options.flashinfer)
     plans = {name: plan.choose(build, gpu, spec) for name, spec in specs.items()}
     if options.json:
-        print(json.dumps(as_json(build, gpu, plans), indent=2))
+        print(json.dumps(_as_json(options, build, gpu, specs, plans), indent=2))
     else:
-        print("\n".join(as_text(build, gpu, plans)))
+        print(document.as_text(_parts(options, build, gpu, specs, plans)))
     return int(bool(build.problems) or any(each.backend is None for each in plans.values()))
 
 
-def as_json(build: Features, gpu: Gpu | None, plans: Mapping[str, Plan]) -> dict[str, Any]:
-    known = reads_logits_as_known(build)
-    described = build.to_dict()
+def _as_json(
+    options: argparse.Namespace,
+    build: Features,
+    gpu: Gpu | None,
+    specs: Mapping[str, LayerSpec],
+    plans: Mapping[str, Plan],
+) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "fi_compat": __version__,
-        "flashinfer": {name: value for name, value in described.items() if name != "problems"}
-        | {
-            "era": era_of(build).name if known else None,
-            "newer_than_known": versions.is_newer(build),
-            "defects": [name for name, defect in DEFECTS.items() if defect.present_in(build)],
-        },
-        "gpu": gpu and {"name": gpu.name, "architecture": gpu.architecture},
-        "problems": described["problems"],
+        "flashinfer": builds.build_json(build),
+        "gpu": builds.gpu_json(gpu),
+        "tp": options.tp,
+        "ep": options.ep,
+        "problems": build.problems,
         "models": [
-            {"name": name, "format": models.named(name).format, **each.to_dict()}
-            for name, each in plans.items()
+            {
+                "name": name,
+                "format": spec.format,
+                "local_experts": spec.local_experts,
+                "intermediate": spec.intermediate,
+                **plans[name].to_dict(),
+            }
+            for name, spec in specs.items()
         ],
     }
 
 
-def as_text(build: Features, gpu: Gpu | None, plans: Mapping[str, Plan]) -> Iterator[str]:
-    if build.status == "missing":
-        yield "FlashInfer  not installed"
-    else:
-        remarks = [build.kind, build.commit and build.commit[:9]]
-        remarks += ["broken"] * (build.status == "broken")
-        remarks += [f"newer than {versions.NEWEST}, the newest known"] * versions.is_newer(build)
-        version, about = build.version or "unknown version", ", ".join(filter(None, remarks))
-        yield paragraph(f"{version} ({about}) at {build.location}", "FlashInfer  ")
-    yield paragraph(f"{gpu.name} ({gpu.architecture})" if gpu else "none", "GPU         ")
-    for problem in build.problems:
-        yield paragraph(problem, "Problem     ")
-
-    rows = [("Model", "Backend", "Routing", "Workarounds")]
+def _parts(
+    options: argparse.Namespace,
+    build: Features,
+    gpu: Gpu | None,
+    specs: Mapping[str, LayerSpec],
+    plans: Mapping[str, Plan],
+) -> Iterator[Part]:
+    where = f" at {build.location}" if build.location else ""
+    ranks = flags.ranks_facts(options)
+    yield Facts(
+        [
+            ("FlashInfer", builds.build_text(build) + where),
+            ("GPU", builds.gpu_text(gpu)),
+            *ranks,
+            *(("Problem", problem) for problem in build.problems),
+        ]
+    )
+    rows = [("Model", *["Experts x width"] * bool(ranks), "Backend", "Routing", "Workarounds")]
     for name, each in plans.items():
+        share = [f"{specs[name].local_experts} x {specs[name].intermediate}"] * bool(ranks)
         ids = ", ".join(text.partition(":")[0] for text in each.workarounds)
-        rows.append((name, each.backend or "none", each.routing or "-", ids or "-"))
-    yield from ("", *table(rows))
-    yield from _section("Workarounds", {name: each.workarounds for name, each in plans.items()})
-    yield from _section("Caveats", {name: each.caveats for name, each in plans.items()})
-    objections = {name: (*plan.objection_lines(each.rejected),) for name, each in plans.items()}
-    yield from _section("Objections", objections)
-
-
-def _section(title: str, texts: Mapping[str, tuple[str, ...]]) -> Iterator[str]:
-    """Give each text once, with the models that it is about unless that is all of them."""
-    about: dict[str, list[str]] = {}
-    for model, lines in texts.items():
-        for line in lines:
-            about.setdefault(line, []).append(model)
-    if about:
-        yield from ("", title)
-    for line, names in about.items():
-        yield paragraph(
-            line if len(names) == len(texts) else f"{line} [{', '.join(names)}]", "  - "
-        )
+        rows.append((name, *share, each.backend or "none", each.routing or "-", ids or "-"))
+    yield Grid(rows)
+    yield by_model("Workarounds", {name: each.workarounds for name, each in plans.items()})
+    yield by_model("Caveats", {name: each.caveats for name, each in plans.items()})
+    objections = {name: plan.objection_lines(each.rejected) for name, each in plans.items()}
+    yield by_model("Objections", objections)

@@ -25,5 +25,6 @@ def paragraph(text: str, first: str = "") -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Align columns. The last one wraps."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return [paragraph(row[-1], "".join(map(str.ljust, row[:-1], widths))) for row in rows]

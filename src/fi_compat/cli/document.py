@@ -1,0 +1,100 @@
+"""What a command has to say, in parts that can be laid out for a terminal or as Markdown."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from fi_compat.cli.text import paragraph, printable, table
+
+
+class Facts(NamedTuple):
+    pairs: Sequence[tuple[str, str]]
+
+
+class Grid(NamedTuple):
+    rows: Sequence[Sequence[str]]
+    """The first is the heading."""
+
+
+class Section(NamedTuple):
+    """Left out when it has no items."""
+
+    title: str
+    items: Sequence[str]
+
+
+class Sentence(NamedTuple):
+    text: str
+
+
+Part = Facts | Grid | Section | Sentence
+
+_LABEL_WIDTH = 12
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
+# What would make a heading, a list or a rule of a line.
+_OPENING = re.compile(r"^(\d+(?=[.)] )|(?=[-+#]))")
+# GitHub makes links of these even when they are escaped, though not inside code.
+_LINKED = re.compile(r"(\S*(?:://|www\.|@|#\d|GH-\d)\S*)", re.IGNORECASE)
+
+
+def by_model(title: str, texts: Mapping[str, Iterable[str]]) -> Section:
+    """Give each text once, with the models that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for model, lines in texts.items():
+        for line in lines:
+            about.setdefault(line, []).append(model)
+    items = [
+        line if len(names) == len(texts) else f"{line} [{', '.join(names)}]"
+        for line, names in about.items()
+    ]
+    return Section(title, items)
+
+
+def as_text(parts: Iterable[Part]) -> str:
+    return "\n\n".join(filter(None, ("\n".join(_text_lines(part)) for part in parts)))
+
+
+def _text_lines(part: Part) -> Iterator[str]:
+    match part:
+        case Facts(pairs):
+            yield from (paragraph(text, label.ljust(_LABEL_WIDTH)) for label, text in pairs)
+        case Grid(rows):
+            yield from table(rows)
+        case Section(title, items) if items:
+            yield title
+            yield from (paragraph(item, "  - ") for item in items)
+        case Sentence(text):
+            yield paragraph(text)
+
+
+def as_markdown(parts: Iterable[Part]) -> str:
+    return "\n\n".join(filter(None, ("\n".join(_markdown_lines(part)) for part in parts)))
+
+
+def _markdown_lines(part: Part) -> Iterator[str]:
+    match part:
+        case Facts(pairs):
+            yield from (f"- **{label}:** {literal(text)}" for label, text in pairs)
+        case Grid([heading, *rows]):
+            lines = [f"| {' | '.join(map(literal, row))} |" for row in (heading, *rows)]
+            yield from (lines[0], "|" + " --- |" * len(heading), *lines[1:])
+        case Section(title, items) if items:
+            yield f"### {title}\n"
+            yield from (f"- {literal(item)}" for item in items)
+        case Sentence(text):
+            yield f"**{literal(text)}**"
+
+
+def literal(text: str) -> str:
+    """Spell text so that Markdown shows it as it is: no markup, HTML, link or mention."""
+    pieces = _LINKED.split(printable(text).strip())
+    escaped = "".join(
+        _code(piece) if index % 2 else _MARKUP.sub(r"\\\g<0>", piece)
+        for index, piece in enumerate(pieces)
+    )
+    return _OPENING.sub(r"\1\\", escaped)
+
+
+def _code(word: str) -> str:
+    # Not even code protects a bar from a table, so bars and backticks stay outside it.
+    return re.sub(r"([`|\\])|[^`|\\]+", lambda m: f"\\{m[1]}" if m[1] else f"`{m[0]}`", word)

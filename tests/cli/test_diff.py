@@ -1,0 +1,138 @@
+import dataclasses
+import json
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from fi_compat import gpus, models
+from fi_compat.cli import document
+from fi_compat.cli.diff import changes, impact
+from tests.builds import copy_of, features_of, stamped
+from tests.cli.samples import assert_same_keys, sample
+from tests.rig.releases import release
+
+
+@pytest.fixture
+def diff(cli):
+    def run(old, new, *flags):
+        status, out, _ = cli("diff", release(old), release(new), "--json", *flags)
+        printed = json.loads(out)
+        return status, printed, {model["name"]: model for model in printed["models"]}
+
+    return run
+
+
+def test_qwen3_next_becomes_native_in_0_5_0(diff):
+    status, printed, by_name = diff("0.4.1", "0.5.0", "--model", "qwen3-next-80b")
+    model = by_name["qwen3-next-80b"]
+    assert (model["old"]["routing"], model["new"]["routing"]) == ("external", "native")
+    assert (status, model["verdict"]) == (0, "better")
+    assert "last-experts-capped" in impact.ids(model["new"]["caveats"])
+    assert {"method": "Renormalize", "old": [[128, 8]], "new": [[512, 10]]} in printed["limits"]
+
+
+def test_the_activation_type_defect_arrives_in_0_6_3(diff):
+    status, printed, by_name = diff("0.6.2", "0.6.3", "--model", "llama4-scout")
+    assert "activation-type-needs-enum" in printed["defects"]["introduced"]
+    assert (status, by_name["llama4-scout"]["verdict"]) == (0, "changed")
+    functions = {each["function"]: each for each in printed["arguments"]}
+    assert functions["trtllm_fp8_per_tensor_scale_moe"]["added"] == ["activation_type"]
+    assert functions["trtllm_fp8_block_scale_routed_moe"]["change"] == "added"
+
+
+def test_the_qwen3_coder_defect_leaves_and_the_bias_defect_arrives_in_0_6_7(diff):
+    _, printed, by_name = diff("0.6.6", "0.6.7")
+    assert "two-stage-top-k" in printed["defects"]["fixed"]
+    assert printed["defects"]["introduced"] == ["bias-read-as-bf16"]
+    assert by_name["qwen3-coder-480b"]["verdict"] == "better"
+
+
+def test_only_a_named_model_decides_the_exit_status(diff):
+    status, _, by_name = diff("0.6.7", "0.6.6")
+    assert (status, by_name["qwen3-coder-480b"]["verdict"]) == (0, "worse")
+    assert diff("0.6.7", "0.6.6", "--model", "qwen3-30b-a3b", "qwen3-coder-480b")[0] == 1
+    assert diff("0.6.7", "0.6.6", "--model", "qwen3-coder-480b", "--gpu", "h100")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "model", "reason"),
+    [
+        ("0.5.2", "0.5.3", "llama4-scout", "trtllm external in place of trtllm native.*twice"),
+        ("0.6.3", "0.6.2", "kimi-k2", "given logits, 2 calls in place of 1 call"),
+        ("0.6.3", "0.6.2", "qwen3-next-80b", "given topk_ids, 2 calls in place of 1 call"),
+        ("0.6.7", "0.6.6", "qwen3-next-80b", "gains last-experts-capped"),
+        # No gain makes up for a loss: this one also becomes native.
+        ("0.4.1", "0.5.3", "qwen3-next-80b", "gains activation-unset-slots"),
+    ],
+)
+def test_each_way_of_getting_worse(old, new, model, reason):
+    builds = features_of(old), features_of(new)
+    found = impact.assess(*builds, gpus.named("b200"), models.named(model))
+    assert found.verdict == "worse"
+    assert re.match(reason, found.worse[0])
+
+
+def test_losing_flashinfer_is_worse_and_fixes_nothing():
+    old = features_of("0.6.3")
+    new = type(old)("missing")
+    found = impact.assess(old, new, gpus.named("b200"), models.named("kimi-k2"))
+    assert found.worse[0].startswith("triton in place of trtllm external")
+    assert not changes.between(old, new).defects.fixed
+
+
+def test_being_newer_than_known_is_shown_and_is_not_worse():
+    old = features_of("0.7.8")
+    new = dataclasses.replace(old, version="9.0")
+    assert impact.assess(old, new, gpus.named("b200"), models.named("kimi-k2")).verdict == "changed"
+
+
+def test_text_and_markdown_show_moved_arguments_and_renumbered_enums(cli):
+    sides = release("0.6.3"), release("0.6.8")
+    text, markdown = (cli("diff", *sides, *flag)[1] for flag in ((), ("--markdown",)))
+    html = MarkdownIt("commonmark").enable("table").render(markdown)
+    assert html.count("<tr>") == 1 + len(models.MODELS)
+    for shown in (" ".join(text.split()), html):
+        assert "RoutingMethodType.Unspecified is renumbered from 6 to 8" in shown
+        assert re.search(
+            "trtllm_fp8_block_scale_moe adds do_finalize[^;]*; moves enable_pdl", shown
+        )
+
+
+def test_json_keeps_every_key_of_schema_1(diff):
+    printed = diff("0.6.3", "0.6.8", "--model", "llama4-scout")[1]
+    assert_same_keys(json.loads(sample("diff_schema_1").read_text()), printed)
+
+
+HOSTILE = [
+    "<img src=x onerror=alert(1)> &lt;",
+    "[a](http://example.com) ![b](c) www.example.com",
+    "a | b \\| c `d` **e** _f_ ~~g~~ $h$",
+    "@team|`x`\\ #12",
+    "# a",
+    "1. a",
+    "- - -",
+]
+
+
+@pytest.mark.parametrize("text", HOSTILE)
+def test_text_stays_text_in_markdown(text):
+    parts = document.Grid([["A", "B"], [text, "x"]]), document.Section("C", [text])
+    tokens = (
+        MarkdownIt("commonmark")
+        .enable(["table", "strikethrough"])
+        .parse(document.as_markdown(parts))
+    )
+    lines = [token.children for token in tokens if token.type == "inline"]
+    assert ["".join(c.content for c in line) for line in lines] == ["A", "B", text, "x", "C", text]
+    for child in (child for line in lines for child in line):
+        assert child.type in ("text", "code_inline")
+        assert child.type == "code_inline" or not re.search(r"@|://|www\.|#\d", child.content)
+
+
+@pytest.mark.parametrize("style", [(), ("--markdown",)])
+def test_text_from_a_build_cannot_steer_the_terminal(cli, tmp_path, style):
+    folder = copy_of("0.6.3", tmp_path, stamped("\x1b[2J\u202e"))
+    out = cli("diff", folder, folder, *style)[1]
+    assert "x1b" in out
+    assert out.replace("\n", "").isprintable()
