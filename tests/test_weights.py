@@ -62,11 +62,21 @@ def test_a_single_per_tensor_scale_serves_every_expert():
         (lambda: replace(NV, down=W2.view(torch.uint8)), "intermediate / 2]"),
         (lambda: replace(NV, down_global_scale=torch.ones(4, 2)), "a single value or [4]."),
         (lambda: replace(NV, input_scale=ONE), "Only one of"),
+        (lambda: NV.quantize(W1.float(), W2.float(), sample=torch.ones(0, 256)), "one token"),
+        (lambda: NV.quantize(W1.float(), W2.float(), sample=torch.zeros(256)), "all zeros"),
     ],
 )
 def test_bad_weights(make, message):
     with pytest.raises(fc.FiCompatError, match=re.escape(message)):
         make()
+
+
+def test_nvfp4_input_scales_just_fit_the_sample():
+    gate_up = torch.ones(2, 32, 16) * torch.tensor([1.0, 2.0]).view(2, 1, 1)
+    sample = torch.tensor([[2.0], [-3.0]]).expand(2, 16)
+    weights = fc.Nvfp4Weights.quantize(gate_up, torch.ones(2, 16, 16), sample=sample)
+    assert weights.input_scale * 6 * 448 == pytest.approx(3)
+    assert (weights.down_input_scale * 6 * 448).tolist() == pytest.approx([32 * 32, 64 * 64])
 
 
 def test_e8m0_scales_are_kept_as_bytes():

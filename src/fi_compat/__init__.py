@@ -11,6 +11,7 @@ from fi_compat.errors import FiCompatError, FiCompatWarning
 if TYPE_CHECKING:
     from fi_compat.features import Features, probe
     from fi_compat.layer import Layer, fp8_moe, prepare
+    from fi_compat.models import ModelDescription, describe_model
     from fi_compat.plan import Plan
     from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
     from fi_compat.weights import (
@@ -29,6 +30,7 @@ __all__ = [
     "FiCompatWarning",
     "Layer",
     "Llama4Router",
+    "ModelDescription",
     "Mxfp8Weights",
     "Nvfp4Weights",
     "PerChannelFp8Weights",
@@ -38,6 +40,7 @@ __all__ = [
     "SigmoidRouter",
     "SoftmaxRouter",
     "TopKRouter",
+    "describe_model",
     "fp8_moe",
     "prepare",
     "probe",
@@ -46,6 +49,7 @@ __all__ = [
 _MODULES = {
     "features": ("Features", "probe"),
     "layer": ("Layer", "fp8_moe", "prepare"),
+    "models": ("ModelDescription", "describe_model"),
     "plan": ("Plan",),
     "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
     "weights": (

@@ -148,3 +148,16 @@ def describe(router: Router) -> tuple[Routing, Tensor | None]:
     if isinstance(router, _BuiltIn) and selects_by is _BuiltIn.select_experts:
         routing, bias = router._routing(), router.bias
     return dataclasses.replace(routing, weight_on_input=bool(router.weight_on_input)), bias
+
+
+def build(routing: Routing, bias: Tensor | None) -> Router:
+    """Invert `describe`, for the routings that models have."""
+    if routing.weight_on_input:
+        return Llama4Router()
+    top_k, renormalize, scale = routing.top_k, routing.renormalize, routing.scale
+    n_group, topk_group = routing.n_group, routing.topk_group
+    if routing.score == "softmax":
+        return SoftmaxRouter(
+            top_k, renormalize, scale=scale, n_group=n_group, topk_group=topk_group
+        )
+    return SigmoidRouter(top_k, bias, n_group, topk_group, scale, renormalize=renormalize)

@@ -60,7 +60,7 @@ class Ranks:
                 "parallelism for the rest."
             )
         mine = _deal(experts, self.ep_rank, self.ep_size)
-        if self.tp_size == 1:
+        if self.tp_size == 1 and format in ("per-tensor", "per-channel"):
             return Share(mine, range(intermediate), intermediate)
         unit = _UNITS[format]
         inner = _inner(intermediate, unit, self.tp_rank, self.tp_size)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks, fp8, microscaling
+from fi_compat.errors import InputError
 from fi_compat.sharding import NVFP4_GROUP
 from fi_compat.weights.base import (
     Weights,
@@ -42,12 +43,18 @@ class Nvfp4Weights(Weights):
         gate_up: Tensor,
         down: Tensor,
         *,
+        sample: Tensor | None = None,
         num_experts: int | None = None,
         expert_offset: int = 0,
     ) -> "Nvfp4Weights":
-        """Quantise float weights, with separate gate and up scales and dynamic activations."""
+        """Quantise float weights, with separate gate and up scales.
+
+        FlashInfer's kernel needs input scales. They are calibrated on `sample`, typical inputs
+        [..., H]. Activations larger than the sample's saturate.
+        """
         check_pair(gate_up, down, checks.FLOATS)
         check_multiples(down.shape[1], down.shape[2], NVFP4_GROUP, "NVFP4")
+        input_scales = (None, None) if sample is None else _calibrate(gate_up.detach(), sample)
         gate_up, gate_up_scale, gate_up_global_scale = _quantize(gate_up, parts=2)
         down, down_scale, down_global_scale = _quantize(down, parts=1)
         return cls(
@@ -57,6 +64,8 @@ class Nvfp4Weights(Weights):
             down_scale,
             gate_up_global_scale,
             down_global_scale[:, 0],
+            input_scale=input_scales[0],
+            down_input_scale=input_scales[1],
             num_experts=num_experts,
             expert_offset=expert_offset,
         )
@@ -66,6 +75,23 @@ class Nvfp4Weights(Weights):
         scales = self._scales()
         coarse = {name: scales[name] for name in scales if name not in self._inner_scales}
         check_scales_by_expert(coarse, len(self.gate_up))
+
+
+def _calibrate(gate_up: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Run every expert on every token, since the routing is not known here."""
+    hidden = gate_up.shape[2]
+    checks.tensor("sample", sample, checks.FLOATS, device=gate_up.device)
+    if sample.shape[-1:] != (hidden,) or not sample.numel():
+        raise checks.wrong_shape("sample", sample, f"[..., {hidden}] with at least one token")
+    x = sample.detach().reshape(-1, hidden).float()
+    if not (x.isfinite().all() and x.any()):
+        raise InputError("sample is all zeros, or holds NaN or Inf; expected typical inputs.")
+    largest = []
+    for matrix in gate_up:
+        gate, up = (x @ matrix.float().T).chunk(2, dim=1)
+        largest.append((torch.nn.functional.silu(gate) * up).abs().max())
+    scale_for = microscaling.nvfp4_global_scale
+    return scale_for(x.abs().max()), scale_for(torch.stack(largest))
 
 
 def _quantize(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:

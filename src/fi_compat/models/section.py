@@ -1,0 +1,75 @@
+"""Typed access to part of a config, with errors that name the file and the key."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fi_compat.errors import InputError
+
+
+@dataclass(frozen=True)
+class Section:
+    """A key whose value is null counts as absent."""
+
+    values: Mapping[str, object]
+    origin: str
+    path: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def error(self, key: str, complaint: str) -> InputError:
+        shown = json.dumps(self.values[key], default=str)[:120] if key in self else "missing"
+        return InputError(f"{self.origin}: {self.path}{key} is {shown}; {complaint}.")
+
+    def section(self, key: str) -> "Section":
+        value = self.values.get(key)
+        if not isinstance(value, Mapping):
+            raise self.error(key, "expected an object")
+        return Section(value, self.origin, f"{self.path}{key}.")
+
+    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self._get(key, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise self.error(key, f"expected an integer of at least {least}")
+        return value
+
+    def number(self, key: str) -> float:
+        value = self.values.get(key)
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not math.isfinite(value)
+        ):
+            raise self.error(key, "expected a finite number")
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "expected true or false")
+        return value
+
+    def word(self, key: str, default: str | None = None) -> str:
+        """Return a string in lower case."""
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self.error(key, "expected a string")
+        return value.lower()
+
+    def items(self, key: str) -> list[object]:
+        value = self._get(key, [])
+        if not isinstance(value, list | tuple):
+            raise self.error(key, "expected a list")
+        return list(value)
+
+    def absent_or(self, key: str, *allowed: object, because: str) -> None:
+        value = self.values.get(key)
+        if key in self and (value.lower() if isinstance(value, str) else value) not in allowed:
+            raise self.error(key, because)
+
+    def _get(self, key: str, default: object) -> object:
+        return self.values[key] if key in self else default
