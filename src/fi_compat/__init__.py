@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from fi_compat.errors import FiCompatError, FiCompatWarning
 
 if TYPE_CHECKING:
+    from fi_compat.checkpoints import load_layer
     from fi_compat.features import Features, probe
     from fi_compat.layer import Layer, fp8_moe, prepare
     from fi_compat.models import ModelDescription, describe_model
@@ -42,11 +43,13 @@ __all__ = [
     "TopKRouter",
     "describe_model",
     "fp8_moe",
+    "load_layer",
     "prepare",
     "probe",
 ]
 
 _MODULES = {
+    "checkpoints": ("load_layer",),
     "features": ("Features", "probe"),
     "layer": ("Layer", "fp8_moe", "prepare"),
     "models": ("ModelDescription", "describe_model"),

@@ -14,11 +14,16 @@ def cast(values: Tensor) -> Tensor:
     return values.clamp(-LARGEST, LARGEST).to(DTYPE)
 
 
+def scale_for(largest: Tensor) -> Tensor:
+    """The scale under which the magnitude `largest` just fits."""
+    return largest.clamp_min(SMALLEST_MAGNITUDE) / LARGEST
+
+
 def quantize(matrix: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     """Quantise [N, K] in tiles of rows x columns. The scales are [N / rows, K / columns]."""
     height, width = matrix.shape
     tiles = matrix.float().reshape(height // rows, rows, width // columns, columns)
-    scales = tiles.abs().amax((1, 3), keepdim=True).clamp_min(SMALLEST_MAGNITUDE) / LARGEST
+    scales = scale_for(tiles.abs().amax((1, 3), keepdim=True))
     return cast(tiles / scales).reshape(height, width), scales[:, 0, :, 0]
 
 

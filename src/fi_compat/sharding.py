@@ -11,7 +11,7 @@ MXFP8_GROUP = 32
 NVFP4_GROUP = 16
 
 # Ranks are dealt whole units: a scale's width, and at least the 16 that the kernels need.
-_UNITS: dict[Format, int] = {
+UNITS: dict[Format, int] = {
     "block": BLOCK,
     "per-tensor": 16,
     "per-channel": 16,
@@ -27,10 +27,6 @@ class Share:
     """The intermediate values. They are whole units, or lie within one."""
     width: int
     """The rank's intermediate size: `inner`, then zeros."""
-
-    def tiles(self, size: int) -> slice:
-        """Where `inner` lies along an axis that has one entry per `size` intermediate values."""
-        return slice(self.inner.start // size, -(-self.inner.stop // size))
 
 
 @dataclass(frozen=True)
@@ -52,17 +48,20 @@ class Ranks:
             if rank >= size:
                 raise InputError(f"{kind}_rank is {rank}; expected less than {kind}_size={size}.")
 
-    def share(self, format: Format, experts: int, intermediate: int) -> Share:
-        """Where the parts do not come out even, the lower ranks get the larger ones."""
+    def experts(self, experts: int) -> range:
         if self.ep_size > experts:
             raise InputError(
                 f"ep_size is {self.ep_size}; expected at most the {experts} experts. Use tensor "
                 "parallelism for the rest."
             )
-        mine = _deal(experts, self.ep_rank, self.ep_size)
+        return _deal(experts, self.ep_rank, self.ep_size)
+
+    def share(self, format: Format, experts: int, intermediate: int) -> Share:
+        """Where the parts do not come out even, the lower ranks get the larger ones."""
+        mine = self.experts(experts)
         if self.tp_size == 1 and format in ("per-tensor", "per-channel"):
             return Share(mine, range(intermediate), intermediate)
-        unit = _UNITS[format]
+        unit = UNITS[format]
         inner = _inner(intermediate, unit, self.tp_rank, self.tp_size)
         return Share(mine, inner, round_up(len(inner), unit))
 

@@ -1,5 +1,6 @@
 """Expert weights as checkpoints store them. Their type selects the kernel."""
 
+from fi_compat.spec import Format
 from fi_compat.weights.base import Weights
 from fi_compat.weights.block import BlockFp8Weights
 from fi_compat.weights.mxfp8 import Mxfp8Weights
@@ -8,6 +9,7 @@ from fi_compat.weights.per_channel import PerChannelFp8Weights
 from fi_compat.weights.per_tensor import PerTensorFp8Weights
 
 __all__ = [
+    "KINDS",
     "BlockFp8Weights",
     "Mxfp8Weights",
     "Nvfp4Weights",
@@ -15,3 +17,14 @@ __all__ = [
     "PerTensorFp8Weights",
     "Weights",
 ]
+
+KINDS: dict[Format, type[Weights]] = {
+    kind._format: kind
+    for kind in (
+        BlockFp8Weights,
+        PerTensorFp8Weights,
+        PerChannelFp8Weights,
+        Mxfp8Weights,
+        Nvfp4Weights,
+    )
+}

@@ -13,6 +13,11 @@ def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scal
     return torch.full(shape, one if scale else 0, dtype=dtype, device=device)
 
 
+def tiles(values: range, size: int) -> slice:
+    """Where `values` lie along an axis that has one entry for every `size` of them."""
+    return slice(values.start // size, -(-values.stop // size))
+
+
 def experts(whole: Tensor, share: Share) -> Tensor:
     """Cut a tensor that has no intermediate axis. A single value serves every expert."""
     mine = whole if whole.numel() == 1 else whole[share.experts.start : share.experts.stop]
@@ -32,7 +37,7 @@ def down(whole: Tensor, share: Share, intermediate: int, scale: bool = False) ->
 
 def _third_axis(whole: Tensor, share: Share, intermediate: int, scale: bool) -> Tensor:
     size = intermediate // whole.shape[2]
-    mine = whole.detach()[share.experts.start : share.experts.stop, :, share.tiles(size)]
+    mine = whole.detach()[share.experts.start : share.experts.stop, :, tiles(share.inner, size)]
     shape = *mine.shape[:2], share.width // size, *mine.shape[3:]
     padded = blank(shape, whole.dtype, whole.device, scale)
     padded[:, :, : mine.shape[2]] = mine

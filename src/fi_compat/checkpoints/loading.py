@@ -1,0 +1,118 @@
+"""`load_layer`: from a folder or a hub id to what `prepare` takes."""
+
+import contextlib
+import os
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks
+from fi_compat.checkpoints import experts, matrix, names
+from fi_compat.checkpoints.tensors import Tensors
+from fi_compat.errors import InputError, unknown_name
+from fi_compat.models import files
+from fi_compat.models.description import ModelDescription, default_format, describe_folder
+from fi_compat.routers import Router
+from fi_compat.sharding import UNITS, Ranks
+from fi_compat.spec import Format
+from fi_compat.weights import KINDS, Weights
+
+_LEAST_BUDGET = 2**23
+
+
+def load_layer(
+    source: str | os.PathLike[str],
+    layer: int,
+    *,
+    device: torch.device | str | int = "cpu",
+    format: Format | None = None,
+    tp_rank: int = 0,
+    tp_size: int = 1,
+    ep_rank: int = 0,
+    ep_size: int = 1,
+    revision: str | None = None,
+) -> tuple[Weights, Router, Tensor]:
+    """Return a layer's routed experts, its router, and its gate as fp32 [experts, hidden].
+
+    `source` is a folder or a hub id. Only this rank's share is read, as `Weights.shard` cuts it.
+    Float weights are quantised to `format`. Quantised ones are never requantised.
+    """
+    layer = checks.integer("layer", layer, least=0)
+    ranks, device = Ranks(tp_rank, tp_size, ep_rank, ep_size), _device(device)
+    if format is not None and format not in list(KINDS):
+        raise unknown_name("format", format, KINDS)
+    folder = files.locate(source, revision)
+    model = describe_folder(folder)
+    sizes = model.num_experts, model.intermediate_size
+
+    with contextlib.closing(Tensors(folder)) as tensors, torch.no_grad():
+        block = names.Block(tensors, model, layer)
+        # Other ranks' shards may not be here, so one of this rank's experts tells the dtype.
+        first = block.gate_values(ranks.experts(model.num_experts).start)
+        quantized = tensors.dtype(first) not in matrix.FLOATS
+        format = _stored(model, format, tensors, first) if quantized else _target(model, format)
+        if format not in ("per-tensor", "per-channel") and model.hidden_size % UNITS[format]:
+            raise InputError(
+                f"{folder.name}: hidden_size is {model.hidden_size}; the {format} format needs a "
+                f'multiple of {UNITS[format]}. Float weights can take format="per-channel".'
+            )
+        share = ranks.share(format, *sizes)
+        values = len(share.experts) * 3 * share.width * model.hidden_size
+        tensors.budget = max(values // KINDS[format]._per_byte // 4, _LEAST_BUDGET)
+
+        router, gate = _routing(tensors, block, model, device)
+        return experts.assemble(block, model, share, format, quantized, device), router, gate
+
+
+def _device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:  # A CPU build of torch asserts.
+        raise InputError(f"device is {device!r}, which torch cannot use here: {error}") from error
+
+
+def _stored(model: ModelDescription, asked: Format | None, tensors: Tensors, name: str) -> Format:
+    if model.format is None:
+        raise InputError(
+            f"{tensors.origin}: {name} has dtype {tensors.dtype(name)}, but the config has no "
+            "quantization_config, and there is no hf_quant_config.json. Restore the missing one."
+        )
+    if asked not in (None, model.format):
+        raise InputError(
+            f"format is {asked!r}, but {tensors.origin} is already quantised as {model.format!r}, "
+            "and requantising would cost accuracy. Leave format out."
+        )
+    return model.format
+
+
+def _target(model: ModelDescription, asked: Format | None) -> Format:
+    """A quantised checkpoint, too, may keep some of its layers in float."""
+    if asked == "nvfp4":
+        raise InputError(
+            "format is 'nvfp4', which needs calibrating, and these weights are floats. Choose an "
+            "FP8 format, or use Nvfp4Weights.quantize(gate_up, down, sample=x)."
+        )
+    like_the_rest = None if model.format == "nvfp4" else model.format
+    return asked or like_the_rest or default_format(model.hidden_size, model.intermediate_size)
+
+
+def _routing(
+    tensors: Tensors, block: names.Block, model: ModelDescription, device: torch.device
+) -> tuple[Router, Tensor]:
+    def read(choices: tuple[str, ...], *shape: int) -> Tensor:
+        name = block.name(choices) or block.prefix + choices[0]
+        if tensors.shape(name) != shape or tensors.dtype(name) not in matrix.FLOATS:
+            raise InputError(
+                f"{tensors.origin}: {name} is {tensors.dtype(name)} {list(tensors.shape(name))}; "
+                f"going by the config, expected unquantised floats of shape {list(shape)}."
+            )
+        return tensors.read(name).to(device, torch.float32, copy=True)
+
+    biased = model._routing.bias is not None
+    if extra := block.name(("gate.bias", "router.bias", *(() if biased else names.BIAS))):
+        raise InputError(
+            f"{tensors.origin} has {extra}, which the routing of its model_type, "
+            f"{model.model_type}, does not use. Check that the config belongs to these weights."
+        )
+    router = model.router(read(names.BIAS, model.num_experts) if biased else None)
+    return router, read(names.GATE, model.num_experts, model.hidden_size)

@@ -1,0 +1,119 @@
+"""One expert's gate, up or down matrix, however a checkpoint names, stacks and turns it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fi_compat.checkpoints.tensors import Tensors
+from fi_compat.errors import InputError
+from fi_compat.spec import BLOCK
+
+# What follows a matrix's name, in native FP8, ModelOpt and compressed-tensors checkpoints.
+VALUES = ("weight", "weight_packed", "")
+SCALE = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
+GLOBAL_SCALE = ("weight_scale_2", "weight_global_scale")
+INPUT_SCALE = ("input_scale", "activation_scale", "input_global_scale")
+HARMLESS = ("output_scale", "weight_shape")
+
+FLOATS = ("F32", "BF16", "F16")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Always addressed as [outputs, inputs]."""
+
+    tensors: Tensors
+    stem: str
+    parts: Mapping[str, str]
+    """Tensor names, by what follows the stem."""
+    shape: tuple[int, int]
+    expert: int
+    stacked: int | None
+    """How many experts the tensors hold, where they have an axis for that."""
+    half: int | None
+    """Which half of the tensors' rows this is, where gate and up are joined."""
+    transposed: bool = False
+
+    def name(self, suffixes: tuple[str, ...], dtypes: tuple[str, ...] = ()) -> str:
+        found = [self.parts[suffix] for suffix in suffixes if suffix in self.parts]
+        if not found:
+            others = " or ".join(filter(None, suffixes[1:]))
+            joint = "_" if "" in self.parts else "."
+            raise self.tensors.missing(f"{self.stem}{joint}{suffixes[0]} (or {others})")
+        if len(found) > 1:
+            raise self._error(found[0], f"and {found[1]} are both there; expected only one")
+        if dtypes and (dtype := self.tensors.dtype(found[0])) not in dtypes:
+            expected = f"expected {' or '.join(dtypes)}, going by the config's quantization_config"
+            raise self._error(found[0], f"has dtype {dtype}; {expected}")
+        return found[0]
+
+    def stored_shape(self, tile: tuple[int, int]) -> tuple[int, ...]:
+        """The shape of a tensor that has one entry per tile."""
+        rows, columns = self._grid(tile)
+        rows *= 1 if self.half is None else 2
+        leading = () if self.stacked is None else (self.stacked,)
+        return *leading, *((columns, rows) if self.transposed else (rows, columns))
+
+    def bands(
+        self, name: str, per_byte: int, rows: slice, columns: slice, size: int
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield the stored values in a window, with where in the window they go.
+
+        A band is a multiple of 128 stored rows, which hold about `size` values in all.
+        """
+        expected = self.stored_shape((1, per_byte))
+        if self.tensors.shape(name) != expected:
+            raise self._wrong_shape(name, f"{list(expected)}")
+        above = self.shape[0] * (self.half or 0)
+        rows = slice(above + rows.start, above + rows.stop)
+        outer, inner = (columns, rows) if self.transposed else (rows, columns)
+        step = max(size // expected[-1] // BLOCK, 1) * BLOCK
+        for start in range(outer.start, outer.stop, step):
+            stop = min(start + step, outer.stop)
+            band = self.tensors.read(name, (*self._mine(), slice(start, stop), inner))
+            along, across = slice(start - outer.start, stop - outer.start), slice(band.shape[1])
+            yield (across, along, band.T) if self.transposed else (along, across, band)
+
+    def scales(self, name: str, tile: tuple[int, int]) -> Tensor:
+        """Return one scale per tile. Axes of length 1 are stored in all sorts of ways."""
+        expected, shape = self.stored_shape(tile), self.tensors.shape(name)
+        straddles = self.half is not None and self.shape[0] % tile[0]
+        if straddles:
+            raise self._error(name, "has blocks that span gate and up rows, which is not supported")
+        if [size for size in shape if size != 1] != [size for size in expected if size != 1]:
+            meaning = f"one scale per {tile[0]} x {tile[1]} values"
+            raise self._wrong_shape(name, f"{list(expected)}, that is {meaning}")
+        if self.stacked is not None and shape[:1] != expected[:1]:
+            raise self._wrong_shape(name, f"{list(expected)}")
+        grid = self.tensors.read(name, self._mine()).reshape(expected[-2:])
+        grid = grid.T if self.transposed else grid
+        return grid if self.half is None else grid.chunk(2)[self.half]
+
+    def scalar(self, suffixes: tuple[str, ...]) -> float:
+        """Return a scale of the whole matrix or its input, as one that multiplies."""
+        name = self.name(suffixes, FLOATS)
+        shape, experts = self.tensors.shape(name), self.stacked or 1
+        count, widths = math.prod(shape), (1,) if self.half is None else (1, 2)
+        if count != 1 and not (shape[0] == experts and count / experts in widths):
+            by_expert = f" or one for each of the {experts} experts" if self.stacked else ""
+            raise self._wrong_shape(name, f"a single value{by_expert}")
+        row = self.tensors.read(name, self._mine() if count > 1 else ()).flatten()
+        value = row[-1 if self.half else 0].to(torch.float32)
+        # compressed-tensors' global scales divide.
+        return float(1 / value if name.endswith("global_scale") else value)
+
+    def _mine(self) -> tuple[int, ...]:
+        return () if self.stacked is None else (self.expert,)
+
+    def _grid(self, tile: tuple[int, int]) -> tuple[int, int]:
+        return -(-self.shape[0] // tile[0]), -(-self.shape[1] // tile[1])
+
+    def _wrong_shape(self, name: str, expected: str) -> InputError:
+        shape = list(self.tensors.shape(name))
+        return self._error(name, f"has shape {shape}; going by the config, expected {expected}")
+
+    def _error(self, name: str, complaint: str) -> InputError:
+        return InputError(f"{self.tensors.origin}: {name} {complaint}.")
