@@ -5,6 +5,8 @@
 # launcher: compile its C++ for the launcher level of the rig (needs nvcc).
 # hopper:   part of the Hopper run.
 nightly_index: https://flashinfer.ai/whl/nightly/
+# The first release with a kernel for each weight format that 0.4.1 lacks.
+formats_since: {mxfp8: "0.6.4", per-channel: "0.7.1"}
 builds:
   - version: "0.4.1"
     why: demands fp32 logits and reads them as bf16; routes at most 384 experts, top-8

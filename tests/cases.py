@@ -41,7 +41,7 @@ class OwnRouter(fc.Router):
         return torch.cos(ids.float()) + 0.25, ids
 
 
-def _kill_experts(gate_up, gate_up_scale, down, down_scale):
+def _kill_experts(gate_up, gate_up_scale, down, down_scale, *global_scales):
     gate_up.view(torch.uint8)[0::4] = 0
     gate_up_scale[1::4] = 1e-23
     down_scale[1::4] = 1e-23
@@ -105,8 +105,10 @@ def run(case, device="cpu", **options):
         for start, filler in ((2, torch.nan), (4, torch.inf), (5, -torch.inf)):
             logits[start::7] = topk_weights[start::7] = filler
             arguments["x"][start::7] = torch.nan if "quantized" in twists else filler
+    # The reference backend leaves activations as they are.
+    rounding = None if layer.plan.backend == "reference" else stored.rounding
     expected = oracle.experts(
-        values, *stored.dense, topk_ids, topk_weights, offset, router.weight_on_input
+        values, *stored.dense, topk_ids, topk_weights, offset, router.weight_on_input, rounding
     )
 
     if "pre-routed" in twists:
@@ -239,6 +241,36 @@ ENGINE_INPUTS = [
 ]
 
 CASES = MODELS + ROUTINGS + FORMATS + ENGINE_INPUTS
+
+ROW_SCALED_FORMATS = ("per-channel", "mxfp8", "nvfp4")
+_WIDE = SMALL.but(hidden=512, experts=8, tokens=14)
+# These share their routing with the cases above, so each way to the kernel is taken only once.
+_ROW_SCALED_ESSENTIALS = [
+    _WIDE,
+    _WIDE.but("pre-routed odd-ids out"),
+    _WIDE.but("padding fp16 strided", name="ragged", hidden=352, inner=160, share=(2, 5)),
+    _WIDE.but("own-router weight-on-input", tokens=3),
+    DEEPSEEK.but(share=(64, 12)),
+]
+_ROW_SCALED_OTHERS = [
+    *(model.but(tokens=n) for model in (QWEN3, CODER, NEXT, DEEPSEEK, KIMI) for n in (1, 300)),
+    *(_WIDE.but(tokens=n) for n in (0, 40, 100, 200, 2000)),
+    *(_WIDE.but(twists) for twists in ("dead-experts", "external batched out", "bf16-logits")),
+    _WIDE.but(name="wide", hidden=2560, inner=384),
+    NEXT.but("pre-routed odd-ids", share=(256, 256), tokens=40),
+    LLAMA4,
+]
+_QUANTIZED_INPUTS = [
+    _WIDE.but("quantized out"),
+    _WIDE.but("quantized strided", name="ragged", hidden=352, inner=160),
+    _WIDE.but("quantized own-router weight-on-input", tokens=3),
+]
+
+
+def row_scaled_cases(format, every=True):
+    """Cases for the per-channel, MXFP8 or NVFP4 kernel. `every`: not only the essential ones."""
+    listed = _ROW_SCALED_ESSENTIALS + _ROW_SCALED_OTHERS * every
+    return [case.but(format=format) for case in listed + _QUANTIZED_INPUTS * (format != "nvfp4")]
 
 
 def random_case(seed, most_tokens=5000, formats=("block", "block", "static", "per-tensor")):

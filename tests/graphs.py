@@ -20,7 +20,8 @@ def layer_for(case, device, change=None, **options):
         x = problems.activations(tokens, case.hidden, device, seed)
         logits = problems.logits_for(case.rule, tokens, case.experts, bias, device, seed)
         weights, ids, _ = oracle.route(case.rule, logits, bias)
-        expected = oracle.experts(x, *stored.dense, ids, weights, on_input=case.rule.on_input)
+        rounding = None if layer.plan.backend == "reference" else stored.rounding
+        expected = oracle.experts(x, *stored.dense, ids, weights, 0, case.rule.on_input, rounding)
         if "pre-routed" in case.twists:
             return {"x": x, "topk_ids": ids.contiguous(), "topk_weights": weights}, expected
         return {"x": x, "router_logits": logits}, expected
@@ -43,6 +44,13 @@ def check_replay(case, **options):
         oracle.assert_right(out, expected)
 
 
+def _rescale(gate_up, scale, *rest):
+    if scale.itemsize == 1:
+        scale.view(torch.uint8).add_(1)
+    else:
+        scale.mul_(1.5)
+
+
 def check_one_compilation(case, device, compiler, **options):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(compiler)
@@ -51,7 +59,7 @@ def check_one_compilation(case, device, compiler, **options):
     def model(layer, inputs):
         return fc.fp8_moe(layer=layer, **inputs) * 2
 
-    for change in (None, lambda gate_up, scale, *rest: scale.mul_(1.5)):
+    for change in (None, _rescale):
         layer, batch = layer_for(case, device, change, **options)
         for tokens in (7, 3, 40):
             inputs, expected = batch(tokens, tokens)

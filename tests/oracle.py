@@ -56,8 +56,12 @@ def route(rule, logits, bias=None):
     return (weights * rule.scale).float(), ids, margin
 
 
-def experts(x, gate_up, down, ids, weights, offset=0, on_input=False):
-    """Run float experts. `gate_up` and `down` hold those from `offset` on. Other ids add 0."""
+def experts(x, gate_up, down, ids, weights, offset=0, on_input=False, rounding=None):
+    """Run float experts. `gate_up` and `down` hold those from `offset` on. Other ids add 0.
+
+    `rounding(values, expert)` quantises the intermediate values, and with None for it the input.
+    """
+    rounding = rounding or (lambda values, expert: values)
     x, out = x.float(), torch.zeros(x.shape, device=x.device)
     local = (ids.long() - offset).flatten()
     local = torch.where((local >= 0) & (local < len(down)), local, len(down))
@@ -65,8 +69,9 @@ def experts(x, gate_up, down, ids, weights, offset=0, on_input=False):
     for expert, pairs in enumerate(groups[:-1]):
         if len(pairs):
             tokens, weight = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
-            gate, up = (x[tokens] * (weight if on_input else 1) @ gate_up[expert].T).chunk(2, -1)
-            result = (gate * gate.sigmoid() * up) @ down[expert].T
+            inputs = rounding(x[tokens] * (weight if on_input else 1), None)
+            gate, up = (inputs @ gate_up[expert].T).chunk(2, -1)
+            result = rounding(gate * gate.sigmoid() * up, expert) @ down[expert].T
             out.index_add_(0, tokens, result * (1 if on_input else weight))
     return out
 

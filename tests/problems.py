@@ -1,15 +1,17 @@
 """Seeded, unfriendly inputs: negative logits with the best near zero, and uneven scales."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
 
 import fi_compat as fc
-from tests import oracle
+from tests import microscales, oracle
 from tests.oracle import FP8
 
 STATIC_INPUT_SCALE = 8 / 448
+MICROSCALED = ("mxfp8", "nvfp4")
 
 
 def generator(seed):
@@ -22,10 +24,20 @@ def _normal_bytes(device):
     return values.to(FP8).view(torch.uint8).to(device)
 
 
+@functools.cache
+def _any_bytes(device):
+    return torch.randint(256, (2**20 + 7,), generator=generator(0), dtype=torch.uint8).to(device)
+
+
+def _cycled(pool, shape, start):
+    """Cycling through a pool is far quicker than drawing."""
+    count = math.prod(shape)
+    return pool.repeat(count // len(pool) + 2)[start : start + count].clone().view(shape)
+
+
 def _fp8_matrices(shape, start, device):
-    """Normal values with a deviation of 90. Cycling through a pool is far quicker than drawing."""
-    pool, count = _normal_bytes(device), shape[0] * shape[1] * shape[2]
-    return pool.repeat(count // len(pool) + 2)[start : start + count].clone().view(shape).view(FP8)
+    """Normal values with a deviation of 90."""
+    return _cycled(_normal_bytes(device), shape, start).view(FP8)
 
 
 @functools.cache
@@ -57,6 +69,18 @@ class Dequantized:
 
 
 @dataclass(frozen=True)
+class Microscaled(Dequantized):
+    global_scales: torch.Tensor | None = None
+
+    def __getitem__(self, expert):
+        matrix = microscales.decoded(self.values[expert], self.scales[expert])
+        if self.global_scales is None:
+            return matrix
+        factors = self.global_scales[expert].view(-1, 1)
+        return (matrix.view(len(factors), -1) * factors).view(matrix.shape)
+
+
+@dataclass(frozen=True)
 class Experts:
     """Quantised weights, with the fp32 values that they stand for."""
 
@@ -66,11 +90,22 @@ class Experts:
 
     def weights(self, **share):
         kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
+        kind |= {"mxfp8": fc.Mxfp8Weights, "nvfp4": fc.Nvfp4Weights}
         return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
 
     @property
     def dense(self):
+        if self.format in MICROSCALED:
+            gate_up, down = self.tensors[:2], self.tensors[2:4]
+            return Microscaled(*gate_up, *self.tensors[4:5]), Microscaled(*down, *self.tensors[5:])
         return Dequantized(*self.tensors[:2]), Dequantized(*self.tensors[2:])
+
+    def rounding(self, values, expert):
+        """NVFP4 is too coarse for a float oracle to say much, so the oracle rounds as it does."""
+        if self.format != "nvfp4":
+            return values
+        scale = self.static["input_scale" if expert is None else "down_input_scale"]
+        return microscales.rounded(values, "nvfp4", scale if expert is None else scale[expert])
 
     def changed(self, change):
         """Return a copy after `change(gate_up, gate_up_scale, down, down_scale)`."""
@@ -80,12 +115,36 @@ class Experts:
 
 
 def experts(count, hidden, inner, format="block", device="cpu"):
-    """`format` is block, per-channel, per-tensor, or static for per-tensor with input scales."""
+    """`format` is one of fi_compat's, or static for per-tensor with input scales."""
     make = _remembered_experts if count * hidden * inner <= 2**25 else _experts
     return make(count, hidden, inner, format, device)
 
 
+def _microscaled_experts(count, hidden, inner, format, device):
+    random, tensors, global_scales = generator(count), [], []
+    for rows, depth, parts, start in ((2 * inner, hidden, 2, 0), (hidden, inner, 1, 12345)):
+        shape = count, rows, depth // (32 if format == "mxfp8" else 16)
+        steps = torch.randint(24, shape, generator=random, dtype=torch.uint8).to(device)
+        if format == "mxfp8":  # Three neighbouring powers of two.
+            least = 127 - round(math.log2(2.6 * 90 * depth**0.5))
+            tensors += [_fp8_matrices((count, rows, depth), start, device), least + steps // 8]
+        else:  # Scales from 8 to 60.
+            values = _cycled(_any_bytes(device), (count, rows, depth // 2), start)
+            tensors += [values, (0x50 + steps).view(FP8)]
+            uneven = 0.5 + torch.rand(count, parts, generator=random).to(device)
+            global_scales.append(uneven.squeeze(1) / (90 * depth**0.5))
+    static = {}
+    if format == "nvfp4":
+        static["input_scale"] = torch.tensor(STATIC_INPUT_SCALE / 5.9, device=device)
+        static["down_input_scale"] = (50 + 50 * torch.rand(count, generator=random)).to(
+            device
+        ) / 2688
+    return Experts(format, (*tensors, *global_scales), static)
+
+
 def _experts(count, hidden, inner, format, device):
+    if format in MICROSCALED:
+        return _microscaled_experts(count, hidden, inner, format, device)
     shapes = {
         "block": [(count, inner // 64, hidden // 128), (count, hidden // 128, inner // 128)],
         "per-channel": [(count, 2 * inner), (count, hidden)],
@@ -137,6 +196,9 @@ def logits_for(rule, tokens, count, bias=None, device="cpu", seed=0, shift=0.0, 
 def quantized(x, format, factor=1.0):
     """Return FP8 values, the scale as fp8_moe takes it, and the fp32 values that they stand for."""
     tokens, hidden = x.shape
+    if format == "mxfp8":
+        values, scale = microscales.encoded(x, format)
+        return values, scale, microscales.decoded(values, scale)
     if format in ("block", "per-channel"):
         runs = x.float().view(
             tokens, hidden // 128 if format == "block" else 1, 128 if format == "block" else hidden

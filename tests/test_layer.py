@@ -34,6 +34,12 @@ def test_case(case):
     assert max(oracle.relative_errors(got, expected)) < 0.005
 
 
+@pytest.mark.parametrize("format", cases.ROW_SCALED_FORMATS)
+def test_row_scaled_formats(format):
+    for case in cases.row_scaled_cases(format, every=False):
+        assert max(oracle.relative_errors(*cases.run(case)[1:])) < 0.005, case
+
+
 def test_random_case(seed):
     case = cases.random_case(seed, 40, formats=("block", "per-tensor", "per-channel"))
     assert max(oracle.relative_errors(*cases.run(case)[1:])) < 0.005

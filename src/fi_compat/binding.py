@@ -106,9 +106,7 @@ def _build(chosen: Plan, spec: LayerSpec, source: Pack, gpu: Gpu | None) -> Bind
 
 def _check(binding: Binding, spec: LayerSpec, source: Pack) -> self_check.Outcome:
     recipe = binding.plan._recipe
-    reference = ReferenceRunner(
-        spec, recipe is not None and recipe.from_logits.kernel == "per-tensor"
-    )
+    reference = self_check.reference_for(spec, recipe.from_logits if recipe else None)
     pre_routed = spec.given_layout is None or spec.routing.score == "custom"
     with library.untuned() if recipe else contextlib.nullcontext():
         return self_check.run(spec, binding.runner, binding.pack, reference, source, pre_routed)

@@ -57,6 +57,8 @@ class Features:
     limits: Table[tuple[tuple[int, int], ...]] = Table()
     """For each routing method that is implemented, its widest (experts, top_k) pairs."""
     markers: Table[bool] = Table()
+    defaults: Table[Table[str]] = Table()
+    """Each MoE function's default values, as its source spells them."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data."""
@@ -123,5 +125,6 @@ def _read(path: Path, in_use: bool) -> Features:
             "enums": api.enums,
             "limits": limits.read(texts),
             "markers": markers.read(texts),
+            "defaults": api.defaults,
         }
     )

@@ -10,6 +10,7 @@ from fi_compat.backends.trtllm.runner import TrtllmRunner
 from fi_compat.errors import InputError
 from fi_compat.plan import Plan
 from fi_compat.routers import Router
+from fi_compat.sharding import MXFP8_GROUP
 from fi_compat.spec import BLOCK, LayerSpec
 from fi_compat.weights import Weights
 from fi_compat.weights.base import check_scale_values
@@ -189,6 +190,12 @@ def _flat_and_detached(batch: Batch, flatten: bool) -> Batch:
 def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor:
     """Check `x_scale`, and return it as [scales per token, tokens]."""
     spec = layer._spec
+    if spec.format == "nvfp4":
+        raise InputError(
+            f"x is {x.dtype}{'' if x_scale is None else ' with x_scale'}; NVFP4 weights expect x "
+            "in bf16 or fp16, and no x_scale. fi_compat.fused_moe.trtllm_fp4_block_scale_moe takes "
+            "input that is already NVFP4."
+        )
     if x.dtype != fp8.DTYPE:
         raise InputError(f"x_scale is given, but x is {x.dtype}; expected x in {fp8.DTYPE}.")
     if x_scale is None:
@@ -199,13 +206,19 @@ def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor
         if checks.tensor("x_scale", x_scale, (torch.float32,), device=layer._device).numel() != 1:
             raise checks.wrong_shape("x_scale", x_scale, "a single value, for per-tensor weights")
         return x_scale.reshape(1, 1)
-    if spec.format == "block":
+    dtypes: tuple[torch.dtype, ...] = (torch.float32,)
+    if spec.format == "mxfp8":
+        width, dtypes = spec.hidden // MXFP8_GROUP, (torch.uint8, torch.float8_e8m0fnu)
+        meaning = f"an E8M0 scale per token and {MXFP8_GROUP} values, not swizzled"
+    elif spec.format == "block":
         width = spec.hidden // BLOCK
         meaning = f"a scale per token and {BLOCK} values (pass FlashInfer's layout as x_scale.T)"
     else:
         width, meaning = 1, "one scale per token"
     wanted = (*x.shape[:-1], width)
-    checks.tensor("x_scale", x_scale, (torch.float32,), wanted, meaning, layer._device)
+    checks.tensor("x_scale", x_scale, dtypes, wanted, meaning, layer._device)
+    if spec.format == "mxfp8":
+        x_scale = x_scale.view(torch.uint8)
     return (x_scale if len(wanted) == 2 else x_scale.reshape(-1, width)).t()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from fi_compat.errors import UnsupportedError, unknown_name
 from fi_compat.features import Features
 from fi_compat.gpus import Gpu
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import Format, LayerSpec
 from fi_compat.verdict import Verdict
 from fi_compat.versions.assess import assess
 from fi_compat.versions.route import Recipe
@@ -23,6 +23,13 @@ _BY_PREFERENCE: tuple[Candidate, ...] = (
     ("triton", "external"),
     ("reference", "external"),
 )
+_NAMES: dict[Format, str] = {
+    "block": "block FP8",
+    "per-tensor": "per-tensor FP8",
+    "per-channel": "per-channel FP8",
+    "mxfp8": "MXFP8",
+    "nvfp4": "NVFP4",
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,7 @@ def refusal(plan: Plan, features: Features, gpu: Gpu | None, spec: LayerSpec) ->
         f"FlashInfer {features.version}" if features.version else f"FlashInfer {features.status}"
     )
     lines = [
-        f"{subject} run this {spec.format} FP8 layer ({spec.num_experts} experts, "
+        f"{subject} run this {_NAMES[spec.format]} layer ({spec.num_experts} experts, "
         f"top-{spec.routing.top_k}) on {gpu.name if gpu else 'a CPU'} with {build}.",
         *(f"  {line}" for line in objection_lines(plan.rejected)),
     ]
@@ -159,6 +166,8 @@ def _judge(
 
 
 def _triton_objections(gpu: Gpu | None, spec: LayerSpec) -> Iterator[str]:
+    if spec.format in ("mxfp8", "nvfp4"):
+        yield f"has no {_NAMES[spec.format]} kernel; it runs block, per-tensor and per-channel FP8"
     if gpu is None or gpu.capability < (8, 9):
         here = f"{gpu.name} is {gpu.architecture}" if gpu else "this is a CPU"
         yield f"needs FP8 tensor cores, sm_89 or later; {here}"

@@ -6,12 +6,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fi_compat import fp8, selection
+from fi_compat import fp8, microscaling, selection
 from fi_compat.backends.pack import Batch, Pack, Runner
+from fi_compat.backends.reference import ReferenceRunner
 from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.versions.route import Route
 
 OVERALL_TOLERANCE = 0.08
 ROW_TOLERANCE = 0.15
+# Rounding to NVFP4 costs about 0.1. The reference rounds too, but the least difference before that
+# step can make the two round independently, which leaves them 0.1 x sqrt(2) apart.
+_NVFP4_TOLERANCE = 0.16, 0.25
 _TOKENS = 6
 # FlashInfer and our kernels switch implementation with the batch size. Repeating the same tokens
 # reaches the larger ones without giving the reference more experts to dequantise.
@@ -29,8 +34,14 @@ def errors(got: Tensor, expected: Tensor) -> tuple[float, float]:
     return overall, row
 
 
-def within_tolerance(overall: float, row: float) -> bool:
-    return overall <= OVERALL_TOLERANCE and row <= ROW_TOLERANCE
+def tolerance(spec: LayerSpec) -> tuple[float, float]:
+    """The largest `errors` that are right, against `reference_for` this layer."""
+    return _NVFP4_TOLERANCE if spec.format == "nvfp4" else (OVERALL_TOLERANCE, ROW_TOLERANCE)
+
+
+def reference_for(spec: LayerSpec, route: Route | None) -> ReferenceRunner:
+    """The reference, rounding as `route`'s kernel does where its scales are static."""
+    return ReferenceRunner(spec, route is not None and route.kernel in ("per-tensor", "nvfp4"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +55,7 @@ def run(
     spec: LayerSpec, runner: Runner, pack: Pack, reference: Runner, source: Pack, pre_routed: bool
 ) -> Outcome:
     """Compare `runner` on `pack` with `reference` on `source`, the same weights as stored."""
-    conclusive = False
+    conclusive, allowed = False, tolerance(spec)
     for label, batch in hard_batches(spec, source, pre_routed):
         expected = reference(source, batch, None)
         if not (expected.isfinite().all() and expected.any()):
@@ -54,11 +65,11 @@ def run(
             tokens = torch.arange(size, device=expected.device) % _TOKENS
             overall, row = errors(runner(pack, take(batch, tokens), None), expected[tokens])
             # Two rows say too little about the overall error to hold it to the tighter bound.
-            if not within_tolerance(overall if size >= _TOKENS else 0, row):
+            if row > allowed[1] or (overall > allowed[0] and size >= _TOKENS):
                 return Outcome(
                     f"on {size} tokens {label}, the relative error against the reference is "
                     f"{overall:.2g} overall and {row:.2g} in the worst row "
-                    f"(allowed: {OVERALL_TOLERANCE} and {ROW_TOLERANCE})"
+                    f"(allowed: {allowed[0]} and {allowed[1]})"
                 )
     return Outcome(conclusive=conclusive)
 
@@ -98,6 +109,12 @@ def _activations(
     sizes = (0.5 + _uniform(generator, tokens, 1)) * (0.5 + _uniform(generator, 1, spec.hidden))
     x = (3 * (_uniform(generator, tokens, spec.hidden) - 0.5) * sizes).to(pack.w1.device)
     x[5::6] = 0
+    if spec.format == "nvfp4" and spec.static_scales:
+        x = 32 * microscaling.FP4_LARGEST * x
+        if pack.input_scale is not None:
+            return (x * pack.input_scale).bfloat16(), None
+        x, scale = microscaling.quantize_nvfp4(x, 1.0)
+        return x, scale.view(torch.uint8).T
     if spec.static_scales:
         x = fp8.cast(32 * x)  # Well inside the calibrated range, whatever that is.
         return (x if pack.input_scale is None else (x.float() * pack.input_scale).bfloat16()), None

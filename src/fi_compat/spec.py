@@ -49,6 +49,7 @@ class Layout:
 
 FLASHINFER_BLOCK = Layout(up_first=True)
 FLASHINFER_PER_TENSOR = Layout(up_first=True, interleaved=True, shuffle=32)
+"""Also that of per-channel, MXFP8 and NVFP4 weights, whose scales move with their rows."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from fi_compat import routers
 from fi_compat.backends.pack import Batch, as_stored
 from fi_compat.spec import LayerSpec
 from fi_compat.versions.route import Route
-from tests import oracle, problems
+from tests import microscales, oracle, problems
 from tests.cases import Case, odd_ids
 from tests.oracle import Rule
 
@@ -32,20 +32,33 @@ STAGING_CASES = [
         _route("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
         _LLAMA4.but(format="static"),
     ),
+    (_route("packed", 16, 1, kernel="mxfp8"), _LLAMA4.but("quantized", format="mxfp8")),
+    (
+        _route("native", 24, 5, kernel="per-channel", padded_hidden=2176),
+        _CASE.but(format="per-channel", hidden=2064, inner=16, tokens=3),
+    ),
+    (
+        _route("packed", 24, 3, rows=2, kernel="mxfp8", padded_hidden=256),
+        _CASE.but("quantized", format="mxfp8", hidden=160),
+    ),
+    (
+        _route("topk-logits", 12, 3, 2, 8, "nvfp4", logits="bf16", padded_hidden=512),
+        _CASE.but(format="nvfp4", hidden=352),
+    ),
 ]
 
 
 def staging_input(case, device):
     offset, local = case.share or (0, case.experts)
     routing, _ = routers.describe(problems.router_for(case.rule))
-    format = "block" if case.format == "block" else "per-tensor"
+    format = "per-tensor" if case.format == "static" else case.format
     spec = LayerSpec(format, case.experts, local, offset, case.hidden, case.inner, routing)
     stored = problems.experts(local, case.hidden, case.inner, case.format, device)
     x = problems.activations(case.tokens, case.hidden, device)
     x[1] = 0
     batch = Batch(x, None, problems.logits_for(case.rule, case.tokens, case.experts, None, device))
     if "quantized" in case.twists:
-        values, scale, _ = problems.quantized(x, "block")
+        values, scale, _ = problems.quantized(x, case.format)
         batch = batch._replace(x=values, x_scale=scale.T)
     if "pre-routed" in case.twists:
         weights, ids, _ = oracle.route(case.rule, batch.logits)
@@ -65,10 +78,15 @@ def _readable(route, table):
 def assert_same_staging(fused, plain, route, case, device):
     spec, pack, batch = staging_input(case, device)
     got, expected = (module.stage(route, spec, pack, batch) for module in (fused, plain))
-    # A value on the edge between two FP8 numbers may round either way.
-    torch.testing.assert_close(got.x.float(), expected.x.float(), rtol=0.13, atol=2**-9)
-    assert (got.x.float() != expected.x.float()).float().mean() < 0.01
-    torch.testing.assert_close(got.x_scale, expected.x_scale, rtol=1e-5, atol=0)
+    # A value on the edge between two numbers may round either way.
+    if route.kernel in problems.MICROSCALED:
+        ours, theirs = (microscales.decoded(*each[:2]) for each in (got, expected))
+        assert (ours != theirs).float().mean() < 0.01
+        assert max(oracle.relative_errors(ours, theirs)) < 0.02
+    else:
+        torch.testing.assert_close(got.x.float(), expected.x.float(), rtol=0.13, atol=2**-9)
+        assert (got.x.float() != expected.x.float()).float().mean() < 0.01
+        torch.testing.assert_close(got.x_scale, expected.x_scale, rtol=1e-5, atol=0)
     assert got.x_scale is None or got.x_scale.is_contiguous()
     torch.testing.assert_close(got.factors, expected.factors)
     assert (got.quiet is None) == (expected.quiet is None)
@@ -80,9 +98,8 @@ def assert_same_staging(fused, plain, route, case, device):
             assert torch.equal(ours[0], theirs[0])
         torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5)
 
-    partials = [
-        problems.activations(len(got.x), case.hidden, device, n) for n in range(route.calls)
-    ]
+    width = route.padded_hidden or case.hidden
+    partials = [problems.activations(len(got.x), width, device, n) for n in range(route.calls)]
     partials[0][route.rows] = torch.nan
     sums = torch.empty(2, case.tokens, case.hidden, dtype=torch.float16, device=device)
     fused.combine(partials, got, sums[0])

@@ -1,9 +1,10 @@
-"""The pins in matrix.yaml. Imported by noxfile.py too, so it needs nothing but PyYAML."""
+"""The pins in matrix.yaml. Imported by noxfile.py too, so it needs only PyYAML and packaging."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[2]
 _MATRIX = yaml.safe_load((ROOT / "matrix.yaml").read_text())
@@ -23,6 +24,10 @@ class Pin:
     @property
     def levels(self):
         return ["python"] + ["launcher"] * self.launcher + ["hopper"] * self.hopper
+
+    def has(self, format):
+        """Does this build have a kernel for the format? If so, each of its levels runs it."""
+        return Version(self.version) >= Version(_MATRIX["formats_since"].get(format, "0"))
 
 
 NIGHTLY_INDEX = _MATRIX["nightly_index"]

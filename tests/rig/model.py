@@ -11,6 +11,7 @@ import torch
 from packaging.version import Version
 
 from tests.problems import as_float
+from tests.rig import model_row_scaled
 from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
@@ -28,7 +29,7 @@ class NativeModel:
                 [each.split()[-1] for each in re.sub("//.*", "", parameters).split(",")],
             )
             for returns, name, parameters in re.findall(
-                r"(?m)^(\S+) (trtllm_fp8_\w+_moe)\(([^)]*)\) \{", source
+                r"(?m)^(\S+) (trtllm_fp[48]_\w+_moe)\(([^)]*)\) \{", source
             )
         }
 
@@ -44,15 +45,29 @@ class NativeModel:
             if len(values) != len(parameters):
                 raise TypeError(f"{name} expects {len(parameters)} arguments, got {len(values)}")
             arguments = _DEFAULTS | dict(zip(parameters, values, strict=True))
-            results = self._run(types.SimpleNamespace(**arguments), "block" in name)
+            call = types.SimpleNamespace(**arguments)
+            results = self._run_fp4(call) if "fp4" in name else self._run(call, _kernel(name, call))
             return results if returns.startswith("Array") else results[0]
 
         return call
 
-    def _run(self, call, block):
+    def _run_fp4(self, call):
+        """This launcher is lent a buffer for the weights, and always writes bf16 to it."""
+        given = vars(call)
+        buffer = given.get("topk_weights", call.expert_weights)
+        call.expert_indices = given.get("topk_ids", given.get("expert_indices"))
+        call.expert_weights = None
+        results = self._run(call, "nvfp4")
+        if len(results) == 3:
+            raw(buffer, torch.bfloat16).copy_(raw(results[1], torch.bfloat16))
+        return results[::2] if self.era.before("0.6.5") else results
+
+    def _run(self, call, kernel):
         era, tokens = self.era, len(call.hidden_states)
+        block, per_tensor = kernel == "block", kernel == "per-tensor"
         check(tokens > 0, "a kernel is launched with an empty grid")
-        check(call.hidden_states.dtype == FP8, "hidden_states must be fp8")
+        input_type = torch.uint8 if kernel == "nvfp4" else FP8
+        check(call.hidden_states.dtype == input_type, "hidden_states has a wrong type")
         check(call.weight_layout != 1, "no kernel for MajorMn weights")
         check(len(call.gemm1_weights) == call.local_num_experts, "weights are for other experts")
         if block:
@@ -60,30 +75,41 @@ class NativeModel:
             check(call.hidden_states_scale.shape == wanted, "hidden_states_scale has a wrong shape")
         if block and era.before("0.5.0"):
             check(call.tile_tokens_dim in (8, 16, 32, 64), "no kernel for this tile")
-        if not block and era.before("0.5.0") and call.tile_tokens_dim == 8:
+        if not (block or per_tensor):
+            model_row_scaled.check_call(era, call, kernel)
+        if per_tensor and era.before("0.5.0") and call.tile_tokens_dim == 8:
             check(call.hidden_states.shape[1] % 512 == 0, "no kernel for this hidden size")
         if tokens > _MOST_TOKENS:  # Only the tuner sends more, and it does not read the result.
             return [call.output]
-        weights, ids = route(era, call, block)
+        weights, ids = route(era, call, kernel)
 
         is_llama4 = METHODS[call.routing_method_type] == "Llama4"
         token_scales = torch.ones(tokens)
-        if not block and (is_llama4 or era.before("0.5.3")):
+        if per_tensor and (is_llama4 or era.before("0.5.3")):
             token_scales = weights.flatten()[:tokens]
         local = ids.flatten() - call.local_expert_offset
         here = (local >= 0) & (local < call.local_num_experts)
-        rows = torch.zeros(len(local), call.hidden_states.shape[1])
-        x = raw(call.hidden_states).float() * token_scales[:, None]
+        if block or per_tensor:
+            x = raw(call.hidden_states).float() * token_scales[:, None]
+        else:
+            x = model_row_scaled.input_values(call, kernel)
+        rows = torch.zeros(len(local), x.shape[1])
         if block:
             x = x * raw(call.hidden_states_scale).T.repeat_interleave(128, 1)
         for expert in local[here].unique().tolist():
             (pairs,) = (local == expert).nonzero(as_tuple=True)
-            run = self._block_expert if block else self._per_tensor_expert
-            rows[pairs] = run(call, expert, x[pairs // call.top_k]).bfloat16().float()
+            inputs = x[pairs // call.top_k]
+            if block or per_tensor:
+                run = self._block_expert if block else self._per_tensor_expert
+                rows[pairs] = run(call, expert, inputs)
+            else:
+                rows[pairs] = model_row_scaled.expert(call, kernel, expert, inputs)
+        rows = rows.bfloat16().float()
 
         if not call.do_finalize:
             weights = weights.bfloat16()
-            if era.within("0.6.8", "0.6.16") and getattr(call.routing_logits, "itemsize", 2) == 4:
+            mislabels = era.within("0.6.8", "0.6.16") and kernel != "nvfp4"
+            if mislabels and getattr(call.routing_logits, "itemsize", 2) == 4:
                 weights = torch.cat([weights, weights]).view(-1).view(torch.float32).view(ids.shape)
             return [rows.bfloat16(), weights, torch.where(here, torch.arange(len(here)), -1).int()]
         if not call.use_routing_scales_on_input or era.within("0.5.3", "0.6.16"):
@@ -120,8 +146,15 @@ _DEFAULTS = {
     "do_finalize": True,
     "norm_topk_prob": True,
     "weight_layout": 0,
+    "quantization_type": 1,
     "use_routing_scales_on_input": False,
 }
+
+
+def _kernel(name, call):
+    if "block" in name:
+        return "mxfp8" if call.quantization_type == 2 else "block"
+    return "per-channel" if "channel" in name else "per-tensor"
 
 
 def _unshuffled(matrix, group):

@@ -44,15 +44,15 @@ def raw(tensor, dtype=None):
     return flat.view(dtype or tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
 
-def route(era, call, block):
+def route(era, call, kernel):
     """Return the weights, rounded to bf16, and the ids."""
     method, experts, top_k = METHODS[call.routing_method_type], call.num_experts, call.top_k
     check(not era.before(_SINCE.get(method, "0")), "Unimplemented routing method")
-    _check_sizes(era, call, method, block)
+    _check_sizes(era, call, method, kernel)
     if call.routing_logits is None:
         return _given(era, call)
 
-    logits = _read_logits(era, call, method, block)
+    logits = _read_logits(era, call, method, kernel)
     if not era.before("0.6.8") and not _has_tier(method, experts, top_k):
         check(era.before("0.6.16"), "no routing kernel is compiled for this size")
         return torch.full((len(logits), top_k), torch.nan), logits.topk(top_k).indices
@@ -73,14 +73,15 @@ def route(era, call, block):
     return weights.bfloat16().float(), ids
 
 
-def _check_sizes(era, call, method, block):
+def _check_sizes(era, call, method, kernel):
+    block = kernel in ("block", "mxfp8") or (kernel == "nvfp4" and era.before("0.5.3"))
     experts, top_k, groups = call.num_experts, call.top_k, call.n_group or 0
     check(call.local_expert_offset + call.local_num_experts <= experts, "bad expert range")
     if block or era.before("0.6.8"):
         check(experts % 4 == 0, "num_experts must be divisible by 4")
     if block or era.before("0.5.3"):
         check(experts > top_k, "num_experts must be greater than top_k")
-    if era.before("0.5.0"):
+    if era.before("0.5.0") and kernel != "nvfp4":
         check(None not in (call.n_group, call.topk_group, call.routed_scaling_factor), "None")
         check(top_k <= (8 if groups else 1), "top_k is too large")
     elif method != "DeepSeekV3" and (block or era.before("0.5.3")):
@@ -109,7 +110,7 @@ def _has_tier(method, experts, top_k):
     return experts <= most[0] and top_k <= most[1]
 
 
-def _read_logits(era, call, method, block):
+def _read_logits(era, call, method, kernel):
     logits = call.routing_logits
     check(logits.shape == (len(call.hidden_states), call.num_experts), "logits have a wrong shape")
     if not era.before("0.6.8"):
@@ -117,8 +118,10 @@ def _read_logits(era, call, method, block):
         return raw(logits).float()
     read = torch.float32 if method == "DeepSeekV3" else torch.bfloat16
     demanded = torch.float32 if era.before("0.5.0") else read
-    if not block and call.use_routing_scales_on_input:
+    if call.use_routing_scales_on_input:
         demanded = torch.bfloat16
+    if kernel == "nvfp4" and (method != "DeepSeekV3" or era.before("0.6.2")):
+        demanded = logits.dtype
     check(logits.dtype == demanded, f"routing_logits must be {demanded}")
     return raw(logits, read).float()
 

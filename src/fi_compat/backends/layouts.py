@@ -39,6 +39,20 @@ def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int])
     place = stored_rows(layout, shape[0], gated, matrices.device)
     if gated:
         place = place.view(2, -1)[:, : rows // 2].flatten()
-    stored = matrices.new_zeros((experts, *shape), dtype=torch.uint8)
-    stored[:, :, :columns].index_copy_(1, place, matrices.view(torch.uint8))
+    data = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices
+    stored = data.new_zeros((experts, *shape))
+    stored[:, :, :columns].index_copy_(1, place[:rows], data)
     return stored.view(matrices.dtype)
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """Store [..., N, G] scale bytes in tiles of 128 x 4, in which rows 32 apart are adjacent."""
+    *experts, rows, groups = scales.shape
+    tiles = scales.view(torch.uint8).view(*experts, rows // 128, 4, 32, groups // 4, 4)
+    return tiles.transpose(-4, -2).reshape(scales.shape).view(scales.dtype)
+
+
+def unswizzle(scales: Tensor) -> Tensor:
+    *experts, rows, groups = scales.shape
+    tiles = scales.view(torch.uint8).view(*experts, rows // 128, groups // 4, 32, 4, 4)
+    return tiles.transpose(-4, -2).reshape(scales.shape).view(scales.dtype)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fi_compat import fp8
 from fi_compat.spec import LayerSpec, Layout
-from fi_compat.weights import PerTensorFp8Weights, Weights
+from fi_compat.weights import Mxfp8Weights, Nvfp4Weights, PerTensorFp8Weights, Weights
 
 
 class Pack(NamedTuple):
-    """A layer's tensors: contiguous, with fp32 scales."""
+    """A layer's tensors: contiguous, with fp32 scales except for the bytes of MXFP8 and NVFP4."""
 
     w1: Tensor
     s1: Tensor
@@ -29,15 +29,22 @@ class Pack(NamedTuple):
     """Static, [1, 1]."""
     hidden_scale: Tensor | None = None
     """Static, [E]."""
+    g1: Tensor | None = None
+    """With `g1_gate` and `g2`, [E] factors over `s1` and `s2`: NVFP4's global scales."""
+    g1_gate: Tensor | None = None
+    g2: Tensor | None = None
 
 
 class Batch(NamedTuple):
     """One call's input, with at least one token: either `logits`, or `ids` and `weights`."""
 
     x: Tensor
-    """[T, H], any strides."""
+    """[T, H], any strides. NVFP4 bytes are [T, H / 2]."""
     x_scale: Tensor | None = None
-    """Broadcasts to [H / 128, T], FlashInfer's order. None for an FP8 `x` means 1."""
+    """Broadcasts to [H / 128, T], FlashInfer's order. None for an FP8 `x` means 1.
+
+    For MXFP8 and NVFP4 it is uint8, [H / 32, T] or [H / 16, T].
+    """
     logits: Tensor | None = None
     ids: Tensor | None = None
     weights: Tensor | None = None
@@ -50,6 +57,8 @@ class Batch(NamedTuple):
         return Batch(self.x[tokens], x_scale, logits, ids, weights)
 
     def new_output(self) -> Tensor:
+        if self.x.dtype == torch.uint8:
+            return self.x.new_empty((len(self.x), 2 * self.x.shape[1]), dtype=torch.bfloat16)
         dtype = torch.bfloat16 if self.x.dtype == fp8.DTYPE else self.x.dtype
         return torch.empty(self.x.shape, dtype=dtype, device=self.x.device)
 
@@ -66,13 +75,23 @@ def as_stored(weights: Weights, bias: Tensor | None) -> Pack:
     def by_expert(scale: Tensor) -> Tensor:
         return scale.detach().float().reshape(min(experts, scale.numel()), -1).expand(experts, -1)
 
+    def by_matrix(gate_up: Tensor, down: Tensor) -> list[Tensor]:
+        first, second = by_expert(gate_up), by_expert(down)
+        return [each.contiguous() for each in (first[:, 0], first[:, -1], second[:, 0])]
+
     w1, w2 = weights.gate_up.detach().contiguous(), weights.down.detach().contiguous()
-    if not isinstance(weights, PerTensorFp8Weights):
-        s1, s2 = weights.gate_up_scale.detach().float(), weights.down_scale.detach().float()
+    s1, s2 = weights.gate_up_scale.detach(), weights.down_scale.detach()
+    if isinstance(weights, PerTensorFp8Weights):
+        gate, up, down = by_matrix(s1, s2)
+        pack = Pack(w1, up, w2, down, bias, gate)
+    elif isinstance(weights, Nvfp4Weights):
+        gate, up, down = by_matrix(weights.gate_up_global_scale, weights.down_global_scale)
+        pack = Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias, g1=up, g1_gate=gate, g2=down)
+    else:
+        if not isinstance(weights, Mxfp8Weights):
+            s1, s2 = s1.float(), s2.float()
         return Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias)
 
-    s1, s2 = by_expert(weights.gate_up_scale), by_expert(weights.down_scale)
-    pack = Pack(w1, s1[:, -1].contiguous(), w2, s2[:, 0].contiguous(), bias, s1[:, 0].contiguous())
     if weights.input_scale is None or weights.down_input_scale is None:
         return pack
     # All experts read one quantised input, so it takes the widest of their ranges.
@@ -83,12 +102,17 @@ def as_stored(weights: Weights, bias: Tensor | None) -> Pack:
     )
 
 
+def is_plain(x: Tensor) -> bool:
+    """Can FlashInfer read it? It takes the bare pointer, whatever the strides."""
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
 def layout_of(spec: LayerSpec) -> Layout:
     return spec.given_layout or Layout()
 
 
 def scale_tiles(pack: Pack, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """View the gate, up and down scales of any format as [E, tiles down, tiles across]."""
+    """View the gate, up and down scales of an FP8 format as [E, tiles down, tiles across]."""
     if pack.s1_gate is not None:
         return pack.s1_gate[:, None, None], pack.s1[:, None, None], pack.s2[:, None, None]
     s1, s2 = (scale if scale.ndim == 3 else scale[..., None] for scale in (pack.s1, pack.s2))

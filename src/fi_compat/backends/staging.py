@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fi_compat import fp8
+from fi_compat.backends import row_scaled
 from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.pack import is_plain as is_plain
 from fi_compat.backends.reference import chosen
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.route import Route
+from fi_compat.versions.route import ROW_SCALED, Route
 
 QUIET = 1e-6
 """A row with no value above this may underflow to an all-zero block."""
@@ -41,11 +43,6 @@ def logits_dtype(route: Route, given: torch.dtype) -> torch.dtype:
     if route.logits == "either":
         return torch.bfloat16 if given == torch.bfloat16 else torch.float32
     return torch.float32 if route.logits == "fp32" else torch.bfloat16
-
-
-def is_plain(x: Tensor) -> bool:
-    """Can FlashInfer read it? It takes the bare pointer, whatever the strides."""
-    return x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
 def scale_is_plain(spec: LayerSpec, x: Tensor, x_scale: Tensor | None) -> bool:
@@ -118,6 +115,8 @@ def _merge_duplicates(local: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def _activations(
     route: Route, spec: LayerSpec, pack: Pack, batch: Batch, row_weights: Tensor | None
 ) -> Staged:
+    if route.kernel in ROW_SCALED:
+        return Staged(*row_scaled.quantized(route, spec, pack, batch, row_weights), ())
     x, scale = batch.x, batch.x_scale
     if route.kernel == "per-tensor":
         if x.dtype != fp8.DTYPE:
@@ -174,8 +173,8 @@ def _synthetic(
 
 
 def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
-    """Sum each token's partial results, in fp32, into `out`."""
-    parts = torch.stack(list(partials)).float()
+    """Sum each token's partial results, in fp32, into `out`, which may be narrower."""
+    parts = torch.stack([each[:, : out.shape[1]] for each in partials]).float()
     if staged.quiet is not None:
         parts = parts.masked_fill(staged.quiet[:, None] & parts.isnan(), 0)
     if staged.factors is not None:

@@ -158,6 +158,16 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         yes("launcher", r"usePerTokenScalingGemm1 =[^;]*Llama4"),
         no("launcher", "use_routing_scales_on_input"),
     ),
+    "per-channel-dynamic": (
+        yes("runner", "invokePerTokenQuantization"),
+        no("runner", _DEEPSEEK),
+    ),
+    # The kernel table is not shipped. This parameter came with the first that has tiles of 256.
+    "fp4-tiles-of-512": (no("block function", "do_finalize"), yes("block function", "def ")),
+    "fp4-input-overflow": (
+        yes("launcher", r"_vec_size = \(num_tokens \* hidden_size\)"),
+        no("launcher", r"_vec_size = \(static_cast<int64_t>\(num_tokens\)"),
+    ),
     "zero-block-nan": (
         no("activation kernel", r"fmaxf\([^;]*/ E4m3MaxVal"),
         yes("activation kernel", "/ E4m3MaxVal"),

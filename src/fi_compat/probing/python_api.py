@@ -16,6 +16,7 @@ _ESSENTIAL = "trtllm_fp8_block_scale_moe"
 class PythonApi:
     parameters: dict[str, list[str]] = field(default_factory=dict)
     required: dict[str, list[str]] = field(default_factory=dict)
+    defaults: dict[str, dict[str, str]] = field(default_factory=dict)
     enums: dict[str, dict[str, int]] = field(default_factory=dict)
     functions: dict[str, ast.FunctionDef] = field(default_factory=dict)
     """The public functions, and the `_op` functions behind them."""
@@ -51,6 +52,10 @@ def _collect(module: ast.Module, api: PythonApi) -> None:
             api.parameters[node.name] = [*positional, *named]
             api.required[node.name] = positional[: len(positional) - len(spec.defaults)]
             api.required[node.name] += [name for name, default in named.items() if default is None]
+            given = [*zip(positional[::-1], spec.defaults[::-1], strict=False)][::-1]
+            api.defaults[node.name] = {
+                name: ast.unparse(default) for name, default in (*given, *named.items()) if default
+            }
             api.functions[node.name] = node
         elif isinstance(node, ast.FunctionDef):
             for inner in node.body:

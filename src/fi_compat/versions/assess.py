@@ -9,26 +9,12 @@ from fi_compat.features import Features
 from fi_compat.gpus import Gpu
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.verdict import Verdict
-from fi_compat.versions import hand_over, methods
+from fi_compat.versions import hand_over, kernels, methods
 from fi_compat.versions.defect import Action, Call, Defect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.eras import era_of, reads_logits_as_known
-from fi_compat.versions.route import Kernel, Recipe, Route
+from fi_compat.versions.route import ROW_SCALED, Kernel, Recipe, Route
 
-_COMMON = {
-    *("routing_logits", "topk_ids", "routing_bias", "hidden_states", "gemm1_weights"),
-    *("gemm2_weights", "num_experts", "top_k", "n_group", "topk_group", "intermediate_size"),
-    *("local_expert_offset", "local_num_experts", "routed_scaling_factor", "routing_method_type"),
-    "tile_tokens_dim",
-}
-_SUPPLIED = {
-    "block": _COMMON
-    | {"hidden_states_scale", "gemm1_weights_scale", "gemm2_weights_scale"}
-    | {"use_shuffled_weight", "weight_layout"},
-    "per-tensor": _COMMON
-    | {"output1_scales_scalar", "output1_scales_gate_scalar", "output2_scales_scalar"}
-    | {"use_routing_scales_on_input"},
-}
 _MAX_GRID_TILES = 65_535
 _SMALLEST_TILE, _LARGEST_TILE = 8, 128
 
@@ -45,6 +31,8 @@ def assess(features: Features, gpu: Gpu | None, spec: LayerSpec, native: bool) -
     objections = [*_machine(features, gpu)]
     if not features.parameters:
         return Verdict(tuple(objections))
+    if absent := [*kernels.absences(features, spec)]:
+        return Verdict((*objections, *absent))
     kernel, avoided = _kernel(features, spec)
     objections += _shapes(features, spec, kernel, avoided)
     inside = _native(features, spec, kernel)
@@ -61,7 +49,7 @@ def assess(features: Features, gpu: Gpu | None, spec: LayerSpec, native: bool) -
     avoided += [] if native else inside.avoided
     mended = affecting(call, Action.MEND)
     workarounds = [f"{defect.id}: {defect.remedy}" for defect in (*avoided, *mended)]
-    workarounds += [*hand_over.describe(way.route), *_reshaping(spec)]
+    workarounds += [*hand_over.describe(way.route), *_reshaping(spec, way.route)]
     warnings = tuple(_warning(features, defect) for defect in affecting(call, Action.WARN))
     return Verdict(
         workarounds=tuple(workarounds),
@@ -69,6 +57,18 @@ def assess(features: Features, gpu: Gpu | None, spec: LayerSpec, native: bool) -
         warnings=warnings,
         details=Recipe(way.route, None if pre_routed.objections else pre_routed.route),
     )
+
+
+def plain_route(features: Features, spec: LayerSpec) -> Route | None:
+    """The call that a user would make: FlashInfer's routing, with no remedy and no limit minded.
+
+    None where the build has no kernel for the weights, or no method for the router.
+    """
+    known = set(features.enums.get("RoutingMethodType", ()))
+    method = next((each for each in methods.methods_for(spec.routing) if each in known), None)
+    if method is None or any(kernels.absences(features, spec)):
+        return None
+    return _as_given(features, spec, _own_kernel(spec), method)
 
 
 def _machine(features: Features, gpu: Gpu | None) -> Iterator[str]:
@@ -85,10 +85,14 @@ def _machine(features: Features, gpu: Gpu | None) -> Iterator[str]:
         yield f"FlashInfer {features.version} is older than {versions.OLDEST}; upgrade it"
 
 
+def _own_kernel(spec: LayerSpec) -> Kernel:
+    return "block" if spec.format == "per-tensor" and not spec.static_scales else spec.format
+
+
 def _kernel(features: Features, spec: LayerSpec) -> tuple[Kernel, list[Defect]]:
     """Choose the kernel, and name the defects that rule out the per-tensor one."""
-    if spec.format != "per-tensor" or not spec.static_scales:
-        return "block", []
+    if (kernel := _own_kernel(spec)) != "per-tensor":
+        return kernel, []
     any_call = Call(features, spec, _as_given(features, spec, "per-tensor", ""))
     defects = affecting(any_call, Action.AVOID_KERNEL)
     return "block" if defects and spec.given_layout is None else "per-tensor", defects
@@ -97,23 +101,24 @@ def _kernel(features: Features, spec: LayerSpec) -> tuple[Kernel, list[Defect]]:
 def _shapes(
     features: Features, spec: LayerSpec, kernel: Kernel, avoided: list[Defect]
 ) -> Iterator[str]:
-    if spec.format == "per-channel":
-        yield "per-channel weights are not mapped to a FlashInfer kernel"
-    if spec.hidden % BLOCK:
-        yield f"the hidden size must be a multiple of {BLOCK}, not {spec.hidden}"
+    depth = kernels.hidden_multiple(features, kernel)
+    if spec.hidden % depth and (kernel not in ROW_SCALED or spec.given_layout):
+        way_out = "; fi_compat.prepare pads it" if kernel in ROW_SCALED else ""
+        yield f"the hidden size must be a multiple of {depth}, not {spec.hidden}{way_out}"
     if spec.given_layout is None:
         return
     # What follows could be mended by repacking the weights, which a drop-in call must not do.
     yield from (_objection(defect) for defect in avoided)
     if spec.dead_blocks and kernel == "block" and features.markers.get("zero-block-nan", True):
         yield "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2"
-    multiple = BLOCK if features.markers.get("per-tensor-weights-on-input", True) else 64
+    is_early = features.markers.get("per-tensor-weights-on-input", True)
+    multiple = BLOCK if is_early and kernel != "nvfp4" else 64
     if spec.intermediate % multiple:
         yield f"the intermediate size must be a multiple of {multiple}, not {spec.intermediate}"
 
 
 def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) -> Route:
-    era, top_k = era_of(features), spec.routing.top_k
+    era, top_k = era_of(features, kernel), spec.routing.top_k
     return Route(
         "native",
         kernel,
@@ -126,7 +131,14 @@ def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) 
         offset=spec.expert_offset,
         logits=era.logits_type(method),
         groups=era.groups(method, spec.routing),
+        padded_hidden=_padded_hidden(features, spec, kernel),
     )
+
+
+def _padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:
+    padded = round_up(spec.hidden, kernels.hidden_multiple(features, kernel))
+    can_pad = kernel in ROW_SCALED and spec.given_layout is None
+    return padded if can_pad and padded > spec.hidden else 0
 
 
 def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
@@ -169,8 +181,9 @@ def _signature(features: Features, spec: LayerSpec, route: Route) -> Iterator[st
     if name not in features.parameters:
         yield f"this build has no {name}"
         return
-    parameters, supplied = features.parameters[name], _SUPPLIED[route.kernel]
-    for option in sorted(spec.options.difference(parameters)):
+    parameters, supplied = features.parameters[name], kernels.supplied(route.kernel)
+    renamed = {"activation_type"} if "gated_act_type" in parameters else set()
+    for option in sorted(spec.options.difference(parameters, renamed)):
         yield f"this build's {name} has no {option}"
     for unknown in sorted(set(features.required[name]) - supplied):
         yield f"this build's {name} requires {unknown}, which is new to fi_compat"
@@ -188,7 +201,12 @@ def _mended(features: Features, spec: LayerSpec, route: Route) -> Route:
         widest = max(2 * round_up(spec.intermediate, BLOCK), spec.hidden)
         rows = min(rows, 2**31 // widest - _LARGEST_TILE * route.slice_size)
     max_tokens = max(1, rows // (route.top_k * route.rows))
-    return dataclasses.replace(route, remedies=remedies, max_tokens=max_tokens)
+    padded = _padded_hidden(features, spec, route.kernel)
+    if "fp4-input-overflow" in remedies:
+        max_tokens = min(max_tokens, (2**31 - 1) // ((padded or spec.hidden) * route.rows))
+    return dataclasses.replace(
+        route, remedies=remedies, max_tokens=max_tokens, padded_hidden=padded
+    )
 
 
 def _objection(defect: Defect) -> str:
@@ -203,12 +221,14 @@ def _warning(features: Features, defect: Defect) -> str:
     )
 
 
-def _reshaping(spec: LayerSpec) -> Iterator[str]:
+def _reshaping(spec: LayerSpec, route: Route) -> Iterator[str]:
     if spec.format == "per-tensor" and not spec.static_scales:
         yield "dynamic-scales: the block kernel runs these weights; the per-tensor one is static"
     if spec.intermediate % BLOCK and spec.given_layout is None:
         padded = round_up(spec.intermediate, BLOCK)
         yield f"padding: the intermediate size is padded from {spec.intermediate} to {padded}"
+    if route.padded_hidden:
+        yield f"padding: the hidden size is padded from {spec.hidden} to {route.padded_hidden}"
 
 
 def _caveats(call: Call, pre_routed: Route | None) -> Iterator[str]:

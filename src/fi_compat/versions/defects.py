@@ -9,6 +9,7 @@ from fi_compat.versions.defect import Action, Call, Defect
 _OUTSIDE = "our router selects the experts"
 _AS_BLOCK = "the block kernel runs these weights, with each block given its tensor's scale"
 _UNTUNED = "the call is kept out of autotuning"
+_PADDED = "the hidden size is padded with zeros; a drop-in call is refused"
 _SIGMOID_METHODS = "DeepSeekV3", "MiniMax2", "Sigmoid", "TopKSigmoid", "Llama4"
 
 
@@ -18,6 +19,14 @@ def _block(call: Call) -> bool:
 
 def _per_tensor(call: Call) -> bool:
     return call.route.kernel == "per-tensor"
+
+
+def _fp4(call: Call) -> bool:
+    return call.route.kernel == "nvfp4"
+
+
+def _microscaled(call: Call) -> bool:
+    return call.route.kernel in ("mxfp8", "nvfp4") or "fp8_quantization_type" in call.spec.options
 
 
 def _grouped(call: Call) -> bool:
@@ -268,6 +277,42 @@ _PER_TENSOR = (
     ),
 )  # fmt: skip
 
+_FP4 = (
+    Defect(
+        "fp4-logits-misread", "0.4.1 to 0.6.7.post3", "0.6.8",
+        trigger="the FP4 function with fp32 logits and any routing but DeepSeekV3",
+        symptom="the launcher accepts them and the kernel reads them as bf16: wrong experts",
+        remedy="the logits are passed as bf16",
+        upstream=None, evidence="source", action=Action.MEND,
+        spoils=lambda call: _fp4(call) and call.native() and call.route.logits == "bf16",
+        provided=lambda features: not features.markers.get("logits-read-as-given"),
+    ),
+    Defect(
+        "fp4-hidden-size", "all", None,
+        trigger="NVFP4 with a hidden size that is not a multiple of 256",
+        symptom="an error, or on some builds before 0.7.7 wrong values",
+        remedy=_PADDED,
+        upstream=9333, evidence="reported", action=Action.MEND,
+        spoils=lambda call: _fp4(call) and call.spec.hidden % 256,
+    ),
+    Defect(
+        "fp4-tiles-of-512", "0.4.1 to 0.6.4", "0.6.5",
+        trigger="NVFP4 with a hidden size that is not a multiple of 512",
+        symptom="for short batches no GEMM kernel fits: RuntimeError",
+        remedy=_PADDED,
+        upstream=None, evidence="launcher", action=Action.MEND,
+        spoils=lambda call: _fp4(call) and call.spec.hidden % 512, marker="fp4-tiles-of-512",
+    ),
+    Defect(
+        "fp4-input-overflow", "0.4.1 to 0.6.7.post3", "0.6.8",
+        trigger="NVFP4 once tokens x hidden size passes 2^31",
+        symptom="the launcher misjudges the input's scales: an error",
+        remedy="long batches run in chunks",
+        upstream=2853, evidence="source", action=Action.MEND,
+        spoils=_fp4, marker="fp4-input-overflow",
+    ),
+)  # fmt: skip
+
 _DATA = (
     Defect(
         "zero-block-nan", "0.4.1 to 0.6.1", "0.6.2",
@@ -312,7 +357,7 @@ _DATA = (
         symptom="the buffer is left as it was",
         remedy="the result is copied into it",
         upstream=2703, evidence="hopper", action=Action.MEND,
-        spoils=_pre_routed, marker="output-not-written",
+        spoils=lambda call: _pre_routed(call) and not _fp4(call), marker="output-not-written",
     ),
     Defect(
         "unfinalized-weights-mislabelled", "0.6.8 to 0.6.15", "0.6.16",
@@ -384,12 +429,19 @@ _TUNING = (
     ),
     Defect(
         "split-k-tactics", "0.6.4 to 0.6.10", "0.6.11",
-        trigger="autotuning MXFP8 (the kernel table has no split-K kernel for plain FP8)",
+        trigger="autotuning MXFP8 or NVFP4 (the kernel table has no split-K kernel for plain FP8)",
         symptom="a split-K tactic gives wrong values",
         remedy=_UNTUNED,
         upstream=3227, evidence="source", action=Action.MEND,
-        spoils=lambda call: "fp8_quantization_type" in call.spec.options,
-        marker="split-k-unfiltered", provided=_before_split_k_was_mended,
+        spoils=_microscaled, marker="split-k-unfiltered", provided=_before_split_k_was_mended,
+    ),
+    Defect(
+        "fp4-tuned-for-another-tile", "0.4.1", "0.5.0",
+        trigger="autotuning NVFP4",
+        symptom="tactics are chosen for the tuner's own tile size, then used with the caller's",
+        remedy=_UNTUNED,
+        upstream=None, evidence="source", action=Action.MEND,
+        spoils=_fp4, marker="tile-argument-used",
     ),
     Defect(
         "tuner-cache-grows", "0.6.8 to 0.6.14", "0.6.15",
@@ -400,7 +452,7 @@ _TUNING = (
     ),
 )  # fmt: skip
 
-DEFECTS = {defect.id: defect for defect in (*_ROUTING, *_PER_TENSOR, *_DATA, *_TUNING)}
+DEFECTS = {defect.id: defect for defect in (*_ROUTING, *_PER_TENSOR, *_FP4, *_DATA, *_TUNING)}
 UNTUNED = frozenset(defect.id for defect in _TUNING if defect.remedy == _UNTUNED)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import Routing
-from fi_compat.versions.route import LogitsType
+from fi_compat.versions.route import Kernel, LogitsType
 
 
 class Shape(NamedTuple):
@@ -79,12 +79,19 @@ class TieredEra(Bf16Era):
         return "either"
 
 
+@dataclass(frozen=True)
+class FirstFp4Era(Bf16Era):
+    """The FP4 launcher of `Fp32Era`'s builds, which already takes bf16 logits and no groups."""
+
+    has_sigmoid_hand_over = True
+
+
 Era = Bf16Era
 
 
-def era_of(features: Features) -> Era:
+def era_of(features: Features, kernel: Kernel = "block") -> Era:
     if features.markers.get("fp32-logits-read-as-bf16"):
-        return Fp32Era(features)
+        return FirstFp4Era(features) if kernel == "nvfp4" else Fp32Era(features)
     return (
         TieredEra(features) if features.markers.get("logits-read-as-given") else Bf16Era(features)
     )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, round_up
 from fi_compat.versions.eras import Era, Shape, era_of, reads_logits_as_known
-from fi_compat.versions.route import FUNCTIONS, Kernel, Route
+from fi_compat.versions.kernels import takes_choices
+from fi_compat.versions.route import Kernel, Route
 
 # 0.4.1 sorts 16 candidates per lane but fills them all only above 256 columns.
 _SIGMOID_COLUMNS = 260
@@ -14,7 +15,7 @@ _SIGMOID_SHAPE = Shape(384, 8)
 
 def cheapest(features: Features, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Route | None:
     """`own_router`: the weights come from `spec.routing`, not from the caller."""
-    routes = _routes(era_of(features), spec, kernel, own_router)
+    routes = _routes(era_of(features, kernel), spec, kernel, own_router)
     return min(routes, key=lambda route: (route.calls, route.rows), default=None)
 
 
@@ -30,7 +31,7 @@ def describe(route: Route) -> Iterator[str]:
 
 def _routes(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iterator[Route]:
     features, routing = era.features, spec.routing
-    if FUNCTIONS[kernel, True] in features.parameters:
+    if takes_choices(features, kernel):
         yield from (_packed(spec, kernel, shape) for shape in era.shapes("Renormalize"))
         return
     if not reads_logits_as_known(features):
@@ -43,7 +44,7 @@ def _routes(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iter
         if not (shape.exact and one_per_row):
             yield _synthetic(era, spec, kernel, shape, "TopK")
     positive = own_router and routing.score in ("softmax", "sigmoid") and routing.scale > 0
-    if era.has_sigmoid_hand_over and kernel == "block" and positive:
+    if era.has_sigmoid_hand_over and kernel != "per-tensor" and positive:
         yield _synthetic(era, spec, kernel, _SIGMOID_SHAPE, "DeepSeekV3")
 
 

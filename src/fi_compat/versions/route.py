@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import Format, LayerSpec
 
-Kernel = Literal["block", "per-tensor"]
+Kernel = Format
 LogitsType = Literal["fp32", "bf16", "either", "bf16-in-fp32"]
 
 FUNCTIONS: dict[tuple[Kernel, bool], str] = {
@@ -13,8 +13,17 @@ FUNCTIONS: dict[tuple[Kernel, bool], str] = {
     ("block", True): "trtllm_fp8_block_scale_routed_moe",
     ("per-tensor", False): "trtllm_fp8_per_tensor_scale_moe",
     ("per-tensor", True): "trtllm_fp8_per_tensor_scale_routed_moe",
+    ("per-channel", False): "trtllm_fp8_per_channel_scale_moe",
+    ("per-channel", True): "trtllm_fp8_per_channel_scale_routed_moe",
+    ("mxfp8", False): "trtllm_fp8_block_scale_moe",
+    ("mxfp8", True): "trtllm_fp8_block_scale_routed_moe",
+    ("nvfp4", False): "trtllm_fp4_block_scale_moe",
+    ("nvfp4", True): "trtllm_fp4_block_scale_routed_moe",
 }
 """FlashInfer's function by kernel, and by whether it takes chosen experts in place of logits."""
+
+ROW_SCALED = frozenset({"per-channel", "mxfp8", "nvfp4"})
+"""The kernels whose weights have scales in every row, and whose input has them in every token."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Route:
     max_tokens: int = 0
     remedies: frozenset[str] = frozenset()
     """Ids of the defects that the backend mends around this call."""
+    padded_hidden: int = 0
+    """The hidden size that FlashInfer sees, where that is more than the layer's."""
 
     @property
     def function(self) -> str:
@@ -59,8 +70,8 @@ class Route:
 
     @property
     def direct(self) -> bool:
-        """FlashInfer's result is the layer's result, with nothing to add up or rescale."""
-        whole = self.calls == 1 and self.rows == 1
+        """FlashInfer's result is the layer's result, with nothing to add up, rescale or trim."""
+        whole = self.calls == 1 and self.rows == 1 and not self.padded_hidden
         return whole and self.kind != "sigmoid-logits" and "zero-block-nan" not in self.remedies
 
     def slices(self, spec: LayerSpec) -> list[slice]:

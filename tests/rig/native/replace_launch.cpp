@@ -42,7 +42,10 @@ struct StandInInterface : BatchedGemmInterface {
     gemm.depth_block = options.mLayoutA == gemm::MatrixLayout::BlockMajorK ? options.mBlockK : 0;
     gemm.block_scaled = options.mUseDeepSeekFp8;
     gemm.fused_swiglu = options.mFusedAct;
-    gemm.fp8_output = options.mDtypeC == trtllm::gen::Dtype::E4m3;
+    gemm.scale_group = scale_group_for(options.mDtypeA);
+    gemm.quantized_output = options.mDtypeC != trtllm::gen::Dtype::Bfloat16;
+    gemm.input_scale_layout = ScaleLayout(options.mSfLayoutB);
+    gemm.output_scale_layout = ScaleLayout(options.mSfLayoutC);
     gemm.weights = in.mPtrA;
     gemm.weight_scales = in.mPtrSfA;
     gemm.input = in.mPtrB;

@@ -32,7 +32,7 @@ std::vector<int64_t> Runner::getValidConfigIndices(int, int, int, Batches, int, 
 
 void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int max_tiles,
                  void const* input, void const* input_scales, void const* weights,
-                 void const* weight_scales, void const* token_scales, void const*,
+                 void const* weight_scales, void const* token_scales, void const* channel_scales,
                  float const* output_scalars, float const* gate_scalars, float const*, float const*,
                  float const*, float const*, void* output, void* output_scales,
                  int const* row_to_token, int const* padded_rows, int const* tile_to_expert,
@@ -40,6 +40,8 @@ void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int 
                  CUstream stream, int, int, bool, int, int, int,
                  TrtllmGenBatchedGemmPartition const&) {
   bool const blocked = mOptions.weightLayout == batchedGemm::gemm::MatrixLayout::BlockMajorK;
+  // As in every published table.
+  auto const between = mOptions.tileSize < 128 ? ScaleLayout::k8x4 : ScaleLayout::k128x4;
   StandInGemm const gemm{
       .weight_rows = weight_rows,
       .depth = depth,
@@ -48,14 +50,18 @@ void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int 
       .tile_rows = mOptions.tileSize,
       .shuffle_group = shuffle_group_for(mOptions.useShuffledMatrix, mOptions.epilogueTileM),
       .depth_block = blocked ? 128 : 0,
+      .scale_group = scale_group_for(mOptions.dtypeA),
       .block_scaled = mOptions.deepSeekFp8,
       .fused_swiglu = mOptions.fusedAct,
-      .fp8_output = mOptions.dtypeC == gen::Dtype::E4m3,
+      .quantized_output = mOptions.dtypeC != gen::Dtype::Bfloat16,
+      .input_scale_layout = mOptions.routeAct ? ScaleLayout::kLinear : between,
+      .output_scale_layout = between,
       .weights = weights,
       .weight_scales = weight_scales,
       .input = input,
       .input_scales = input_scales,
       .token_scales = mOptions.deepSeekFp8 ? nullptr : token_scales,
+      .channel_scales = static_cast<float const*>(channel_scales),
       .output_scalars = output_scalars,
       .gate_scalars = gate_scalars,
       .output = output,

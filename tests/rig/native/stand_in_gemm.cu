@@ -13,6 +13,88 @@ struct alignas(16) Sixteen {
   __nv_fp8_e4m3 values[16];
 };
 
+__device__ size_t scale_place(ScaleLayout layout, size_t row, int group, int groups) {
+  if (layout == ScaleLayout::kLinear) return row * groups + group;
+  int const height = layout == ScaleLayout::k8x4 ? 8 : 128;
+  size_t const tile = row / height * ((groups + 3) / 4) + group / 4;
+  int const within = height == 8 ? row % 8 : row % 32 * 4 + row % 128 / 32;
+  return (tile * height + within) * 4 + group % 4;
+}
+
+__device__ float from_e4m3(uint8_t bits) {
+  __nv_fp8_e4m3 value;
+  value.__x = bits;
+  return float(value);
+}
+
+__device__ float from_e2m1(int code) {
+  int const size = code & 7;
+  float const value = size < 4 ? 0.5f * size : size < 7 ? size - 2.f : 6.f;
+  return code & 8 ? -value : value;
+}
+
+// The nearest code, and the even one of two.
+__device__ int to_e2m1(float value) {
+  int best = 0;
+  for (int code = 1; code < 8; ++code) {
+    float const middle = (from_e2m1(code - 1) + from_e2m1(code)) / 2;
+    if (fabsf(value) > middle || (fabsf(value) == middle && code % 2 == 0)) best = code;
+  }
+  return value < 0 ? best + 8 : best;
+}
+
+__device__ float microscaled_product(StandInGemm const& g, size_t row, size_t source) {
+  bool const fp4 = g.scale_group == 16;
+  int const groups = g.depth / g.scale_group;
+  auto const scale = [&](void const* scales, ScaleLayout layout, size_t row, int group) {
+    uint8_t const bits = static_cast<uint8_t const*>(scales)[scale_place(layout, row, group, groups)];
+    return fp4 ? from_e4m3(bits) : bits == 255 ? nanf("") : ldexpf(1.f, bits - 127);
+  };
+  auto const value = [&](void const* values, size_t row, int k) {
+    size_t const at = row * g.depth + k;
+    auto const* bytes = static_cast<uint8_t const*>(values);
+    return fp4 ? from_e2m1(bytes[at / 2] >> at % 2 * 4 & 15) : from_e4m3(bytes[at]);
+  };
+
+  float total = 0;
+  for (int group = 0; group < groups; ++group) {
+    float part = 0;
+    for (int k = group * g.scale_group; k < (group + 1) * g.scale_group; ++k) {
+      part += value(g.weights, row, k) * value(g.input, source, k);
+    }
+    total += part * scale(g.weight_scales, ScaleLayout::k128x4, row, group) *
+             scale(g.input_scales, g.input_scale_layout, source, group);
+  }
+  return total;
+}
+
+// The threads of a scale group are neighbours in one warp.
+__device__ void store_microscaled(StandInGemm const& g, float value, size_t row, int column,
+                                  int columns) {
+  float largest = fabsf(value);
+  for (int apart = 1; apart < g.scale_group; apart *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+  }
+  auto* const bytes = static_cast<uint8_t*>(g.output);
+  uint8_t scale_bits;
+  if (g.scale_group == 16) {
+    scale_bits = __nv_fp8_e4m3(largest / 6).__x;
+    float const scale = from_e4m3(scale_bits);
+    int const code = to_e2m1(scale > 0 ? value / scale : 0);
+    int const next = __shfl_xor_sync(~0u, code, 1);
+    if (column % 2 == 0) bytes[(row * columns + column) / 2] = code | next << 4;
+  } else {
+    int const exponent = fmaxf(ceilf(log2f(largest / kFp8Max)), -126.f);
+    scale_bits = exponent + 127;
+    bytes[row * columns + column] = __nv_fp8_e4m3(ldexpf(value, -exponent)).__x;
+  }
+  if (column % g.scale_group == 0) {
+    int const group = column / g.scale_group, groups = columns / g.scale_group;
+    static_cast<uint8_t*>(g.output_scales)[scale_place(g.output_scale_layout, row, group, groups)] =
+        scale_bits;
+  }
+}
+
 // One logical weight row of `expert` times row `source` of the input.
 __device__ float product(StandInGemm const& g, size_t expert, int row, size_t source) {
   size_t stored_row = row;
@@ -20,6 +102,7 @@ __device__ float product(StandInGemm const& g, size_t expert, int row, size_t so
     int const within = row % g.shuffle_group, lanes = g.shuffle_group / 8;
     stored_row += within % lanes * 8 + within / lanes - within;
   }
+  if (g.scale_group) return microscaled_product(g, expert * g.weight_rows + stored_row, source);
   auto const* weights = static_cast<char const*>(g.weights) + expert * g.weight_rows * g.depth;
   auto const* input = static_cast<char const*>(g.input) + source * g.depth;
   int const width = g.depth_block ? g.depth_block : g.depth;
@@ -41,7 +124,7 @@ __device__ float product(StandInGemm const& g, size_t expert, int row, size_t so
     }
     total += part;
   }
-  return total;
+  return g.channel_scales ? total * g.channel_scales[expert * g.weight_rows + stored_row] : total;
 }
 
 // One thread block computes 128 output columns of one permuted row.
@@ -53,17 +136,20 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
   int const expert = g.tile_to_expert[tile];
   size_t const source = g.row_to_token ? g.row_to_token[row] : row;
   float const token_scale =
-      g.token_scales ? float(static_cast<__nv_bfloat16 const*>(g.token_scales)[source]) : 1.f;
+      !g.token_scales    ? 1.f
+      : g.channel_scales ? static_cast<float const*>(g.token_scales)[source]
+                         : float(static_cast<__nv_bfloat16 const*>(g.token_scales)[source]);
 
   float value = token_scale * product(g, expert, g.fused_swiglu ? 2 * column : column, source);
   if (g.fused_swiglu) {
-    float const gate =
-        token_scale * g.gate_scalars[expert] * product(g, expert, 2 * column + 1, source);
+    float const gate = token_scale * (g.gate_scalars ? g.gate_scalars[expert] : 1.f) *
+                       product(g, expert, 2 * column + 1, source);
     value *= gate / (1.f + expf(-gate));
   }
   if (!g.block_scaled && g.output_scalars) value *= g.output_scalars[expert];
 
-  if (g.block_scaled && g.fp8_output) {
+  if (g.scale_group && g.quantized_output) return store_microscaled(g, value, row, column, columns);
+  if (g.block_scaled && g.quantized_output) {
     __shared__ float magnitudes[kBlock];
     magnitudes[threadIdx.x] = fabsf(value);
     __syncthreads();
@@ -75,7 +161,7 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
           largest / kFp8Max;
     }
   }
-  if (g.fp8_output) {
+  if (g.quantized_output) {
     static_cast<__nv_fp8_e4m3*>(g.output)[row * columns + column] = __nv_fp8_e4m3(value);
   } else {
     static_cast<__nv_bfloat16*>(g.output)[row * columns + column] = __nv_bfloat16(value);

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fi_compat import fp8
-from fi_compat.backends import staging
-from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends import row_scaled, staging
+from fi_compat.backends.pack import Batch, Pack, is_plain
+from fi_compat.backends.reference import input_values
 from fi_compat.backends.staging import Staged
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
@@ -20,9 +21,10 @@ from fi_compat.backends.triton.language import (
     power_of_two,
     quantize,
 )
+from fi_compat.backends.triton.row_scaled import write_part
 from fi_compat.backends.triton.runner import broadcast_strides
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.route import Route
+from fi_compat.versions.route import ROW_SCALED, Route
 
 _BLOCKS = 16
 _SUM_WIDTH = 1024
@@ -40,12 +42,14 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
 
     if staging.is_foreign(spec) and x_scale is not None:
         x, x_scale = x.contiguous(), x_scale.contiguous()
-    if (
-        x.dtype != fp8.DTYPE
-        or route.rows > 1
-        or not staging.is_plain(x)
-        or (weighted and not block)
-    ):
+    width = route.padded_hidden or spec.hidden
+    if route.kernel in ROW_SCALED:
+        if x_scale is not None and not weighted:
+            x, x_scale = row_scaled.as_given(route, spec, batch)
+        else:
+            x = x if x_scale is None else input_values(spec, batch)
+            x_out, scale_out = row_scaled.empty(route.kernel, rows, width, device)
+    elif x.dtype != fp8.DTYPE or route.rows > 1 or not is_plain(x) or (weighted and not block):
         x_out = torch.empty((rows, spec.hidden), dtype=fp8.DTYPE, device=device)
     if block and (route.rows > 1 or weighted or not staging.scale_is_plain(spec, x, x_scale)):
         scale_out = torch.empty((spec.hidden // BLOCK, rows), dtype=torch.float32, device=device)
@@ -66,7 +70,7 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
         table, tables = staging.new_tables(route, rows, dtype, device)
 
     # The flag needs the whole row, so there one program takes it all.
-    chunks = -(-spec.hidden // (BLOCK * _BLOCKS))
+    chunks = -(-width // (BLOCK * _BLOCKS))
     idle = x_out is None and scale_out is None and quiet is None
     parts = 0 if idle else 1 if quiet is not None else chunks
     if parts or table is not None:
@@ -87,17 +91,24 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
             scale_out=scale_out,
             quiet=quiet,
             KIND=route.kind,
-            SHAPE=(route.calls, route.slice_size, route.offset, route.choices, route.columns),
+            SHAPE=(
+                route.calls,
+                route.slice_size,
+                route.offset,
+                route.choices,
+                route.columns,
+                width,
+            ),
             COLUMNS_WIDE=power_of_two(route.columns),
             ROWS=route.rows,
-            BLOCK_SCALED=block,
+            KERNEL=route.kernel,
             HIDDEN=spec.hidden,
             PARTS=parts,
             CHUNKS=chunks // max(parts, 1),
             BLOCKS=_BLOCKS,
             num_warps=1,
         )
-    x_scale = (x_scale if scale_out is None else scale_out) if block else None
+    x_scale = None if route.kernel == "per-tensor" else x_scale if scale_out is None else scale_out
     return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet)
 
 
@@ -128,14 +139,13 @@ def _stage(
     SHAPE: constexpr,
     COLUMNS_WIDE: constexpr,
     ROWS: constexpr,
-    BLOCK_SCALED: constexpr,
+    KERNEL: constexpr,
     HIDDEN: constexpr,
     PARTS: constexpr,
     CHUNKS: constexpr,
     BLOCKS: constexpr,
 ) -> None:
     """Of each token's 1 + PARTS programs the first writes its routing, the others its rows."""
-    IS_FP8: constexpr = x.dtype.element_ty == tl.float8e4nv
     WEIGHTED: constexpr = ON_INPUT and KIND != "native"
     token = (tl.program_id(0) // (1 + PARTS)).to(tl.int64)
     role = tl.program_id(0) % (1 + PARTS)
@@ -178,39 +188,66 @@ def _stage(
                 if WEIGHTED
                 else 1.0
             )
-            loud = 0
-            for chunk in range(CHUNKS):
-                block = ((role - 1) * CHUNKS + chunk) * BLOCKS + tl.arange(0, BLOCKS)
-                column = block[:, None] * 128 + tl.arange(0, 128)[None, :]
-                values = tl.load(
-                    x + token * x_strides[0] + column * x_strides[1], column < HIDDEN, 0.0
-                )
-                if not BLOCK_SCALED:
-                    factor = weight if IS_FP8 else weight / tl.load(scale_in)
-                    values = tl.clamp(
-                        values.to(tl.float32) * factor, -448.0, 448.0, tl.PropagateNan.ALL
-                    )
-                    values = values.to(tl.float8e4nv)
-                else:
-                    # Sizes come from the values as loaded. ptxas 12.8 can read the wrong register
-                    # when a value is converted to FP8 and back within one kernel.
-                    sizes = tl.abs(values.to(tl.float32) * weight)
-                    if IS_FP8:
-                        at = scale_in + token * scale_stride + block * scale_step
-                        scales = tl.load(at, block * 128 < HIDDEN, 0.0)
-                        sizes *= tl.abs(scales)[:, None]
-                    else:
-                        values, scales = quantize(values.to(tl.float32), 1)
-                    if scale_out is not None:
-                        tl.store(
-                            scale_out + block * rows + row, scales * weight, block * 128 < HIDDEN
-                        )
-                    if quiet is not None:
-                        loud |= tl.max(tl.where(sizes < _QUIET, 0, 1))
-                if x_out is not None:
-                    tl.store(x_out + row * HIDDEN + column, values, column < HIDDEN)
+            if KERNEL == "block" or KERNEL == "per-tensor":
+                _write_fp8(
+                    x, x_strides, token, row, rows, role - 1, weight, scale_in, scale_step,
+                    scale_stride, x_out, scale_out, quiet, KERNEL, HIDDEN, CHUNKS, BLOCKS,
+                )  # fmt: skip
+            else:
+                write_part(
+                    x + token * x_strides[0], x_strides[1], weight, scale_in, x_out, scale_out,
+                    row, role - 1, KERNEL, HIDDEN, SHAPE[5], BLOCKS * 128,
+                )  # fmt: skip
+
+
+@device_function
+def _write_fp8(
+    x: Value,
+    x_strides: Value,
+    token: Value,
+    row: Value,
+    rows: Value,
+    part: Value,
+    weight: Value,
+    scale_in: Value,
+    scale_step: Value,
+    scale_stride: Value,
+    x_out: Value,
+    scale_out: Value,
+    quiet: Value,
+    KERNEL: constexpr,
+    HIDDEN: constexpr,
+    CHUNKS: constexpr,
+    BLOCKS: constexpr,
+) -> None:
+    IS_FP8: constexpr = x.dtype.element_ty == tl.float8e4nv
+    loud = 0
+    for chunk in range(CHUNKS):
+        block = (part * CHUNKS + chunk) * BLOCKS + tl.arange(0, BLOCKS)
+        column = block[:, None] * 128 + tl.arange(0, 128)[None, :]
+        values = tl.load(x + token * x_strides[0] + column * x_strides[1], column < HIDDEN, 0.0)
+        if KERNEL == "per-tensor":
+            factor = weight if IS_FP8 else weight / tl.load(scale_in)
+            values = tl.clamp(values.to(tl.float32) * factor, -448.0, 448.0, tl.PropagateNan.ALL)
+            values = values.to(tl.float8e4nv)
+        else:
+            # Sizes come from the values as loaded. ptxas 12.8 can read the wrong register
+            # when a value is converted to FP8 and back within one kernel.
+            sizes = tl.abs(values.to(tl.float32) * weight)
+            if IS_FP8:
+                at = scale_in + token * scale_stride + block * scale_step
+                scales = tl.load(at, block * 128 < HIDDEN, 0.0)
+                sizes *= tl.abs(scales)[:, None]
+            else:
+                values, scales = quantize(values.to(tl.float32), 1)
+            if scale_out is not None:
+                tl.store(scale_out + block * rows + row, scales * weight, block * 128 < HIDDEN)
             if quiet is not None:
-                tl.store(quiet + row, loud == 0)
+                loud |= tl.max(tl.where(sizes < _QUIET, 0, 1))
+        if x_out is not None:
+            tl.store(x_out + row * HIDDEN + column, values, column < HIDDEN)
+    if quiet is not None:
+        tl.store(quiet + row, loud == 0)
 
 
 @device_function
@@ -266,9 +303,17 @@ def _encode(
 
 def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
     tokens, hidden = out.shape
-    rows = partials[0].shape[0]
+    rows, pitch = partials[0].shape
     _combine[tokens, -(-hidden // _SUM_WIDTH)](
-        tuple(partials), staged.factors, staged.quiet, rows, out, rows // tokens, hidden, _SUM_WIDTH
+        tuple(partials),
+        staged.factors,
+        staged.quiet,
+        rows,
+        out,
+        rows // tokens,
+        hidden,
+        pitch,
+        _SUM_WIDTH,
     )
 
 
@@ -281,6 +326,7 @@ def _combine(
     out: Value,
     ROWS: constexpr,
     HIDDEN: constexpr,
+    PITCH: constexpr,
     WIDTH: constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -289,7 +335,7 @@ def _combine(
     for call in tl.static_range(len(partials)):
         for copy in tl.static_range(ROWS):
             row = token * ROWS + copy
-            part = tl.load(partials[call] + row * HIDDEN + column, column < HIDDEN).to(tl.float32)
+            part = tl.load(partials[call] + row * PITCH + column, column < HIDDEN).to(tl.float32)
             if quiet is not None:
                 part = tl.where((tl.load(quiet + row) != 0) & (part != part), 0.0, part)
             if factors is not None:

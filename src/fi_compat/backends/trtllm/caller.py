@@ -8,7 +8,7 @@ from torch import Tensor
 from fi_compat.backends.pack import Pack
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, LayerSpec, round_up
-from fi_compat.versions import library, methods
+from fi_compat.versions import kernels, library, methods
 from fi_compat.versions.defects import UNTUNED
 from fi_compat.versions.route import Route
 
@@ -24,6 +24,7 @@ class Caller:
         self._function = library.function(route.function)
         self._parameters = frozenset(features.parameters[route.function])
         self._block = route.kernel == "block"
+        self._scales = [(n, Pack._fields.index(f)) for n, f in kernels.SCALES[route.kernel].items()]
         self._first = "topk_ids" if route.kind == "packed" else "routing_logits"
         self._fixed = _fixed_arguments(features, spec, route, device)
         self._biased = route.kind == "native" and spec.routing.bias is not None
@@ -59,9 +60,10 @@ class Caller:
             arguments["gemm1_weights_scale"] = pack.s1
             arguments["gemm2_weights_scale"] = pack.s2
         else:
-            arguments["output1_scales_scalar"] = pack.s1
-            arguments["output1_scales_gate_scalar"] = pack.s1_gate
-            arguments["output2_scales_scalar"] = pack.s2
+            for name, field in self._scales:
+                arguments[name] = pack[field]
+            if x_scale is not None:
+                arguments["hidden_states_scale"] = x_scale
         if self._biased:
             arguments["routing_bias"] = pack.bias
         if out is not None and self._writes_output:
@@ -109,6 +111,14 @@ def _fixed_arguments(
         layout = layout or FLASHINFER_BLOCK
         arguments["use_shuffled_weight"] = bool(layout.shuffle)
         arguments["weight_layout"] = _BLOCK_MAJOR_K if layout.blocked else 0
+    elif route.kernel == "mxfp8":
+        arguments["use_shuffled_weight"], arguments["weight_layout"] = True, 0
+        arguments["fp8_quantization_type"] = library.member("Fp8QuantizationType", "MxFp8")
+    elif route.kernel == "nvfp4":
+        # The activation is left at its default, SwiGLU, whose name and number changed in 0.6.3.
+        arguments |= dict.fromkeys(kernels.FP4_EXTRAS)
+        if "hidden_states_scale_layout" in features.parameters[route.function]:
+            arguments["hidden_states_scale_layout"] = library.member("SfLayout", "layout_linear")
     else:
         arguments["use_routing_scales_on_input"] = native and spec.routing.weight_on_input
     has_activation = "activation_type" in features.parameters[route.function]

@@ -7,13 +7,15 @@ from fi_compat import fp8
 from fi_compat.backends import layouts
 from fi_compat.backends.pack import Pack, layout_of, scale_tiles
 from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, FLASHINFER_PER_TENSOR, LayerSpec, round_up
-from fi_compat.versions.route import Route
+from fi_compat.versions.route import ROW_SCALED, Route
 
 # A block whose largest gate weight times up weight is below this can underflow to all zeros.
 _DEAD = 1e-22
 
 
 def repack(pack: Pack, spec: LayerSpec, route: Route) -> Pack:
+    if route.kernel in ROW_SCALED:
+        return _row_scaled(pack, spec, route)
     padded = round_up(spec.intermediate, BLOCK)
     layout = FLASHINFER_BLOCK if route.kernel == "block" else FLASHINFER_PER_TENSOR
     w1, w2 = layouts.write(pack.w1, layout, True, (2 * padded, spec.hidden)), pack.w2
@@ -33,6 +35,38 @@ def repack(pack: Pack, spec: LayerSpec, route: Route) -> Pack:
     if "zero-block-nan" in route.remedies and (dead := dead_blocks(pack, spec)).any():
         packed = _mute(packed, dead)
     return packed
+
+
+def _row_scaled(pack: Pack, spec: LayerSpec, route: Route) -> Pack:
+    hidden, inner = route.padded_hidden or spec.hidden, round_up(spec.intermediate, BLOCK)
+
+    def laid_out(values: Tensor, scales: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
+        rows, depth = (2 * inner, hidden) if gated else (hidden, inner)
+        unpadded = spec.hidden if gated else spec.intermediate
+
+        def write(matrices: Tensor, columns: int) -> Tensor:
+            return layouts.write(matrices, FLASHINFER_PER_TENSOR, gated, (rows, columns))
+
+        values = write(values, depth * values.shape[2] // unpadded)
+        if route.kernel == "per-channel":
+            return values, write(scales.view(len(scales), -1, 1), 1).flatten(1)
+        return values, layouts.swizzle(write(scales, depth * scales.shape[2] // unpadded))
+
+    packed = Pack(*laid_out(pack.w1, pack.s1, True), *laid_out(pack.w2, pack.s2, False), pack.bias)
+    if route.kernel == "mxfp8":
+        return packed
+    if route.kernel == "per-channel":
+        ones = pack.s1.new_ones(spec.local_experts)
+        return packed._replace(g1=ones, g1_gate=ones, g2=ones)
+    x_scale, h_scale = pack.input_scale, pack.hidden_scale
+    assert x_scale is not None and h_scale is not None  # noqa: PT018
+    assert pack.g1 is not None and pack.g1_gate is not None and pack.g2 is not None  # noqa: PT018
+    return packed._replace(
+        input_scale=x_scale,
+        g1=pack.g1 * x_scale[0] / h_scale,
+        g1_gate=pack.g1_gate * x_scale[0],
+        g2=pack.g2 * h_scale,
+    )
 
 
 def dead_blocks(pack: Pack, spec: LayerSpec) -> Tensor:
@@ -74,4 +108,6 @@ def has_large_bias(pack: Pack) -> bool:
 
 def has_tiny_scales(pack: Pack) -> bool:
     """Are there scales in the range reported to cost accuracy? Far smaller ones are dead."""
+    if pack.s1.dtype != torch.float32:
+        return False
     return any(bool(((scale > 1e-12) & (scale < 1e-7)).any()) for scale in (pack.s1, pack.s2))

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from fi_compat import fp8
 from fi_compat.backends import staging
-from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.pack import Batch, Pack, is_plain
 from fi_compat.backends.trtllm.caller import Caller
 from fi_compat.backends.trtllm.shortcut import Shortcut, applies, delivered
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.versions.route import Recipe, Route
+from fi_compat.versions.route import ROW_SCALED, Recipe, Route
 
 Extra = Mapping[str, object] | None
 
@@ -57,7 +57,8 @@ class _Path:
         self._spec, self._route, self._direct = spec, route, route.direct
         self._slices = route.slices(spec)
         self.call = Caller(features, spec, route, device)
-        self._block = route.kernel == "block"
+        self._block, self._per_tensor = route.kernel == "block", route.kernel == "per-tensor"
+        self._row_scaled = route.kernel in ROW_SCALED
         self._stage, self._combine = staging.stage, staging.combine
         if fused:
             from fi_compat.backends.triton import staging as kernels
@@ -65,7 +66,7 @@ class _Path:
             self._stage, self._combine = kernels.stage, kernels.combine
 
     def run(self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra) -> Tensor:
-        if not self._block and batch.x_scale is not None:
+        if self._per_tensor and batch.x_scale is not None:
             pack = _for_input_scale(pack, batch.x_scale)
         dtype = batch.x.dtype if out is None else out.dtype
         if self._direct and dtype != torch.float16:
@@ -87,23 +88,22 @@ class _Path:
         self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor | Sequence[Tensor]:
         x, x_scale, table = batch[:3]
-        if table is None or not self._is_ready(x, x_scale, table):
+        if table is None or self._row_scaled or not self._is_ready(x, x_scale, table):
             staged = self._stage(self._route, self._spec, pack, batch)
             x, x_scale, table = staged.x, staged.x_scale, staged.tables[0]
         return self.call(pack, self._spec.local_experts, x, x_scale, table, out, extra)
 
     def _is_ready(self, x: Tensor, x_scale: Tensor | None, logits: Tensor) -> bool:
         if x.dtype != fp8.DTYPE or not (
-            staging.is_plain(x) and staging.logits_are_plain(self._route, logits)
+            is_plain(x) and staging.logits_are_plain(self._route, logits)
         ):
             return False
         return not self._block or staging.scale_is_plain(self._spec, x, x_scale)
 
 
 def _slice(pack: Pack, experts: slice) -> Pack:
-    gate = None if pack.s1_gate is None else pack.s1_gate[experts]
-    w1, s1, w2, s2 = pack[:4]
-    return Pack(w1[experts], s1[experts], w2[experts], s2[experts], None, gate)
+    by_expert = pack._replace(bias=None, input_scale=None)
+    return Pack._make(None if each is None else each[experts] for each in by_expert)
 
 
 def _for_input_scale(pack: Pack, x_scale: Tensor) -> Pack:
