@@ -28,7 +28,7 @@ class _Way(NamedTuple):
 
 def assess(features: Features, gpu: Gpu | None, spec: LayerSpec, native: bool) -> Verdict[Recipe]:
     """Judge the trtllm backend, with FlashInfer's routing or with ours."""
-    objections = [*_machine(features, gpu)]
+    objections = [*machine_objections(features, gpu)]
     if not features.parameters:
         return Verdict(tuple(objections))
     if absent := [*kernels.absences(features, spec)]:
@@ -71,7 +71,7 @@ def plain_route(features: Features, spec: LayerSpec) -> Route | None:
     return _as_given(features, spec, _own_kernel(spec), method)
 
 
-def _machine(features: Features, gpu: Gpu | None) -> Iterator[str]:
+def machine_objections(features: Features, gpu: Gpu | None) -> Iterator[str]:
     if gpu is None or gpu.capability[0] != 10:
         here = f"{gpu.name} is {gpu.architecture}" if gpu else "this is a CPU"
         yield f"FlashInfer's trtllm kernels need sm_100, sm_103 or sm_107; {here}"

@@ -170,7 +170,7 @@ _ROUTING = (
         ),
     ),
     Defect(
-        "missing-tier-unreported", "0.6.8 to 0.6.15", "0.6.16",
+        "missing-tier-unreported", "0.6.8 to 0.6.15.post1", "0.6.16",
         trigger="a routing with no kernel compiled for its size, such as TopK of 512 experts",
         symptom="a log line, then the GEMMs read maps that nothing wrote: garbage or a GPU fault",
         remedy=_OUTSIDE,
@@ -260,7 +260,7 @@ _PER_TENSOR = (
         marker="activation-type-needs-enum",
     ),
     Defect(
-        "llama4-weight-twice", "0.5.3 to 0.6.15", "0.6.16",
+        "llama4-weight-twice", "0.5.3 to 0.6.15.post1", "0.6.16",
         trigger="Llama 4 routing with use_routing_scales_on_input",
         symptom="the weight multiplies the expert's output as well as its input",
         remedy="our router selects the expert and scales its input",
@@ -268,7 +268,7 @@ _PER_TENSOR = (
         spoils=lambda call: call.native("Llama4"), marker="llama4-weight-twice",
     ),
     Defect(
-        "llama4-no-kernel", "0.6.11, 0.6.11.post1", "0.6.11.post3",
+        "llama4-no-kernel", "0.6.11, 0.6.11.post1", "0.6.11.post2",
         trigger="Llama 4 routing",
         symptom="the second GEMM's kernels are filtered out: RuntimeError",
         remedy="our router selects the expert and scales its input",
@@ -360,7 +360,7 @@ _DATA = (
         spoils=lambda call: _pre_routed(call) and not _fp4(call), marker="output-not-written",
     ),
     Defect(
-        "unfinalized-weights-mislabelled", "0.6.8 to 0.6.15", "0.6.16",
+        "unfinalized-weights-mislabelled", "0.6.8 to 0.6.15.post1", "0.6.16",
         trigger="do_finalize=False with fp32 logits",
         symptom="the returned weights are bf16 data in an fp32 tensor",
         remedy=_OUTSIDE,
@@ -395,7 +395,7 @@ _DATA = (
         spoils=_block, marker="activation-unset-slots",
     ),
     Defect(
-        "route-map-overread", "0.4.1 to 0.6.15", "0.6.16",
+        "route-map-overread", "0.4.1 to 0.6.15.post1", "0.6.16",
         trigger="any call, depending on where the allocator puts the route map",
         symptom="the GEMM reads one integer past it: rarely a GPU fault, never a wrong value",
         remedy="none",
@@ -428,7 +428,7 @@ _TUNING = (
         upstream=2701, evidence="launcher", action=Action.MEND, marker="tuned-tile-not-found",
     ),
     Defect(
-        "split-k-tactics", "0.6.4 to 0.6.10", "0.6.11",
+        "split-k-tactics", "0.6.4 to 0.6.10.post1", "0.6.11",
         trigger="autotuning MXFP8 or NVFP4 (the kernel table has no split-K kernel for plain FP8)",
         symptom="a split-K tactic gives wrong values",
         remedy=_UNTUNED,
