@@ -103,3 +103,15 @@ def hopper(session, version):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         session.error("the hopper level needs an H100 or H200")
     run_rig(session, version, "hopper", "--random-cases", "300")
+
+
+@nox.session(default=False)
+def drift(session):
+    """The newest release against the newest known. `-- --all` probes every published one."""
+    python(session, "-m", "tests.drift", *session.posargs)
+
+
+@nox.session(default=False)
+def granite(session):
+    """A trained model through transformers, beside a plain FP8 emulation. Downloads 2.7 GB."""
+    session.run(sys.executable, "-m", "tests.integrations.granite", *session.posargs)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from fi_compat import __version__
-from fi_compat.cli import check, diff, report
+from fi_compat.cli import check, diff, report, verify
 from fi_compat.cli.text import printable
 from fi_compat.errors import FiCompatError
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"fi-compat {__version__}")
     add_parser = parser.add_subparsers(dest="command", required=True).add_parser
-    for command in (report, diff, check):
+    for command in (report, diff, check, verify):
         command.add_to(add_parser)
     options = parser.parse_args(arguments)
     try:

@@ -48,10 +48,7 @@ def add_models(parser: argparse.ArgumentParser, default: str | None) -> None:
 
 def layers(options: argparse.Namespace) -> dict[str, LayerSpec]:
     """Each model's whole layer, by the name that it is shown under."""
-    return {
-        name.lower() if name.lower() in models.MODELS else name: models.named(name)
-        for name in options.model or models.MODELS
-    }
+    return dict(map(models.resolve, options.model or models.MODELS))
 
 
 def shares(options: argparse.Namespace, whole: dict[str, LayerSpec]) -> dict[str, LayerSpec]:

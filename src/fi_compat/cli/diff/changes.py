@@ -135,6 +135,13 @@ def _signatures(old: Features, new: Features) -> Iterator[Signature]:
             moved=tuple(each for each in kept if before.index(each) != after.index(each)),
             now_required=tuple(each for each in now if each not in was),
             now_optional=tuple(each for each in kept if each in was and each not in now),
+            defaults=tuple(
+                (each, first, second)
+                for each, first, second in _differing(
+                    *(b.defaults.get(name, {}) for b in (old, new))
+                )
+                if first and second
+            ),
         )
         if signature != Signature(name, "changed"):
             yield signature

@@ -1,0 +1,28 @@
+name: Drift
+
+on:
+  schedule:
+    - cron: "17 5 * * *"
+  workflow_dispatch:
+    inputs:
+      build:
+        description: A version of flashinfer-python, or --all
+        default: latest
+
+permissions:
+  contents: read
+
+jobs:
+  drift:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # The probe needs no torch.
+      - run: pip install --no-deps . && pip install nox packaging pyyaml filelock
+      - run: nox -s drift -- "$BUILD"
+        env:
+          BUILD: ${{ inputs.build || 'latest' }}

@@ -1,0 +1,201 @@
+"""`fi-compat verify`: the acceptance run, on this machine's GPU and the installed FlashInfer."""
+
+import argparse
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fi_compat import __version__, models
+from fi_compat.cli import builds, document, flags
+from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
+from fi_compat.cli.verify import rows
+from fi_compat.cli.verify.messages import DIRECT, Machine, Model
+from fi_compat.cli.verify.rows import Row
+from fi_compat.cli.verify.supervisor import Supervisor
+from fi_compat.errors import InputError, unknown_name
+from fi_compat.sharding import Ranks
+
+SCHEMA = 1
+_REQUIREMENTS = "trtllm", "native", "triton"
+
+
+def add_to(add_parser: flags.AddParser) -> None:
+    parser = add_parser(
+        "verify",
+        help="compare each usable backend with the reference, on this machine's GPU",
+        description="Run one layer of each model on each usable backend, and compare it with the "
+        "reference. Exits 1 if a backend is wrong, fails or crashes, or if none could run.",
+    )
+    flags.add_models(parser, "all of those names")
+    parser.add_argument(
+        "--checkpoint", metavar="PATH", help="a folder or a hub id whose own weights are used"
+    )
+    parser.add_argument(
+        "--layer", metavar="N", type=int, help="of a checkpoint (default: its first MoE layer)"
+    )
+    parser.add_argument(
+        "--direct", action="store_true", help="add what the plain FlashInfer call gives"
+    )
+    parser.add_argument(
+        "--require",
+        metavar="BACKEND",
+        help="trtllm, native or triton must be among those that ran (default: trtllm on Blackwell)",
+    )
+    parser.add_argument(
+        "--tokens",
+        metavar="N",
+        type=flags.positive,
+        nargs="+",
+        default=[1, 64, 1024],
+        help="the batch sizes to check and time (default: 1 64 1024)",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=flags.positive,
+        default=1800,
+        help="for any one step, compilation included (default: 1800)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.require not in (None, *_REQUIREMENTS):
+        raise unknown_name("requirement", options.require, _REQUIREMENTS)
+    chosen, tokens = _models(options), tuple(dict.fromkeys(options.tokens))
+    flags.shares(options, {model.name: model.spec for model in chosen})
+    tp, ep = options.tp, options.ep
+    ranks = [Ranks(t, tp, e, ep) for e in range(ep) for t in range(tp)]
+    with contextlib.closing(Supervisor(options.timeout)) as supervisor:
+        machine = supervisor.start()
+        found = rows.gather(supervisor, chosen, ranks, tokens, options.direct)
+
+    by_name = {model.name: [row for row in found if row.model == model] for model in chosen}
+    texts = {name: [*_failures(machine, own, options.require)] for name, own in by_name.items()}
+    failures = ["the FlashInfer installation is broken"] * (machine.build.status == "broken")
+    failures += by_model("", texts).items
+    if options.json:
+        print(json.dumps(_as_json(options, machine, by_name, failures), indent=2))
+    else:
+        print(document.as_text(_parts(options, machine, by_name, tokens, failures)))
+    return int(bool(failures))
+
+
+def _models(options: argparse.Namespace) -> list[Model]:
+    """A folder that has its weights is a checkpoint, whichever flag names it."""
+    found = {}
+    specs = flags.layers(options) if options.model or options.checkpoint is None else {}
+    if options.checkpoint is not None:
+        specs[options.checkpoint] = models.describe_model(options.checkpoint)._spec()
+    for name, spec in specs.items():
+        is_local = name not in models.MODELS and any(Path(name).expanduser().glob("*.safetensors"))
+        has_weights = is_local or name == options.checkpoint
+        found[name] = Model(name, spec, _layer(name, options.layer) if has_weights else None)
+    if options.layer is not None and all(model.layer is None for model in found.values()):
+        raise InputError("--layer is given, but no checkpoint is. Name one with --checkpoint.")
+    return [*found.values()]
+
+
+def _layer(checkpoint: str, asked: int | None) -> int:
+    layers = models.describe_model(checkpoint).moe_layers
+    if not layers or asked not in (None, *layers):
+        known = ", ".join(map(str, layers)) or "none; check num_hidden_layers"
+        raise InputError(f"{checkpoint} has no such MoE layer. Its MoE layers are: {known}.")
+    return layers[0] if asked is None else asked
+
+
+def _failures(machine: Machine, own: Sequence[Row], required: str | None) -> Iterator[str]:
+    tried = [row for row in own if row.backend != DIRECT and row.verdict != "unusable"]
+    if not tried:
+        yield "only the reference can run here, so nothing was verified"
+        return
+    yield from (f"{row.way}: {row.verdict}" for row in tried if row.verdict != "ok")
+    ran = {name for row in tried for name in (row.backend, row.routing)}
+    if required is not None and required not in ran:
+        yield f"{required} is required, and could not run"
+    if required is None and "trtllm" not in ran and machine.gpu and machine.gpu.capability[0] == 10:
+        yield "FlashInfer could not run, though this is its GPU; --require triton accepts that"
+
+
+def _as_json(
+    options: argparse.Namespace,
+    machine: Machine,
+    by_name: dict[str, list[Row]],
+    failures: Sequence[str],
+) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "fi_compat": __version__,
+        "build": builds.identity_json(machine.build),
+        "gpu": builds.gpu_json(machine.gpu),
+        "tp": options.tp,
+        "ep": options.ep,
+        "passed": not failures,
+        "failures": failures,
+        "models": [
+            {
+                "name": name,
+                "format": own[0].model.spec.format,
+                "layer": own[0].model.layer,
+                "rows": [row.to_dict() for row in own],
+            }
+            for name, own in by_name.items()
+        ],
+    }
+
+
+def _parts(
+    options: argparse.Namespace,
+    machine: Machine,
+    by_name: dict[str, list[Row]],
+    tokens: Sequence[int],
+    failures: Sequence[str],
+) -> Iterator[Part]:
+    layers = {name: own[0].model.layer for name, own in by_name.items()}
+    weights = ("random" if at is None else f"layer {at} of {name}" for name, at in layers.items())
+    yield Facts(
+        [
+            ("FlashInfer", builds.build_text(machine.build)),
+            ("GPU", builds.gpu_text(machine.gpu)),
+            ("Weights", ", ".join(dict.fromkeys(weights))),
+            *flags.ranks_facts(options),
+            *(("Problem", problem) for problem in machine.build.problems),
+        ]
+    )
+    tried = [row for own in by_name.values() for row in own if row.verdict != "unusable"]
+    if tried:
+        heading = "Model", "Backend", "Error", "Worst row", *(f"ms at {n}" for n in tokens)
+        yield Grid([(*heading, "Verdict"), *(_cells(row, tokens) for row in tried)])
+
+    def section(title: str, unusable: bool) -> Section:
+        texts = {
+            name: [
+                f"{row.way}: {text}"
+                for row in own
+                if (row.verdict == "unusable") == unusable
+                for text in row.findings()
+            ]
+            for name, own in by_name.items()
+        }
+        return by_model(title, texts)
+
+    yield section("Findings", unusable=False)
+    yield section("Not run", unusable=True)
+    caveats = {name: {t: 1 for row in own for t in row.caveats} for name, own in by_name.items()}
+    yield by_model("Caveats, which a pass does not rule out", caveats)
+    if failures:
+        yield Sentence(f"FAILED: {'; '.join(failures)}.")
+    else:
+        ways = dict.fromkeys(row.way for row in tried if row.backend != DIRECT)
+        alone = "" if any(way != "triton" for way in ways) else " FlashInfer did not run."
+        yield Sentence(f"PASSED on {', '.join(ways)}.{alone}")
+
+
+def _cells(row: Row, tokens: Sequence[int]) -> list[str]:
+    errors = [f"{each:.3f}" if math.isfinite(each) else "NaN" for each in row.errors() or ()]
+    times = [f"{1e3 * seconds:.3f}" if seconds else "-" for seconds in map(row.time, tokens)]
+    return [row.model.name, row.way, *(errors or "--"), *times, row.verdict]

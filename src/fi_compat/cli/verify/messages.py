@@ -1,0 +1,54 @@
+"""What the command and its worker say to each other. Imports no torch."""
+
+from typing import Literal, NamedTuple
+
+from fi_compat.features import Features
+from fi_compat.gpus import Gpu
+from fi_compat.sharding import Ranks
+from fi_compat.spec import LayerSpec
+
+DIRECT = "direct"
+"""In place of a backend's name: FlashInfer's function, called without fi_compat's remedies."""
+
+
+class Model(NamedTuple):
+    name: str
+    spec: LayerSpec
+    layer: int | None = None
+    """The layer to load from the checkpoint `name`. None: random weights."""
+
+
+class Task(NamedTuple):
+    """Answered by a `Step` before each part of the work, any `Measure`s, and one `End`."""
+
+    model: Model
+    ranks: Ranks
+    backend: str
+    routing: str
+    tokens: tuple[int, ...]
+
+
+class Machine(NamedTuple):
+    """The worker's first message."""
+
+    build: Features
+    gpu: Gpu | None
+
+
+class Step(NamedTuple):
+    name: str
+
+
+class Measure(NamedTuple):
+    input: str
+    tokens: int
+    error: float
+    row_error: float
+    ok: bool
+    seconds: float | None
+
+
+class End(NamedTuple):
+    outcome: Literal["ran", "unusable", "error", "crash", "timeout", "bad input"]
+    details: tuple[str, ...] = ()
+    """Of a task that ran, its plan's caveats. Otherwise why it did not."""

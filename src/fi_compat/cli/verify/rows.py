@@ -1,0 +1,119 @@
+"""Runs every rank of every model on every backend, and gathers one row for each backend."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fi_compat.cli.text import printable
+from fi_compat.cli.verify.messages import DIRECT, Measure, Model, Step, Task
+from fi_compat.cli.verify.supervisor import Supervisor
+from fi_compat.errors import InputError
+from fi_compat.sharding import Ranks
+
+_BACKENDS = ("trtllm", "native"), ("trtllm", "external"), ("triton", "external")
+
+
+@dataclass
+class Row:
+    model: Model
+    backend: str
+    routing: str
+    measures: list[tuple[Ranks, Measure]] = field(default_factory=list)
+    stopped: str | None = None
+    """The outcome that ended the row early."""
+    details: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
+    seconds: float = 0
+
+    @property
+    def verdict(self) -> str:
+        if self.stopped == "unusable" and self.measures:
+            return "error"  # A backend that only some ranks can use does not run the layer.
+        return self.stopped or ("ok" if all(each.ok for _, each in self.measures) else "wrong")
+
+    @property
+    def way(self) -> str:
+        return f"trtllm {self.routing}" if self.backend == "trtllm" else self.backend
+
+    def errors(self) -> tuple[float, float] | None:
+        """The worst over all inputs and ranks."""
+        pairs = [(each.error, each.row_error) for _, each in self.measures]
+        return (max(pair[0] for pair in pairs), max(pair[1] for pair in pairs)) if pairs else None
+
+    def time(self, tokens: int) -> float | None:
+        """The slowest rank's."""
+        times = (each.seconds for _, each in self.measures if each.tokens == tokens)
+        return max(filter(None, times), default=None)
+
+    def findings(self) -> list[str]:
+        wrong = dict.fromkeys(each.input for _, each in self.measures if not each.ok)
+        return [f"wrong on {', '.join(wrong)}"] * bool(wrong) + [*self.details]
+
+    def to_dict(self) -> dict[str, Any]:
+        def finite(value: float) -> float | None:
+            return value if math.isfinite(value) else None
+
+        return {
+            "backend": self.backend,
+            "routing": self.routing,
+            "verdict": self.verdict,
+            "details": self.findings(),
+            "caveats": self.caveats,
+            "seconds": self.seconds,
+            "cases": [
+                {"tp_rank": ranks.tp_rank, "ep_rank": ranks.ep_rank, **each._asdict()}
+                | {"error": finite(each.error), "row_error": finite(each.row_error)}
+                for ranks, each in self.measures
+            ],
+        }
+
+
+def gather(
+    supervisor: Supervisor,
+    models: Sequence[Model],
+    ranks: Sequence[Ranks],
+    tokens: tuple[int, ...],
+    direct: bool,
+) -> list[Row]:
+    groups = [[Row(model, *backend) for backend in _BACKENDS] for model in models]
+    # Direct calls come last, so that what they may overwrite cannot spoil another row.
+    groups += [[Row(model, DIRECT, "native")] for model in models if direct]
+    try:
+        for group in groups:
+            for rank in ranks:
+                for row in (row for row in group if not row.stopped):
+                    _extend(
+                        row, supervisor, Task(row.model, rank, row.backend, row.routing, tokens)
+                    )
+    finally:
+        _show_progress(())
+    return sorted((row for group in groups for row in group), key=lambda r: models.index(r.model))
+
+
+def _extend(row: Row, supervisor: Supervisor, task: Task) -> None:
+    ranks, step, start = task.ranks, "planning", time.perf_counter()
+    rank = [f"TP rank {ranks.tp_rank}"] * (ranks.tp_size > 1)
+    rank += [f"EP rank {ranks.ep_rank}"] * (ranks.ep_size > 1)
+    for message in supervisor.run(task):
+        if isinstance(message, Step):
+            step = message.name
+            _show_progress((row.model.name[-24:], row.way, *rank, step))
+        elif isinstance(message, Measure):
+            row.measures.append((ranks, message))
+        elif message.outcome == "bad input":
+            raise InputError(message.details[0])
+        elif message.outcome == "ran":
+            row.caveats = tuple(dict.fromkeys(row.caveats + message.details))
+        else:
+            where = "" if message.outcome == "unusable" else f"at {', '.join([step, *rank])}: "
+            row.stopped = message.outcome
+            row.details = tuple(where + text for text in message.details)
+    row.seconds += time.perf_counter() - start
+
+
+def _show_progress(parts: Iterable[str]) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{printable(', '.join(parts))[:79]}", end="", file=sys.stderr, flush=True)

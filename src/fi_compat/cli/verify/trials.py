@@ -1,0 +1,72 @@
+"""The inputs of a verification: plain batches to time, and those that expose known defects."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fi_compat import self_check
+from fi_compat.backends.pack import Batch, Pack
+from fi_compat.spec import LayerSpec
+
+_DISTINCT_TOKENS = 144
+# FlashInfer and our kernels have their own paths for batches of up to 16 tokens.
+_FEW, _MANY = 16, 120
+# The overall error of a few tokens is a matter of chance, so small batches are judged together.
+_ENOUGH_TOKENS, _MOST_CALLS = 48, 24
+PADDING = 4
+
+Twist = Literal["timed", "strided", "padded", "graph"] | None
+
+
+class Trial(NamedTuple):
+    """Tokens are repeated out of a pool, so that the reference runs once for each pool."""
+
+    name: str
+    pool: Batch
+    tokens: Tensor
+    """[calls, tokens]: places in the pool."""
+    twist: Twist
+
+    @property
+    def is_plain(self) -> bool:
+        """A direct call can be given it as it is."""
+        return self.pool.logits is not None and self.twist in (None, "timed")
+
+
+def for_layer(spec: LayerSpec, pack: Pack, sizes: Sequence[int]) -> Iterator[Trial]:
+    pools = dict(self_check.hard_batches(spec, pack, True, _DISTINCT_TOKENS))
+    hard, pre_routed = pools["from logits"], pools["pre-routed"]
+    assert hard.logits is not None
+    everyone = torch.arange(_DISTINCT_TOKENS, device=hard.x.device)
+    alive = everyone[hard.x.any(-1)]
+
+    def trial(
+        name: str, pool: Batch, size: int, twist: Twist = None, among: Tensor = alive
+    ) -> Trial:
+        calls = min(-(-_ENOUGH_TOKENS // size), _MOST_CALLS)
+        places = torch.arange(calls * size, device=among.device) % len(among)
+        return Trial(name, pool, among[places].view(calls, size), twist)
+
+    if spec.routing.score == "softmax":  # A shift changes neither its choice nor its weights.
+        plain = hard._replace(logits=(hard.logits + 3).bfloat16().float())
+        low = trial("negative logits", hard, _MANY)
+    else:
+        # Where it leaves the choice alone, give each token a weight of its own.
+        shift = 0 if spec.routing.ranks_by_sigmoid else everyone[:, None] % 17 / 16
+        plain = hard._replace(logits=(hard.logits + shift).bfloat16().float())
+        assert plain.logits is not None
+        sunk = plain._replace(logits=plain.logits - 200 * (everyone[:, None] % 6 == 1))
+        low = trial("sigmoids of zero", sunk, _MANY)
+
+    for size in sizes:
+        yield trial(f"{size} token{'s' * (size > 1)}", plain, size, "timed")
+    yield low
+    yield trial("tokens of zeros", plain, _FEW, among=everyone)
+    yield trial("a few topk_ids", pre_routed, _FEW, among=everyone)
+    yield trial("many topk_ids", pre_routed, _MANY)
+    yield trial("strided input", plain, _MANY, "strided")
+    yield trial("NaN padding", plain, _FEW - PADDING, "padded")
+    if hard.x.is_cuda:
+        yield trial("CUDA graph", plain, _FEW, "graph")

@@ -1,0 +1,124 @@
+"""The process that touches the GPU. A fault ends only this one, and the command starts another."""
+
+import gc
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+import torch
+from torch import Tensor
+
+from fi_compat import features, gpus, self_check, sharding
+from fi_compat.backends.pack import Batch
+from fi_compat.backends.reference import ReferenceRunner
+from fi_compat.cli.verify import calling, subjects, trials
+from fi_compat.cli.verify.layers import Layers
+from fi_compat.cli.verify.messages import DIRECT, End, Machine, Measure, Step, Task
+from fi_compat.errors import InputError
+from fi_compat.layer import prepare
+
+_LONGEST_DETAIL = 400
+
+
+class _Share:
+    """One rank's layer, its trials, and the reference's answers, which the backends all use."""
+
+    def __init__(self, layers: Layers, task: Task) -> None:
+        self.key = task.model, task.ranks
+        self.weights, self.router = layers.of(task.model, task.ranks)
+        self.stored = prepare(self.weights, self.router, "reference")
+        self.trials = [*trials.for_layer(self.stored._spec, self.stored._pack, task.tokens)]
+        self._expected: dict[tuple[ReferenceRunner, int], Tensor] = {}
+
+    def expected(self, reference: ReferenceRunner, pool: Batch) -> Tensor:
+        key = reference, id(pool)
+        if key not in self._expected:
+            self._expected[key] = reference(self.stored._pack, pool, None)
+        return self._expected[key]
+
+
+class _Worker:
+    def __init__(self) -> None:
+        on_gpu = torch.cuda.is_available()
+        self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        self.machine = Machine(features.probe(), gpus.of_device(self._device))
+        self._layers = Layers(self._device)
+        self._share: _Share | None = None
+
+    def answer(self, task: Task) -> Iterator[Step | Measure | End]:
+        try:
+            yield from self._attempt(task)
+        except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
+            detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_DETAIL]
+            if isinstance(error, torch.cuda.OutOfMemoryError):
+                detail = "the GPU ran out of memory; split the layer with --ep, or lower --tokens"
+            yield End("crash" if self._has_faulted() else "error", (detail,))
+
+    def _has_faulted(self) -> bool:
+        try:
+            torch.ones(1, device=self._device).item()
+        except RuntimeError:
+            return True
+        return False
+
+    def _attempt(self, task: Task) -> Iterator[Step | Measure | End]:
+        spec = sharding.shard(task.model.spec, **vars(task.ranks))
+        if objections := subjects.objections(self.machine, task, spec):
+            yield End("unusable", objections)
+            return
+        yield Step("loading the weights")
+        try:
+            share = self._load(task)
+        except InputError as error:
+            yield End("bad input", (str(error),))
+            return
+        # The values of a checkpoint, such as a large bias, can rule out more than its shapes do.
+        if objections := subjects.objections(self.machine, task, share.stored._spec):
+            yield End("unusable", objections)
+            return
+        yield Step("preparing")
+        if task.backend == DIRECT:
+            subject = subjects.direct(self.machine, share.stored)
+            yield from _measure(share, subject, [each for each in share.trials if each.is_plain])
+        else:
+            subject = subjects.backend(task, share.weights, share.router)
+            yield from _measure(share, subject, share.trials)
+
+    def _load(self, task: Task) -> _Share:
+        is_loaded = self._share is not None and self._share.key == (task.model, task.ranks)
+        self._share = self._share if is_loaded else None
+        if self._device.type == "cuda":  # Make room: the last task's layer may be in a cycle.
+            gc.collect()
+        self._share = self._share or _Share(self._layers, task)
+        return self._share
+
+
+def _measure(
+    share: _Share, subject: subjects.Subject, chosen: list[trials.Trial]
+) -> Iterator[Step | Measure | End]:
+    spec = share.stored._spec
+    reference, allowed = self_check.reference_for(spec, subject.route), self_check.tolerance(spec)
+    conclusive = False
+    for trial in chosen:
+        yield Step(trial.name)
+        expected = share.expected(reference, trial.pool)[trial.tokens.flatten()]
+        if not expected.isfinite().all():
+            yield End("error", ("the reference gives NaN or Inf with these weights",))
+            return
+        conclusive |= bool(expected.any())
+        got, seconds = calling.outcome(subject.call, trial)
+        overall, row = self_check.errors(got, expected)
+        ok = row <= allowed[1] and overall <= allowed[0]
+        yield Measure(trial.name, trial.tokens.shape[1], overall, row, ok, seconds)
+    if conclusive:
+        yield End("ran", subject.caveats)
+    else:
+        yield End("error", ("the reference gives only zeros, so agreement shows nothing",))
+
+
+def serve(descriptor: int) -> None:
+    with Connection(descriptor) as pipe, torch.no_grad():
+        worker = _Worker()
+        pipe.send(worker.machine)
+        while True:
+            for message in worker.answer(pipe.recv()):
+                pipe.send(message)
