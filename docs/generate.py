@@ -1,27 +1,37 @@
-"""Writes the tables of docs/support.md and docs/defects.md from the planner and the defect table.
+"""Writes docs/builds.svg and the tables of docs/{support,defects}.md from the planner.
 
 python -m docs.generate
 """
 
+import dataclasses
+import functools
 import re
 
 import fi_compat as fc
+from docs import picture
 from fi_compat import gpus, models, plan
 from fi_compat.probing.markers import MARKERS
 from fi_compat.versions.defects import DEFECTS
 from tests.rig.matrix import PINS, ROOT
 from tests.rig.releases import release
 
-# Models that the planner cannot tell apart share a column.
+# Models that the planner cannot tell apart share a column: its title, and the picture's heading.
 COLUMNS = {
-    "Qwen3 30B, 235B, VL, Omni": "qwen3-30b-a3b",
-    "Qwen3-Coder": "qwen3-coder-480b",
-    "Qwen3-Next": "qwen3-next-80b",
-    "DeepSeek-V3": "deepseek-v3",
-    "Kimi-K2": "kimi-k2",
-    "DeepSeek-V2-Lite": "deepseek-v2-lite",
-    "Llama 4 Scout": "llama4-scout",
-    "Llama 4 Maverick": "llama4-maverick",
+    "qwen3-30b-a3b": ("Qwen3 30B, 235B, VL, Omni", ("Qwen3", "")),
+    "qwen3-coder-480b": ("Qwen3-Coder", ("Qwen3", "Coder")),
+    "qwen3-next-80b": ("Qwen3-Next", ("Qwen3", "Next")),
+    "deepseek-v3": ("DeepSeek-V3", ("DeepSeek", "V3")),
+    "kimi-k2": ("Kimi-K2", ("Kimi", "K2")),
+    "deepseek-v2-lite": ("DeepSeek-V2-Lite", ("DeepSeek", "V2-Lite")),
+    "llama4-scout": ("Llama 4 Scout", ("Llama 4", "Scout")),
+    "llama4-maverick": ("Llama 4 Maverick", ("Llama 4", "Maverick")),
+}
+FORMATS = {
+    "Block": ("block", False),
+    "Per-tensor, static": ("per-tensor", True),
+    "Per-channel": ("per-channel", False),
+    "MXFP8": ("mxfp8", False),
+    "NVFP4": ("nvfp4", True),
 }
 
 
@@ -30,21 +40,40 @@ def table(*rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
 
 
+@functools.cache
+def builds():
+    return {name: fc.probe(release(name)) for name, pin in PINS.items() if not pin.nightly}
+
+
+def _on_flashinfer(version, spec):
+    chosen = plan.choose(builds()[version], gpus.named("b200"), spec)
+    if chosen.backend != "trtllm":
+        return chosen.backend or "reference"
+    calls = chosen._recipe.from_logits.calls
+    return f"{chosen.routing}{f', {calls} calls' * (calls > 1)} ({PINS[version].levels[-1]})"
+
+
+def _by_build(columns):
+    rows = ([name, *(_on_flashinfer(name, spec) for spec in columns.values())] for name in builds())
+    return table(["FlashInfer", *columns], *rows)
+
+
 def support():
-    rows = [["FlashInfer", *COLUMNS]]
-    for pin in (pin for pin in PINS.values() if not pin.nightly):
-        build, row = fc.probe(release(pin.version)), [pin.version]
-        for name in COLUMNS.values():
-            chosen = plan.choose(build, gpus.named("b200"), models.named(name), "trtllm")
-            calls = chosen._recipe.from_logits.calls
-            row.append(f"{chosen.routing}{f', {calls} calls' * (calls > 1)} ({pin.levels[-1]})")
-        rows.append(row)
-    return table(*rows)
+    by_model = _by_build({title: models.named(name) for name, (title, _) in COLUMNS.items()})
+    qwen3 = models.named("qwen3-30b-a3b")
+    by_format = _by_build(
+        {
+            title: dataclasses.replace(qwen3, format=format, static_scales=static)
+            for title, (format, static) in FORMATS.items()
+        }
+    )
+    return f"## Models\n\n{by_model}\n## Formats, with Qwen3-30B's shape and router\n\n{by_format}"
 
 
 def _detection(defect):
     if defect.marker is None:
-        return "assumed of every build"
+        everywhere = all(map(defect.present_in, builds().values()))
+        return "assumed of every build" if everywhere else "source, indirectly"
     parts = dict.fromkeys(clue.part for clue in MARKERS.get(defect.marker, ()))
     return f"source: {', '.join(parts or ('per-tensor op', 'launcher'))}"
 
@@ -64,6 +93,8 @@ def pages():
         path = ROOT / "docs" / f"{name}.md"
         head, marker, _ = re.split(r"(<!-- .*docs.generate.* -->\n)", path.read_text())
         yield path, f"{head}{marker}\n{make()}"
+    headings = {name: heading for name, (_, heading) in COLUMNS.items()}
+    yield ROOT / "docs" / "builds.svg", picture.svg(builds(), headings)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ OUTCOMES = {
     "right": ("#cfe8dc", "", "right"),
     "external": ("#cfe8dc", "e", "right, with our router"),
     "rare": ("#fbe3a1", "~", "wrong on rare input"),
-    "wrong": ("#b8382c", "\N{MULTIPLICATION SIGN}", "wrong, with no error"),
+    "wrong": ("#b8382c", "&#215;", "wrong, with no error"),
     "raises": ("#c9ccd1", "!", "raises an error"),
 }
 
@@ -64,7 +64,7 @@ def _cell(x, y, outcome, width=_CELL):
 def svg(builds, columns):
     """`builds` maps versions to features, and `columns` model names to two lines of heading."""
     panel, bottom = _CELL * len(columns), _TOP + _ROW * len(builds)
-    width, height = _LEFT + 2 * panel + _GAP + 16, bottom + 52
+    width, height = _LEFT + 2 * panel + _GAP + 16, bottom + 72
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     parts += [
         _text(_LEFT - 8, _TOP + _ROW * i + 15, name, "end", 12) for i, name in enumerate(builds)
@@ -87,6 +87,8 @@ def svg(builds, columns):
             _text(x + 31, bottom + 31, meaning, "start", 12),
         ]
         x += 54 + 6 * len(meaning)
+    note = "As planned for a B200, from each release's source. Nothing has run on Blackwell."
+    parts.append(_text(_LEFT, bottom + 59, note, "start", style=' fill="#59636e"'))
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" fill="#1f2328">'

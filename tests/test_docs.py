@@ -4,6 +4,7 @@ import pytest
 
 from docs import generate
 from fi_compat.cli import main
+from fi_compat.cli.sources import download
 from tests.rig.matrix import ROOT
 from tests.rig.releases import release
 
@@ -21,19 +22,44 @@ def test_examples_run_and_links_lead_somewhere(page):
     text, names = page.read_text(), {}
     for example in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(example, names)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\n]*)(?:#([^)]+))?\)", text):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_the_readme_shows_real_report_output(capsys, monkeypatch):
+SESSIONS = [
+    found
+    for page in PAGES
+    for found in re.findall(r"```console\n\$ \S*fi-compat (.*?)\n(.*?)```", page.read_text(), re.S)
+]
+
+
+@pytest.mark.parametrize(("command", "shown"), SESSIONS, ids=[command for command, _ in SESSIONS])
+def test_output_that_is_shown_is_real(capsys, monkeypatch, command, shown):
+    """A line of `...` stands for any lines. A release is read from the rig's cache."""
     monkeypatch.setenv("COLUMNS", "100")
-    command, shown = re.search(
-        r"```console\n\$ fi-compat (.*?)\n(.*?)\.\.\.\n```", README, re.S
-    ).groups()
-    arguments = command.split()
-    arguments[arguments.index("--flashinfer") + 1] = str(release("0.4.1"))
+    monkeypatch.setattr(download, "release", lambda version: release(str(version)))
+    arguments = [re.sub(r"flashinfer_python-([\d.]+\d).*", r"\1", each) for each in command.split()]
     assert main(arguments) == 0
-    assert shown.split("\n", 1)[1] in capsys.readouterr().out
+    shown, printed = (
+        re.sub(r"\) at\s+\S+", ")", text) for text in (shown, capsys.readouterr().out)
+    )
+    assert re.fullmatch(re.escape(shown).replace(re.escape("...\n"), "(?s:.*)"), printed)
+
+
+def test_the_readme_shows_a_report():
+    assert re.search(r"```console\n\$ \S*fi-compat report", README)
+
+
+@pytest.mark.parametrize("command", ["report", "diff", "check", "verify"])
+def test_every_flag_is_in_the_manual(capsys, command):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"--[a-z]+", capsys.readouterr().out)) - {"--help"}
+    assert flags <= set(re.findall(r"--[a-z]+", (ROOT / "docs" / "cli.md").read_text()))
 
 
 def test_ci_runs_the_readme_s_test_command():
