@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import os
 import re
+import sys
 
 import pytest
 from markdown_it import MarkdownIt
@@ -71,6 +73,23 @@ def test_each_way_of_getting_worse(old, new, model, reason):
     found = impact.assess(*builds, gpus.named("b200"), models.named(model))
     assert found.verdict == "worse"
     assert re.match(reason, found.worse[0])
+
+
+def test_a_reader_that_stops_early_does_not_turn_a_finding_into_a_pass(cli, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        assert cli("diff", release("0.6.7"), release("0.6.6"), "--model", "qwen3-next-80b")[0] == 1
+
+
+def test_a_changed_default():
+    (signature,) = (
+        each
+        for each in changes.between(features_of("0.4.1"), features_of("0.5.0")).arguments
+        if each.function == "trtllm_fp8_block_scale_moe"
+    )
+    assert str(signature).endswith("defaults tile_tokens_dim to None (was 8)")
 
 
 def test_losing_flashinfer_is_worse_and_fixes_nothing():

@@ -57,6 +57,16 @@ def test_tp_and_ep_plan_one_rank_s_share(capsys):
     assert "expert-slices" not in str(share["workarounds"])
 
 
+def test_a_config_file_or_its_folder_is_a_model(capsys, tmp_path):
+    config = {"model_type": "qwen3_moe", "num_experts": 160, "num_experts_per_tok": 8}
+    sizes = {"hidden_size": 6144, "moe_intermediate_size": 2560, "norm_topk_prob": True}
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes))
+    names = "qwen3-coder-480b", tmp_path, tmp_path / "config.json"
+    arguments = "--flashinfer", release("0.6.6"), "--gpu", "b200", "--json", "--model", *names
+    by_name, *by_path = json.loads(report(capsys, *arguments)[1])["models"]
+    assert by_path == [by_name | {"name": str(name)} for name in names[1:]]
+
+
 def test_a_broken_build_is_a_finding(capsys, tmp_path):
     folder = copy_of("0.6.3", tmp_path, lambda name, text: None if "core" in name else text)
     status, out, _ = report(capsys, "--flashinfer", folder, "--gpu", "b200")

@@ -46,7 +46,9 @@ BAD_REPORTS = {
     "`parameters` is missing": '{"schema": 1, "flashinfer": {"status": "ok", "version": "0.6.3"}}',
     "`limits` is missing or altered": altered(limits={"TopK": [[128]]}),
     "`markers` is missing or altered": altered(markers={"zero-block-nan": "false"}),
-    "`required` lacks": altered(required={}),
+    "`required` is missing": altered(required={}),
+    "`limits` is": altered(limits={"TopK": [[0, 0]]}),
+    "`parameters` is": altered(parameters={}),
 }
 
 

@@ -1,7 +1,6 @@
 """The `fi-compat` command. Exits 0 for fine, 1 for a finding, 2 for a wrong call or bad input."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from fi_compat.errors import FiCompatError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="fi-compat", description="Say how FP8 MoE layers would run on a FlashInfer build."
+        prog="fi-compat", description="Plan, compare and verify MoE layers on FlashInfer builds."
     )
     parser.add_argument("--version", action="version", version=f"fi-compat {__version__}")
     add_parser = parser.add_subparsers(dest="command", required=True).add_parser
@@ -22,13 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)
-        sys.stdout.flush()
     except FiCompatError as error:
         print(f"fi-compat: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As in `fi-compat report | head`. Keep the exit from flushing again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     return status

@@ -9,6 +9,7 @@ from fi_compat import __version__, gpus, plan
 from fi_compat.cli import builds, document, flags, sources
 from fi_compat.cli.document import Facts, Grid, Part, by_model
 from fi_compat.cli.sources.saved import SCHEMA
+from fi_compat.cli.text import show
 from fi_compat.features import Features
 from fi_compat.gpus import Gpu
 from fi_compat.plan import Plan
@@ -35,9 +36,9 @@ def run(options: argparse.Namespace) -> int:
     build = sources.load(options.flashinfer)
     plans = {name: plan.choose(build, gpu, spec) for name, spec in specs.items()}
     if options.json:
-        print(json.dumps(_as_json(options, build, gpu, specs, plans), indent=2))
+        show(json.dumps(_as_json(options, build, gpu, specs, plans), indent=2))
     else:
-        print(document.as_text(_parts(options, build, gpu, specs, plans)))
+        show(document.as_text(_parts(options, build, gpu, specs, plans)))
     return int(bool(build.problems) or any(each.backend is None for each in plans.values()))
 
 

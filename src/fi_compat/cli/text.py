@@ -1,6 +1,8 @@
 """Lays text out for a terminal."""
 
+import os
 import shutil
+import sys
 import textwrap
 from collections.abc import Sequence
 
@@ -8,6 +10,14 @@ from collections.abc import Sequence
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file cannot steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show(text: str) -> None:
+    """Print a result. A reader that stops early, as `head` does, leaves the exit status alone."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # Keep the exit from flushing again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def paragraph(text: str, first: str = "") -> str:

@@ -11,6 +11,7 @@ from fi_compat.cli import builds, document, flags, sources
 from fi_compat.cli.diff import changes, impact
 from fi_compat.cli.diff.impact import Impact, ids, way
 from fi_compat.cli.document import Facts, Grid, Part, Sentence, by_model
+from fi_compat.cli.text import show
 from fi_compat.features import Features
 from fi_compat.gpus import Gpu
 from fi_compat.spec import LayerSpec
@@ -40,10 +41,10 @@ def run(options: argparse.Namespace) -> int:
     gpu = gpus.named("b200" if options.gpu is None else options.gpu)
     found = Comparison(sources.load(options.old), sources.load(options.new), gpu, specs)
     if options.json:
-        print(json.dumps(found.to_dict() | {"tp": options.tp, "ep": options.ep}, indent=2))
+        show(json.dumps(found.to_dict() | {"tp": options.tp, "ep": options.ep}, indent=2))
     else:
         lay_out = document.as_markdown if options.markdown else document.as_text
-        print(lay_out(found.parts(*flags.ranks_facts(options))))
+        show(lay_out(found.parts(*flags.ranks_facts(options))))
     return int(bool(options.model and found.worse))
 
 

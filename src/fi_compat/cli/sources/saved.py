@@ -4,6 +4,7 @@ import codecs
 import json
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 
 from fi_compat.errors import InputError
@@ -50,14 +51,23 @@ def load(path: Path) -> Features:
     if not isinstance(build, dict):
         raise InputError(f"{path} is not a report: it has no `flashinfer` object. {_HOW}")
     build["problems"] = report.get("problems", [])
+    if name := next(_altered(build), None):
+        raise InputError(f"{path} is not a whole report: `{name}` is missing or altered. {_HOW}")
+    return Features.from_dict(build)
+
+
+def _altered(build: dict[str, typing.Any]) -> Iterator[str]:
+    """Name the fields that no probe wrote. Only the first name may be asked for."""
     for name, kind in typing.get_type_hints(Features).items():
         if not (_fits(build[name], kind) if name in build else name not in _REQUIRED):
-            raise InputError(
-                f"{path} is not a whole report: `{name}` is missing or altered. {_HOW}"
-            )
+            yield name
+    if build["status"] == "ok" and not build["parameters"]:
+        yield "parameters"
     if not build["parameters"].keys() <= build["required"].keys():
-        raise InputError(f"{path} is not a whole report: `required` lacks a function. {_HOW}")
-    return Features.from_dict(build)
+        yield "required"
+    tiers = [each or [[0, 0]] for each in build["limits"].values()]
+    if not all(0 < top_k <= experts - 4 for each in tiers for experts, top_k in each):
+        yield "limits"
 
 
 def _fits(value: object, kind: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from fi_compat import __version__, models
 from fi_compat.cli import builds, document, flags
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
+from fi_compat.cli.text import show
 from fi_compat.cli.verify import rows
 from fi_compat.cli.verify.messages import DIRECT, Machine, Model
 from fi_compat.cli.verify.rows import Row
@@ -79,9 +80,9 @@ def run(options: argparse.Namespace) -> int:
     failures = ["the FlashInfer installation is broken"] * (machine.build.status == "broken")
     failures += by_model("", texts).items
     if options.json:
-        print(json.dumps(_as_json(options, machine, by_name, failures), indent=2))
+        show(json.dumps(_as_json(options, machine, by_name, failures), indent=2))
     else:
-        print(document.as_text(_parts(options, machine, by_name, tokens, failures)))
+        show(document.as_text(_parts(options, machine, by_name, tokens, failures)))
     return int(bool(failures))
 
 
