@@ -15,7 +15,7 @@ from fi_compat.sharding import MXFP8_GROUP, NVFP4_GROUP, Share
 from fi_compat.spec import BLOCK, Format
 from fi_compat.weights import KINDS, Weights, cutting
 
-_LEAST_BAND = 2**18
+_LEAST_BAND = 2**17
 
 
 class _Tiling(NamedTuple):
@@ -154,5 +154,5 @@ def _quantize(job: _Job, format: Format) -> None:
         else:
             values, scales = microscaling.quantize_mxfp8(padded)
         job.values[rows, columns] = values[:height, :width]
-        top, left = (rows.start or 0) // high, (columns.start or 0) // wide
+        top, left = rows.start // high, columns.start // wide
         job.scales[top : top + len(scales), left : left + scales.shape[1]] = scales

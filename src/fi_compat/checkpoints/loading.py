@@ -17,8 +17,6 @@ from fi_compat.sharding import UNITS, Ranks
 from fi_compat.spec import Format
 from fi_compat.weights import KINDS, Weights
 
-_LEAST_BUDGET = 2**23
-
 
 def load_layer(
     source: str | os.PathLike[str],
@@ -43,22 +41,22 @@ def load_layer(
         raise unknown_name("format", format, KINDS)
     folder = files.locate(source, revision)
     model = describe_folder(folder)
-    sizes = model.num_experts, model.intermediate_size
+    count, hidden, inner = model.num_experts, model.hidden_size, model.intermediate_size
 
     with contextlib.closing(Tensors(folder)) as tensors, torch.no_grad():
-        block = names.Block(tensors, model, layer)
+        block = names.Block(tensors, layer, count, hidden, inner, model.moe_layers)
         # Other ranks' shards may not be here, so one of this rank's experts tells the dtype.
-        first = block.gate_values(ranks.experts(model.num_experts).start)
+        first = block.gate_values(ranks.experts(count).start)
         quantized = tensors.dtype(first) not in matrix.FLOATS
         format = _stored(model, format, tensors, first) if quantized else _target(model, format)
-        if format not in ("per-tensor", "per-channel") and model.hidden_size % UNITS[format]:
+        if format not in ("per-tensor", "per-channel") and hidden % UNITS[format]:
             raise InputError(
-                f"{folder.name}: hidden_size is {model.hidden_size}; the {format} format needs a "
+                f"{folder.name}: hidden_size is {hidden}; the {format} format needs a "
                 f'multiple of {UNITS[format]}. Float weights can take format="per-channel".'
             )
-        share = ranks.share(format, *sizes)
-        values = len(share.experts) * 3 * share.width * model.hidden_size
-        tensors.budget = max(values // KINDS[format]._per_byte // 4, _LEAST_BUDGET)
+        share = ranks.share(format, count, inner)
+        values = len(share.experts) * 3 * share.width * hidden
+        tensors.budget = values // KINDS[format]._per_byte // 4
 
         router, gate = _routing(tensors, block, model, device)
         return experts.assemble(block, model, share, format, quantized, device), router, gate

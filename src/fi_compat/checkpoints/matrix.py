@@ -62,7 +62,7 @@ class Matrix:
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield the stored values in a window, with where in the window they go.
 
-        A band is a multiple of 128 stored rows, which hold about `size` values in all.
+        A band has about `size` values at most, and starts on a block boundary of the window.
         """
         expected = self.stored_shape((1, per_byte))
         if self.tensors.shape(name) != expected:
@@ -70,24 +70,30 @@ class Matrix:
         above = self.shape[0] * (self.half or 0)
         rows = slice(above + rows.start, above + rows.stop)
         outer, inner = (columns, rows) if self.transposed else (rows, columns)
-        step = max(size // expected[-1] // BLOCK, 1) * BLOCK
-        for start in range(outer.start, outer.stop, step):
-            stop = min(start + step, outer.stop)
-            band = self.tensors.read(name, (*self._mine(), slice(start, stop), inner))
-            along, across = slice(start - outer.start, stop - outer.start), slice(band.shape[1])
-            yield (across, along, band.T) if self.transposed else (along, across, band)
+        for down, stored_rows in _steps(outer, size // expected[-1]):
+            for across, stored_columns in _steps(inner, size // BLOCK):
+                band = self.tensors.read(name, (*self._mine(), stored_rows, stored_columns))
+                yield (across, down, band.T) if self.transposed else (down, across, band)
 
     def scales(self, name: str, tile: tuple[int, int]) -> Tensor:
-        """Return one scale per tile. Axes of length 1 are stored in all sorts of ways."""
+        """Return one scale per tile."""
         expected, shape = self.stored_shape(tile), self.tensors.shape(name)
-        straddles = self.half is not None and self.shape[0] % tile[0]
-        if straddles:
+        *leading, rows, columns = expected
+        if self.half is not None and self.shape[0] % tile[0]:
             raise self._error(name, "has blocks that span gate and up rows, which is not supported")
-        if [size for size in shape if size != 1] != [size for size in expected if size != 1]:
-            meaning = f"one scale per {tile[0]} x {tile[1]} values"
+        accepted = [expected]
+        if tile == (1, self.shape[1]):
+            if shape == tuple(leading):  # ModelOpt gives Llama 4 one value per expert.
+                return torch.full(
+                    (self.shape[0], 1), self.scalar(SCALE), dtype=torch.float32, device="cpu"
+                )
+            accepted += [(*leading, rows * columns), (*leading, rows * columns, 1)]
+        elif not self.transposed:
+            # ModelOpt's form. Beside transposed values, it writes this one the other way round.
+            accepted.append((*leading, rows, 1, columns, 1))
+        if shape not in accepted:
+            meaning = f"one scale per {tile[0]} outputs and {tile[1]} inputs"
             raise self._wrong_shape(name, f"{list(expected)}, that is {meaning}")
-        if self.stacked is not None and shape[:1] != expected[:1]:
-            raise self._wrong_shape(name, f"{list(expected)}")
         grid = self.tensors.read(name, self._mine()).reshape(expected[-2:])
         grid = grid.T if self.transposed else grid
         return grid if self.half is None else grid.chunk(2)[self.half]
@@ -117,3 +123,11 @@ class Matrix:
 
     def _error(self, name: str, complaint: str) -> InputError:
         return InputError(f"{self.tensors.origin}: {name} {complaint}.")
+
+
+def _steps(window: slice, about: int) -> Iterator[tuple[slice, slice]]:
+    """Cut a window into multiples of 128. Yield each piece's place within it, then overall."""
+    step = max(about // BLOCK, 1) * BLOCK
+    for start in range(window.start, window.stop, step):
+        stop = min(start + step, window.stop)
+        yield slice(start - window.start, stop - window.start), slice(start, stop)

@@ -8,7 +8,6 @@ from fi_compat.checkpoints import matrix
 from fi_compat.checkpoints.matrix import Matrix
 from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import InputError
-from fi_compat.models import ModelDescription
 
 GATE = ("gate.weight", "router.weight", "router.layer.weight")
 BIAS = ("gate.e_score_correction_bias", "e_score_correction_bias")
@@ -33,9 +32,17 @@ _KNOWN = {
 
 
 class Block:
-    def __init__(self, tensors: Tensors, model: ModelDescription, layer: int) -> None:
-        self._tensors, self._model = tensors, model
-        self.prefix, self._stems = _find(tensors, model, layer)
+    def __init__(
+        self,
+        tensors: Tensors,
+        layer: int,
+        experts: int,
+        hidden: int,
+        intermediate: int,
+        moe_layers: tuple[int, ...] = (),
+    ) -> None:
+        self._tensors, self._experts, self._inward = tensors, experts, (intermediate, hidden)
+        self.prefix, self._stems = _find(tensors, layer, moe_layers)
         self._naming = self._find_naming()
 
     def name(self, choices: tuple[str, ...]) -> str | None:
@@ -44,10 +51,9 @@ class Block:
 
     def matrices(self, expert: int, per_byte: int = 1) -> list[Matrix]:
         """Return the expert's gate, up and down, turned so that their shapes fit the config."""
-        model, naming = self._model, self._naming
-        inward = model.intermediate_size, model.hidden_size
+        naming, inward = self._naming, self._inward
         halves = (0, 1, None) if naming[0] == naming[1] else (None, None, None)
-        stacked = None if "{}" in naming[0] else model.num_experts
+        stacked = None if "{}" in naming[0] else self._experts
         stems = [pattern.format(expert) for pattern in naming]
         found = [
             Matrix(
@@ -103,7 +109,7 @@ class Block:
 
 
 def _find(
-    tensors: Tensors, model: ModelDescription, layer: int
+    tensors: Tensors, layer: int, moe_layers: tuple[int, ...]
 ) -> tuple[str, dict[str, dict[str, str]]]:
     """Return the block's prefix, and its experts' tensor names by stem and suffix."""
     inside = re.compile(rf"((?:.*\.)?layers\.{layer}\.(?:mlp|feed_forward|block_sparse_moe)\.)(.*)")
@@ -118,10 +124,10 @@ def _find(
             f"{tensors.origin}: layer {layer} is ambiguous; there are experts under "
             f"{' and '.join(sorted(blocks))}"
         )
-    if not blocks and model.moe_layers and layer not in model.moe_layers:
+    if not blocks and moe_layers and layer not in moe_layers:
         raise InputError(
             f"layer is {layer}, which has no experts in {tensors.origin}. Its MoE layers are "
-            f"{', '.join(map(str, model.moe_layers))}."
+            f"{', '.join(map(str, moe_layers))}."
         )
     if not blocks:
         raise tensors.missing(f"of layer {layer}'s experts (model.layers.{layer}.mlp.experts.*)")

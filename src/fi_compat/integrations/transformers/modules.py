@@ -1,0 +1,117 @@
+"""Reads transformers' experts modules, and refuses those that compute something else."""
+
+import torch
+from torch import Tensor, nn
+
+from fi_compat import checks, fp8
+from fi_compat.errors import UnsupportedError
+from fi_compat.models.description import default_format
+from fi_compat.sharding import MXFP8_GROUP
+from fi_compat.spec import BLOCK, Format
+from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
+
+MATRICES = ("gate_up_proj", "down_proj")
+_TENSORS = {name + end for name in MATRICES for end in ("", "_scale_inv", "_activation_scale")}
+_FLAGS = {
+    "has_gate": True,
+    "is_concatenated": True,
+    "is_transposed": False,
+    "has_bias": False,
+    "has_post_expert_norm": False,
+}
+
+
+def dispatches(module: nn.Module) -> bool:
+    """Is this a module whose forward follows `experts_implementation`?"""
+    return hasattr(module, "is_concatenated") and hasattr(module, "_apply_gate")
+
+
+def setting(module: nn.Module, key: str) -> object:
+    return getattr(getattr(module, "config", None), key, None)
+
+
+def asks_for(module: nn.Module, implementation: str) -> bool:
+    return setting(module, "_experts_implementation") == implementation
+
+
+def check(module: nn.Module, name: str) -> None:
+    if reason := _objection(module):
+        raise UnsupportedError(
+            f"fi_compat cannot run {name}: {reason}. Use another experts_implementation."
+        )
+
+
+def _objection(module: nn.Module) -> str | None:
+    for flag, expected in _FLAGS.items():
+        if getattr(module, flag, expected) != expected:
+            return f"its {flag} is {not expected}, and only plain SwiGLU experts are supported"
+    tensors = dict((*module.named_parameters(), *module.named_buffers()))
+    if unknown := sorted(tensors.keys() - _TENSORS):
+        return f"it has {unknown[0]}, which would be left out of the result"
+    for name in MATRICES:
+        tensor = tensors.get(name)
+        if tensor is None:
+            return f"it has no {name}"
+        if tensor.is_meta or getattr(getattr(module, "_hf_hook", None), "offload", False):
+            return f"{name} is offloaded or not loaded, and the experts must stay on their device"
+        if type(tensor) is not nn.Parameter:
+            return (
+                f"{name} is a {type(tensor).__name__}; to shard experts, use fi_compat.load_layer"
+            )
+        if tensor.dtype not in (*checks.FLOATS, fp8.DTYPE):
+            return f"{name} has dtype {tensor.dtype}; expected floats or {fp8.DTYPE}"
+    block = _block(module)
+    if tensors["down_proj"].dtype == fp8.DTYPE and block not in (
+        (),
+        (BLOCK, BLOCK),
+        (1, MXFP8_GROUP),
+    ):
+        return f"its weight_block_size is {list(block)}; expected [128, 128], [1, 32] or none"
+    if not _is_swiglu(module, tensors["down_proj"].shape[2]):
+        activation = type(getattr(module, "act_fn", None)).__name__
+        return f"its activation ({activation}, with any clamp or cap) is not silu(gate) * up"
+    return None
+
+
+def _is_swiglu(module: nn.Module, intermediate: int) -> bool:
+    """Try it: models clamp, cap and swap activations under many different attribute names."""
+    sizes = torch.tensor([-3e4, -3.0, -0.5, 1.0, 2.5, 3e4], dtype=torch.float32, device="cpu")
+    gate, up = torch.cartesian_prod(sizes, sizes).T[..., None].expand(2, -1, intermediate)
+    got = getattr(module, "_apply_gate")(torch.cat([gate, up], dim=1))  # noqa: B009
+    expected = nn.functional.silu(gate) * up
+    return got.shape == expected.shape and torch.allclose(got.float(), expected, 1e-4, 1e-6)
+
+
+def _block(module: nn.Module) -> tuple[int, ...]:
+    return tuple(getattr(module, "block_size", None) or ())
+
+
+def weights_of(module: nn.Module, format: Format | None) -> Weights:
+    """Share the memory of FP8 experts, or quantise float ones to `format`."""
+    gate_up, down = (module.get_parameter(name).detach() for name in MATRICES)
+    if down.dtype != fp8.DTYPE:
+        kind = KINDS[format or default_format(*down.shape[1:])]
+        quantized: Weights = getattr(kind, "quantize")(gate_up, down)  # noqa: B009
+        return quantized
+
+    first, second = (module.get_parameter(f"{name}_scale_inv").detach() for name in MATRICES)
+    if _block(module) == (1, MXFP8_GROUP):
+        return Mxfp8Weights(gate_up, first, down, second)
+    if _block(module):
+        return BlockFp8Weights(gate_up, _as_float(first), down, _as_float(second))
+    static = {}
+    if getattr(module, "activation_scheme", None) == "static":
+        for key, name in zip(("input_scale", "down_input_scale"), MATRICES, strict=True):
+            static[key] = module.get_parameter(f"{name}_activation_scale").detach()
+    return PerTensorFp8Weights(
+        gate_up,
+        _as_float(first),
+        down,
+        _as_float(second),
+        input_scale=static.get("input_scale"),
+        down_input_scale=static.get("down_input_scale"),
+    )
+
+
+def _as_float(scale: Tensor) -> Tensor:
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()

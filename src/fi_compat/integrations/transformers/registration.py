@@ -1,0 +1,128 @@
+"""Enters fi_compat in transformers' tables, and converts a model as it is loaded."""
+
+import functools
+import importlib
+import os
+import re
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fi_compat import optional
+from fi_compat.errors import InputError, UnsupportedError, unknown_name
+from fi_compat.integrations.transformers import modules
+from fi_compat.integrations.transformers.originals import Origin
+from fi_compat.integrations.transformers.resident import NAME, Resident
+from fi_compat.plan import BACKENDS, Plan
+from fi_compat.spec import Format
+
+_FP8_FORMATS = ("block", "per-tensor", "per-channel", "mxfp8")
+_origins: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
+_format: Format | None = None
+_backend = "auto"
+_registered = False
+
+
+def register(*, format: Format | None = None, backend: str = "auto") -> None:
+    """Make `experts_implementation="fi_compat"` available. Models that do not ask are unaffected.
+
+    Float experts are quantised to `format`, and `backend` is `prepare`'s. Both apply to models
+    that are converted from now on.
+    """
+    global _format, _backend, _registered
+    if format not in (None, *_FP8_FORMATS):
+        raise unknown_name("format", format, _FP8_FORMATS)
+    if backend not in ("auto", *BACKENDS):
+        raise unknown_name("backend", backend, ("auto", *BACKENDS))
+    _format, _backend = format, backend
+    if _registered:
+        return
+
+    optional.require("transformers", "transformers", "The transformers integration")
+    transformers = importlib.import_module("transformers")
+    try:
+        tables = (
+            importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS,
+            importlib.import_module(
+                "transformers.integrations.finegrained_fp8"
+            ).ALL_FP8_EXPERTS_FUNCTIONS,
+        )
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} has no table of experts implementations "
+            f"({error}). Run: pip install 'transformers>=5.17'"
+        ) from error
+    for table in tables:
+        table.register(NAME, _forward)
+    # The tables have no step for preparing weights, and nothing else sees a whole model load.
+    base = transformers.PreTrainedModel
+    base.from_pretrained = classmethod(_converting(base.from_pretrained.__func__))
+    _registered = True
+
+
+def plans(model: nn.Module) -> dict[str, Plan]:
+    """Return the plan of each experts module that fi_compat has prepared, by module name."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
+    residents = {name: Resident.of(module) for name, module in model.named_modules()}
+    return {name: each.plan for name, each in residents.items() if each and each.plan}
+
+
+def _forward(
+    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    wanted = module.training or hidden_states.requires_grad or top_k_weights.requires_grad
+    if wanted and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "fi_compat computes no gradients, and this call would need them. Run the model under "
+            'torch.no_grad(), or train with experts_implementation="eager".'
+        )
+    resident = Resident.of(module) or _convert(module, type(module).__name__)
+    return resident.forward(hidden_states, top_k_index, top_k_weights)
+
+
+def _convert(module: nn.Module, name: str) -> Resident:
+    modules.check(module, name)
+    return Resident(module, _format, _backend, _origins.get(module))
+
+
+def _converting(from_pretrained: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(from_pretrained)
+    def wrapper(cls: type, *args: object, **kwargs: object) -> object:
+        result = from_pretrained(cls, *args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        if isinstance(model, nn.Module):
+            _after_loading(model, kwargs.get("revision"))
+        return result
+
+    return wrapper
+
+
+def _after_loading(model: nn.Module, revision: object) -> None:
+    experts = {name: each for name, each in model.named_modules() if modules.dispatches(each)}
+    source = str(modules.setting(model, "_name_or_path") or "")
+    for name, module in experts.items():
+        if source and (layer := re.search(r"layers\.(\d+)\.", name)):
+            _origins[module] = (
+                Origin(os.path.abspath(source), None, int(layer[1]))
+                if os.path.exists(source)
+                else Origin(source, revision if isinstance(revision, str) else None, int(layer[1]))
+            )
+
+    ours = {name: module for name, module in experts.items() if modules.asks_for(module, NAME)}
+    if not experts and any(modules.asks_for(each, NAME) for each in model.modules()):
+        raise UnsupportedError(
+            f"{type(model).__name__} has no experts that follow experts_implementation, so "
+            "fi_compat would never run. Leave the option out, or use fi_compat.load_layer."
+        )
+    for name, module in ours.items():
+        modules.check(module, name)
+    for name, module in ours.items():
+        # A model on the CPU of a GPU machine is about to be moved, and converts at its first call.
+        if module.get_parameter("down_proj").is_cpu and torch.cuda.is_available():
+            continue
+        resident, top_k = _convert(module, name), modules.setting(module, "num_experts_per_tok")
+        if isinstance(top_k, int):
+            resident.prepare(top_k)

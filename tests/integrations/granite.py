@@ -1,0 +1,100 @@
+"""A trained model through transformers and fi_compat, beside a plain PyTorch emulation of FP8.
+
+python -m tests.integrations.granite (downloads 2.7 GB; uses a GPU if there is one)
+
+Exits 1 if the answer makes no sense, or if our KL divergence from the unquantised model is more
+than 1.25 times the emulation's.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from fi_compat.integrations import transformers as integration
+from tests import oracle
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ROOT = Path(__file__).parents[2]
+TEXTS = ("LICENSE", "README.md", "docs/api.md", "docs/rig.md", "src/fi_compat/layer.py")
+LENGTH, BOUND = 512, 1.25
+QUESTION, ANSWER = "What is the capital of France, and which river runs through it?", "Paris Seine"
+
+
+def rounded(matrix, rows):
+    """Round to FP8 and back, with a scale for each tile of rows x 128."""
+    tiles = matrix.float().reshape(len(matrix) // rows, rows, -1, 128)
+    scales = tiles.abs().amax((1, 3), keepdim=True).clamp_min(1e-30) / 448
+    return ((tiles / scales).to(oracle.FP8).float() * scales).view(matrix.shape)
+
+
+def emulated(experts, x, ids, weights, activations):
+    entering = functools.partial(rounded, rows=1) if activations else torch.Tensor.float
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        tokens, places = (ids == expert).nonzero(as_tuple=True)
+        gate, up = (entering(x[tokens]) @ rounded(experts.gate_up_proj[expert], 128).T).chunk(2, 1)
+        result = entering(gate * gate.sigmoid() * up) @ rounded(experts.down_proj[expert], 128).T
+        total.index_add_(0, tokens, result * weights[tokens, places, None])
+    return total.to(x.dtype)
+
+
+@torch.no_grad()
+def main():
+    device, dtype = (
+        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    )
+    load = functools.partial(
+        AutoModelForCausalLM.from_pretrained, MODEL, dtype=dtype, device_map=device
+    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    texts = [tokenizer((ROOT / name).read_text()).input_ids[:LENGTH] for name in TEXTS]
+    tokens = torch.tensor(texts, device=device)
+
+    def predictions(model):
+        return model(tokens, use_cache=False).logits.flatten(0, 1).float().log_softmax(-1)
+
+    def divergence(model):
+        return torch.nn.functional.kl_div(
+            predictions(model), exact, reduction="batchmean", log_target=True
+        ).item()
+
+    model = load(experts_implementation="eager")
+    exact, emulations = predictions(model), {}
+    # The CPU's backend does not round activations, so it must also match the stricter emulation.
+    for name in ("weights and activations", *["weights"] * (device == "cpu")):
+        forward = functools.partial(emulated, activations=name != "weights")
+        ALL_EXPERTS_FUNCTIONS.register(name, forward)
+        model.set_experts_implementation(name)
+        emulations[name] = divergence(model)
+    del model
+
+    integration.register()
+    model = load(experts_implementation="fi_compat")
+    ours = divergence(model)
+    backends = [plan.backend for plan in integration.plans(model).values()]
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    written = model.generate(**prompt.to(device), max_new_tokens=40, do_sample=False)
+    answer = tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    print(f"{QUESTION}\n{answer}\n\nKL from the unquantised model, over {tokens.numel()} tokens:")
+    print(f"  {ours:.4f} fi_compat, {len(backends)} layers on {', '.join(set(backends))}")
+    for name, theirs in emulations.items():
+        print(
+            f"  {theirs:.4f} emulation that rounds {name}; ours is {ours / theirs:.2f} times that"
+        )
+    passed = (
+        len(backends) == model.config.num_hidden_layers
+        and all(word in answer for word in ANSWER.split())
+        and all(ours <= BOUND * theirs for theirs in emulations.values())
+    )
+    print("passed" if passed else "FAILED")
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,215 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import fi_compat as fc
+from fi_compat import fp8
+from fi_compat.integrations import transformers as integration
+from tests import oracle, problems, tiny_models
+from tests.tiny_models import EXPERTS, HIDDEN
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TOKENS = torch.arange(3, 15).view(2, 6)
+X = problems.activations(8, HIDDEN)
+IDS = torch.stack([torch.arange(8), torch.arange(8) * 3 % 8 + 1], 1)  # 8 is another rank's.
+MIX = torch.rand(8, 2, generator=problems.generator(0)) + 0.1
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    integration.register()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny_models.build("qwen3_moe", mlp_only_layers=[0]).save_pretrained(path)
+    return path
+
+
+def load(folder, implementation="fi_compat", **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=implementation, **options
+    )
+
+
+def experts(model):
+    return tiny_models.blocks(model)[1].experts
+
+
+def run(model):
+    return experts(model)(*(each.to(model.device) for each in (X, IDS, MIX))).cpu()
+
+
+def expected(model):
+    matrices = experts(model).gate_up_proj, experts(model).down_proj
+    return oracle.experts(X, *(each.float().cpu() for each in matrices), IDS, MIX)
+
+
+def assert_same_files(first, second):
+    first, second = (load_file(each / "model.safetensors") for each in (first, second))
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert tensor.dtype == second[name].dtype
+        assert torch.equal(tensor.view(torch.uint8), second[name].view(torch.uint8)), name
+
+
+@pytest.mark.filterwarnings("error::fi_compat.FiCompatWarning")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_float_model_runs_in_fp8_and_saves_what_was_loaded(device, folder, tmp_path):
+    model, plain = load(folder, device_map=device), load(folder, "eager")
+    if device == "cuda" or not torch.cuda.is_available():
+        assert list(integration.plans(model)) == ["model.layers.1.mlp.experts"]
+    oracle.assert_right(run(model), expected(plain))
+    assert not torch.equal(run(model), run(plain))
+    assert not integration.plans(plain)
+    (plan,) = integration.plans(model).values()
+    assert (plan.backend == "reference") == (device == "cpu")
+    assert model.generate(TOKENS.to(device), min_new_tokens=2, max_new_tokens=2).shape == (2, 8)
+
+    before = run(model)
+    model.save_pretrained(tmp_path)
+    assert_same_files(folder, tmp_path)
+    assert "fi_compat" not in (tmp_path / "config.json").read_text()
+    assert torch.equal(run(model), before)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_float_weights_are_freed(device, folder):
+    model = load(folder, "eager", device_map=device)
+    storages = [weakref.ref(each.untyped_storage()) for each in experts(model).parameters()]
+    assert all(each() is not None for each in storages)
+    model.set_experts_implementation("fi_compat")
+    run(model)
+    gc.collect()
+    assert [each() for each in storages] == [None, None]
+
+
+@pytest.mark.parametrize("format", ["block", "per-tensor", "per-channel", "mxfp8"])
+def test_a_save_without_the_originals_warns_and_writes_what_runs(format, folder, tmp_path):
+    integration.register(format=format)
+    model = load(folder, "eager")
+    experts(model).down_proj[3, 5] *= -1  # The checkpoint no longer holds these weights.
+    wanted = expected(model)
+    model.set_experts_implementation("fi_compat")
+    oracle.assert_right(run(model), wanted)
+    with pytest.warns(fc.FiCompatWarning, match="FP8-rounded"):
+        model.save_pretrained(tmp_path)
+    assert oracle.relative_errors(expected(load(tmp_path, "eager")), run(model))[1] < 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"scale_fmt": "ue8m0"}, {"weight_block_size": None, "activation_scheme": "static"}],
+)
+def test_fp8_experts_are_used_where_they_lie_and_saved_unchanged(
+    settings, device, folder, tmp_path
+):
+    model = load(folder, "eager")
+    wanted = expected(model)
+    tiny_models.to_fp8(model, **settings).to(device).save_pretrained(tmp_path / "before")
+    address = experts(model).gate_up_proj.data_ptr()
+    model.set_experts_implementation("fi_compat")
+    oracle.assert_right(run(model), wanted)
+    if integration.plans(model).popitem()[1].backend != "trtllm":
+        assert experts(model).state_dict()["gate_up_proj"].data_ptr() == address
+    model.save_pretrained(tmp_path / "after")
+    assert_same_files(tmp_path / "before", tmp_path / "after")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_fp8_checkpoint_loads_and_runs(device, folder, tmp_path):
+    """Without a GPU, transformers dequantises it first."""
+    plain = load(folder, "eager")
+    wanted = expected(plain)
+    tiny_models.to_fp8(plain).config.save_pretrained(tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    for name in [name for name in stored if ".experts." in name]:
+        stored[name], stored[f"{name}_scale_inv"] = fp8.quantize(stored[name], 128, 128)
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    model = load(tmp_path, device_map=device)
+    oracle.assert_right(run(model), wanted)
+    assert integration.plans(model)
+    assert model(TOKENS.to(device)).logits.isfinite().all()
+    if device == "cuda":
+        assert type(experts(model)).__name__ == "FP8Experts"
+        model.save_pretrained(tmp_path / "again")
+        assert torch.equal(run(load(tmp_path / "again", device_map=device)), run(model))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_moving_copying_reloading_and_switching_back(device, folder):
+    model, plain = load(folder), load(folder, "eager")
+    with torch.inference_mode():
+        run(model)
+    oracle.assert_right(run(model.to(device, torch.float32)), expected(plain))
+    assert torch.equal(run(copy.deepcopy(model)), run(model))
+    assert model(TOKENS.to(device)).logits.dtype == torch.float32
+
+    model.set_experts_implementation("eager")
+    model(TOKENS.to(device))
+    assert torch.equal(experts(model).down_proj.cpu(), experts(plain).down_proj.float())
+    assert not integration.plans(model)
+
+    model.set_experts_implementation("fi_compat")
+    run(model)
+    experts(plain).down_proj.neg_()
+    model.load_state_dict(plain.state_dict())
+    oracle.assert_right(run(model), expected(plain))
+
+
+@pytest.mark.gpu
+def test_a_converted_module_compiles_into_one_graph(folder):
+    model = load(folder, device_map="cuda")
+    compiled = torch.compile(experts(model), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(X.cuda(), IDS.cuda(), MIX.cuda()).cpu(), run(model))
+
+
+def test_gradients_are_refused(folder):
+    model = load(folder)
+    with torch.enable_grad():
+        with pytest.raises(fc.FiCompatError, match="computes no gradients"):
+            model(TOKENS)
+        assert not model.requires_grad_(False)(TOKENS).logits.requires_grad
+        with pytest.raises(fc.FiCompatError, match="computes no gradients"):
+            model.train()(TOKENS)
+
+
+def test_another_activation_is_refused_at_load(folder):
+    with pytest.raises(fc.FiCompatError, match=r"layers.1.mlp.experts: its activation \(GELU"):
+        load(folder, hidden_act="gelu")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("limit", 7.0, "any clamp or cap"),
+        ("block_size", (64, 64), r"weight_block_size is \[64, 64\]"),
+        ("is_concatenated", False, "is_concatenated is False"),
+        ("down_proj_bias", torch.nn.Parameter(torch.ones(EXPERTS, HIDDEN)), "has down_proj_bias"),
+        ("down_proj", torch.nn.Parameter(torch.ones(1, dtype=torch.int8), False), "torch.int8"),
+        ("down_proj", torch.nn.Parameter(torch.ones(1, device="meta")), "offloaded"),
+    ],
+)
+def test_other_experts_are_refused_and_left_as_they_were(name, value, message, folder):
+    model = tiny_models.to_fp8(load(folder, "eager"))
+    setattr(experts(model), name, value)
+    model.set_experts_implementation("fi_compat")
+    before = dict(model.named_parameters())
+    with pytest.raises(fc.FiCompatError, match=message):
+        run(model)
+    assert dict(model.named_parameters()).keys() == before.keys()
+
+
+def test_a_model_that_would_ignore_the_option_is_refused(tmp_path):
+    tiny_models.build("llama4_text").save_pretrained(tmp_path)
+    with pytest.raises(fc.FiCompatError, match="fi_compat would never run"):
+        load(tmp_path)

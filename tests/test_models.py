@@ -1,0 +1,142 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat import models, routers
+from tests.checkpoints import writing
+
+QWEN = writing.config(128, 2048, 768, num_experts_per_tok=8, intermediate_size=6144)
+KIMI = {
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 4,
+    "first_k_dense_replace": 1,
+    "hidden_size": 7168,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.827,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "quantization_config": writing.quantization("block", "native"),
+}
+
+
+def quantized(method, **settings):
+    return QWEN | {"quantization_config": {"quant_method": method, **settings}}
+
+
+def grouped(*groups):
+    return quantized("compressed-tensors", config_groups=dict(zip("ab", groups, strict=False)))
+
+
+def test_a_config_gives_what_the_built_in_name_does(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(KIMI))
+    for path in str(tmp_path), str(tmp_path / "config.json"):
+        assert models.resolve(path) == (path, models.resolve("Kimi-K2")[1])
+    described = fc.describe_model({"model_type": "kimi_k25", "text_config": KIMI})
+    assert (described.moe_layers, described.top_k, described.format) == ((1, 2, 3), 8, "block")
+    router = described.router(torch.zeros(384))
+    assert routers.describe(router)[0] == models.named("kimi-k2").routing
+    with pytest.raises(fc.FiCompatError, match="pass the layer's e_score_correction_bias"):
+        described.router()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_as_people_save_them(encoding, tmp_path):
+    turned = dict(reversed(KIMI.items())) | {"note": "d\xe9j\xe0 vu", "hidden_size": 7168.0}
+    text = json.dumps(turned, indent="\t", ensure_ascii=False).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    assert fc.describe_model(tmp_path) == fc.describe_model(KIMI)
+
+
+@pytest.mark.parametrize(
+    ("config", "format", "static"),
+    [
+        (quantized("fp8", activation_scheme="dynamic"), "per-tensor", False),
+        (quantized("mxfp8"), "mxfp8", False),
+        (quantized("modelopt", quant_algo="NVFP4", config_groups={}), "nvfp4", True),
+        (
+            quantized(
+                "modelopt",
+                quant_algo="MIXED_PRECISION",
+                quantized_layers={
+                    "model.layers.1.mlp.experts": {"quant_algo": "NVFP4"},
+                    "model.layers.1.mlp.shared_experts.up_proj": {"quant_algo": "FP8"},
+                },
+            ),
+            "nvfp4",
+            True,
+        ),
+        (
+            grouped(writing.group("block"), writing.group("nvfp4", ["re:.*experts.*"])),
+            "nvfp4",
+            True,
+        ),
+        (grouped(writing.group("block"), writing.group("nvfp4", ["re:.*q_proj"])), "block", False),
+    ],
+)
+def test_the_experts_format(config, format, static):
+    expected = replace(fc.describe_model(QWEN), format=format, static_scales=static)
+    assert fc.describe_model(config) == expected
+
+
+INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "llama", "hidden_size": 64}, "num_experts is missing; so are"),
+        ({"text_config": QWEN | {"num_experts": 0}}, "text_config.num_experts is 0; a dense model"),
+        (QWEN | {"num_local_experts": 64}, "num_experts is 128; num_local_experts is 64"),
+        (QWEN | {"model_type": "phimoe"}, 'model_type is "phimoe"; its routing is not known'),
+        (QWEN | {"norm_topk_prob": None}, "norm_topk_prob is missing"),
+        (QWEN | {"norm_topk_prob": "false"}, 'norm_topk_prob is "false"; expected true or false'),
+        (QWEN | {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
+        (QWEN | {"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid"'),
+        (QWEN | {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
+        (QWEN | {"n_group": 8, "topk_group": 4}, "n_group is 8"),
+        (QWEN | {"num_experts_per_tok": 129}, "num_experts_per_tok is 129"),
+        (QWEN | {"model_type": "llama4_text"}, "num_experts_per_tok is 8"),
+        (QWEN | {"model_type": "qwen3_vl_moe", "norm_topk_prob": False}, "norm_topk_prob is false"),
+        (QWEN | {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        (QWEN | {"swiglu_limit": 7}, "swiglu_limit is 7"),
+        (KIMI | {"topk_method": "greedy"}, 'topk_method is "greedy"'),
+        (KIMI | {"n_group": 5}, "n_group is 5; expected a divisor"),
+        (KIMI | {"topk_group": 2}, "topk_group is 2"),
+        (KIMI | {"model_type": "deepseek_v2", "scoring_func": None}, "norm_topk_prob is true"),
+        (quantized("awq"), 'quantization_config.quant_method is "awq"'),
+        (quantized("fp8", weight_block_size=[64, 64]), "weight_block_size is [64, 64]"),
+        (quantized("fp8", expert_dtype="fp4"), 'expert_dtype is "fp4"'),
+        (quantized("modelopt", quant_algo="NVFP4_AWQ"), 'quant_algo is "NVFP4_AWQ"'),
+        (quantized("compressed-tensors", transform_config={"a": 1}), "transform_config is"),
+        (grouped(INT4), "config_groups.a.weights is"),
+        (grouped(writing.group("block"), writing.group("mxfp8")), "found block, mxfp8"),
+        (7, "source is 7"),
+        ("no/such/folder", "does not exist"),
+    ],
+)
+def test_a_refusal_names_the_key(config, message):
+    with pytest.raises(fc.FiCompatError, match=re.escape(message)):
+        fc.describe_model(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a": 1,\n}', "is not valid JSON"),
+        ("[]", "holds a list"),
+        ('{"num_experts": 8, "num_experts": 4}', "gives num_experts twice"),
+    ],
+)
+def test_bad_files(text, message, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(fc.FiCompatError, match=message):
+        fc.describe_model(tmp_path)
