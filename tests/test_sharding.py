@@ -101,3 +101,16 @@ def test_a_share_can_be_shared_again_with_its_static_scales():
 def test_bad_ranks(ranks, message):
     with pytest.raises(fc.FiCompatError, match=re.escape(message)):
         problems.experts(4, 128, 128).weights().shard(**ranks)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("format", "inner", "tp"),
+    [("block", 768, 4), ("block", 256, 4), ("per-tensor", 128, 3), ("per-channel", 128, 3)],
+)
+def test_prepared_ranks_sum_to_the_whole(format, inner, tp, device):
+    stored = problems.experts(3, 128, inner, format, device)
+    x, ids, mix = problems.activations(3, 128, device), IDS.to(device), MIX.to(device)
+    layers = [fc.prepare(part, fc.Router(2)) for part in shards(stored.weights(), tp, 2)]
+    total = sum(fc.fp8_moe(x, each, topk_ids=ids, topk_weights=mix).float() for each in layers)
+    oracle.assert_right(total, oracle.experts(x, *stored.dense, ids, mix))
