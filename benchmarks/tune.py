@@ -40,7 +40,7 @@ def spec_of(shape):
     return LayerSpec("block", experts, experts, 0, hidden, inner, Routing("softmax", top_k, True))
 
 
-def candidates(spec, tokens):
+def candidates(spec, tokens, gpu):
     """Yield configurations that vary one GEMM at a time. The GEMMs' times simply add up."""
     if tokens <= 8:
         usual = configs.choose(spec, 1, (9, 0))
@@ -53,6 +53,8 @@ def candidates(spec, tokens):
                 yield usual._replace(gate_up=Strips(width, runs, warps))
             yield usual._replace(down=Strips(width, runs, warps))
     load = tokens * spec.routing.top_k / spec.num_experts
+    if load > 10 and configs.can_specialise(spec, gpu.capability):
+        yield configs.Grouped(configs.SPECIALISED, configs.SPECIALISED)
     for rows in GATE_UP:
         if tokens > 1 and (rows == 16 or load > rows / 5) and (rows == 64 or load < 2.6 * rows):
             down = Tiles(rows, 128, 4, 3)
@@ -89,7 +91,7 @@ def main():
         jobs = {
             (shape, config, gpu): None
             for tokens, shape in itertools.product(options.tokens, workload.SHAPES.values())
-            for config in candidates(spec_of(shape), tokens)
+            for config in candidates(spec_of(shape), tokens, gpu)
         }
         pool.map(precompile, jobs, chunksize=4)
 
@@ -99,7 +101,7 @@ def main():
         layer = layer_of(shape, gpu)
         for tokens in options.tokens:
             batches, times = workload.random_batches(tokens, shape[0], shape[2]), {}
-            for config in dict.fromkeys(candidates(spec_of(shape), tokens)):
+            for config in dict.fromkeys(candidates(spec_of(shape), tokens, gpu)):
                 with contextlib.suppress(OutOfResources):
                     times[config] = workload.graphed_microseconds(layer(config), batches, repeats=5)
             results += [(name, tokens, *config, time) for config, time in times.items()]

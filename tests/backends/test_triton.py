@@ -1,5 +1,7 @@
 """The triton backend on a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -14,6 +16,14 @@ from tests.sanitizer import assert_clean
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
 FORMATS = ("block", "static", "per-tensor", "per-channel")
+# Enough pairs per expert for the kernel in hopper.py.
+LONG_CASES = [
+    cases.SMALL.but(tokens=3000, hidden=1152, inner=384),
+    cases.SMALL.but("padding", tokens=1500, hidden=128),
+    cases.SMALL.but("one-expert", tokens=1500),
+    cases.SMALL.but("pre-routed odd-ids quantized", tokens=1500, experts=32, share=(8, 8)),
+    cases.LLAMA4.but("padding", tokens=1500, format="block"),
+]
 MORE_CASES = [
     *(
         cases.SMALL.but(twists, format=format, tokens=tokens, hidden=hidden, inner=inner)
@@ -25,6 +35,7 @@ MORE_CASES = [
         ]
         for tokens, twists in [(1, "quantized"), (14, "padding"), (150, ""), (3000, "quantized")]
     ),
+    *LONG_CASES,
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),
 ]
@@ -54,7 +65,7 @@ def test_drop_in_call(name, monkeypatch):
     check_engine_call(name, "cuda", lambda call: call.through_drop_in())
 
 
-@pytest.mark.parametrize("layout", ["shuffled blocked", "per-tensor"])
+@pytest.mark.parametrize("layout", ["plain", "shuffled blocked", "per-tensor"])
 @pytest.mark.parametrize("tokens", [1, 2000])
 def test_flashinfer_layouts_are_read_in_place(layout, tokens, monkeypatch):
     monkeypatch.setenv("FI_COMPAT_BACKEND", "triton")
@@ -71,7 +82,23 @@ def test_every_run_gives_the_same_bits(tokens):
     assert all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("case", [cases.NEXT, cases.DEEPSEEK.but(tokens=1)], ids=str)
+@pytest.mark.parametrize("case", LONG_CASES, ids=str)
+def test_the_hopper_kernel_gives_the_bits_of_the_portable_ones(case, monkeypatch):
+    from fi_compat.backends.triton import configs
+
+    if not configs.HAS_KNOWN_GLUON or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper, and a Triton whose Gluon is known")
+    from fi_compat.backends.triton import hopper
+
+    with mock.patch.object(hopper.gemm, "run", wraps=hopper.gemm.run) as launch:
+        specialised = cases.run(case, "cuda", backend="triton", self_check=False)[1]
+        monkeypatch.setattr(configs, "HAS_KNOWN_GLUON", False)
+        portable = cases.run(case, "cuda", backend="triton", self_check=False)[1]
+    assert launch.call_count == 2
+    torch.testing.assert_close(specialised, portable, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", [cases.NEXT, cases.DEEPSEEK.but(tokens=1), LONG_CASES[0]], ids=str)
 def test_replay_with_changed_inputs(case):
     graphs.check_replay(case, backend="triton", self_check=False)
 

@@ -1,8 +1,6 @@
 """What can be known of the Triton kernels with no GPU: that they compile, and what they compute."""
 
-import importlib
-import inspect
-import pkgutil
+import re
 import subprocess
 import sys
 
@@ -20,17 +18,15 @@ LIMITS = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def all_kernels():
-    import fi_compat.backends.triton as package
-
-    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
-    members = [each for name in names for each in vars(importlib.import_module(name)).values()]
-    jitted = (each for each in members if isinstance(each, triton.JITFunction))
-    return {each for each in jitted if "@kernel(" in inspect.getsource(each.fn)}
+    """By name, from the source, since an older Triton cannot import them all."""
+    sources = (ROOT / "src/fi_compat/backends/triton").glob("*.py")
+    pattern = re.compile(r"^@kernel\(.*\ndef (\w+)", re.MULTILINE)
+    return {name for path in sources for name in pattern.findall(path.read_text())}
 
 
 @pytest.mark.parametrize("architecture", LIMITS)
 def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
-    from fi_compat.backends.triton import staging
+    from fi_compat.backends.triton import configs, staging
     from tests.backends.without_gpu import compiling_for
 
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named(f"sm_{architecture}"))
@@ -38,16 +34,27 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
     with compiling_for(architecture) as compiled:
         for tokens in (1, 8, 40, 100, 1000):  # One for each row of the table of tile sizes.
             cases.run(layer.but(tokens=tokens), backend="triton", self_check=False)
+        specialised = architecture == 90 and configs.HAS_KNOWN_GLUON
+        if specialised:
+            cases.run(
+                layer.but(tokens=100, format="per-channel"), backend="triton", self_check=False
+            )
         for route, case in STAGING_CASES[3::3]:
             staged = staging.stage(route, *staging_input(case, "cpu"))
             partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * route.calls
             staging.combine(partials, staged, partials[0][: case.tokens])
 
-    assert {kernel.src.fn for kernel in compiled} == all_kernels()
+    unused = set() if specialised else {"list_tiles", "gemm"}
+    assert {kernel.name for kernel in compiled} == all_kernels() - unused
     assert all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) <= LIMITS[architecture]
     if architecture == 90:
-        gemms = [kernel for kernel in compiled if kernel.src.fn.__module__.endswith("grouped")]
+        gemms = [
+            kernel
+            for kernel in compiled
+            if kernel.src.fn.__module__.endswith(("grouped", "hopper"))
+        ]
+        gemms = [kernel for kernel in gemms if kernel.name != "list_tiles"]
         assert all("wgmma" in each.asm["ptx"] and "e4m3.e4m3" in each.asm["ptx"] for each in gemms)
 
 

@@ -1,10 +1,13 @@
 """Stands in for Triton's GPU driver, so that a launch only compiles its kernel."""
 
 import contextlib
+from unittest import mock
 
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
+
+from fi_compat.backends.triton import runner
 
 
 class _Driver:
@@ -32,7 +35,8 @@ def compiling_for(architecture):
     driver.set_active(_Driver(architecture))
     JITFunction.run = compile_only
     try:
-        yield compiled
+        with mock.patch.object(runner, "multiprocessors", return_value=1):
+            yield compiled
     finally:
         JITFunction.run = run
         vars(driver).update(active)

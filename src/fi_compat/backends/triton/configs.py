@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from fi_compat.backends.triton.language import power_of_two
+from fi_compat.backends.pack import layout_of
+from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
 from fi_compat.spec import LayerSpec
 
 
@@ -14,6 +15,14 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     repeats: int = 1
+
+    def arguments(self) -> dict[str, int]:
+        shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
+        return shape | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+SPECIALISED = Tiles(128, 128, 12, 4)
+"""Stands for the kernel in hopper.py. It can serve the second GEMM only if it served the first."""
 
 
 class Grouped(NamedTuple):
@@ -34,7 +43,15 @@ class FewTokens(NamedTuple):
     down: Strips
 
 
-def choose(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped | FewTokens:
+def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
+    layout = layout_of(spec)
+    in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
+    return HAS_KNOWN_GLUON and capability == (9, 0) and spec.format == "block" and in_order
+
+
+def choose(
+    spec: LayerSpec, tokens: int, capability: tuple[int, int], specialised: bool = False
+) -> Grouped | FewTokens:
     top_k = spec.routing.top_k
     load = tokens * top_k / spec.num_experts  # Pairs per expert, if routing is even.
     # This path reads an expert once per pair, which is fine while few pairs share one.
@@ -48,6 +65,8 @@ def choose(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped
         return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2))
     if load <= 24:
         return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2))
+    if specialised:
+        return Grouped(SPECIALISED, SPECIALISED)
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
     repeats = min(8 if load > 100 else 4, power_of_two(-(-spec.hidden // 128)))

@@ -16,6 +16,7 @@ from fi_compat.backends.triton.language import (
     load_where,
     quantize,
     shuffled,
+    swiglu,
     wait_for_previous,
 )
 
@@ -46,6 +47,45 @@ def _by_pair(vector: Value, SWAP: constexpr) -> Value:
 @device_function
 def _by_column(vector: Value, SWAP: constexpr) -> Value:
     return vector[:, None] if SWAP else vector[None, :]
+
+
+@device_function
+def _find(tile: Value, counts: Value, LOCAL_WIDE: constexpr, ROWS: constexpr) -> Value:
+    """Return a tile's expert (LOCAL_WIDE past the last tile) and its places in that queue.
+
+    Tiles are numbered expert by expert, so neighbouring programs find their weights in L2.
+    """
+    tiles = tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    slot = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    return tl.sum(before.to(tl.int32), 0), slot
+
+
+@kernel("capacity")
+def list_tiles(
+    counts: Value,
+    queues: Value,
+    capacity: Value,
+    tile_experts: Value,
+    tile_pairs: Value,
+    progress: Value,
+    LOCAL_WIDE: constexpr,
+    ROWS: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Write the tables that `gate_up` writes as it goes, for `hopper`, which needs them first."""
+    tile = tl.program_id(0)
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+    if tile == 0:
+        tiles = tl.sum(tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS), 0)
+        tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
+    expert, slot = _find(tile, counts, LOCAL_WIDE, ROWS)
+    tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
+    if expert < LOCAL_WIDE:
+        queue = queues + expert.to(tl.int64) * capacity
+        pair = tl.load(queue + slot, slot < tl.load(counts + expert), -1)
+        tl.store(tile_pairs + tile * ROWS + tl.arange(0, ROWS), pair)
 
 
 @kernel("capacity", "x_scale_step", "x_scale_stride")
@@ -90,15 +130,11 @@ def gate_up(
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
 
-    # Tiles are numbered expert by expert, so neighbouring programs find their weights in L2.
-    tiles = tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32), 0)
+    expert, slot = _find(tile, counts, LOCAL_WIDE, ROWS)
     if part == 0:
         tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert == LOCAL_WIDE:
         return
-    slot = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
     expert = expert.to(tl.int64)
     pair = tl.load(queues + expert * capacity + slot, slot < tl.load(counts + expert), -1)
     if part == 0:
@@ -149,7 +185,7 @@ def gate_up(
         weight = _by_pair(tl.load(weights + pair, pair >= 0, 0.0), SWAP)
         gate *= weight
         up *= weight
-    values, scales = quantize(up * gate / (1 + tl.exp(-gate)), 0 if SWAP else 1)
+    values, scales = quantize(swiglu(gate, up), 0 if SWAP else 1)
     pair = pair.to(tl.int64)
     wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < INNER, SWAP)
     tl.store(h + _by_pair(pair * INNER, SWAP) + _by_column(column, SWAP), values, wanted)

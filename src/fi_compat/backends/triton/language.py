@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 from fi_compat import fp8
 
@@ -39,6 +40,8 @@ def power_of_two(value: int) -> int:
 
 
 HAS_DEPENDENT_LAUNCH = hasattr(tl.extra.cuda, "gdc_wait")
+# Gluon is experimental, and each release changes it.
+HAS_KNOWN_GLUON = (3, 6) <= Version(triton.__version__).release[:2] <= (3, 9)
 _LARGEST = tl.constexpr(fp8.LARGEST)
 _SMALLEST = tl.constexpr(fp8.SMALLEST_MAGNITUDE)
 
@@ -62,6 +65,11 @@ def quantize(values: Value, AXIS: constexpr) -> Value:
     """Return FP8 values and their scales, one for each run along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(values), AXIS), _SMALLEST) * (1 / _LARGEST)
     return (values * tl.expand_dims(1 / scales, AXIS)).to(tl.float8e4nv), scales
+
+
+@device_function
+def swiglu(gate: Value, up: Value) -> Value:
+    return up * gate / (1 + tl.exp(-gate))
 
 
 @device_function

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import fp8
-from fi_compat.backends.pack import Batch, Pack, layout_of
-from fi_compat.backends.staging import is_plain
+from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of
 from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
 from fi_compat.backends.triton.language import HAS_DEPENDENT_LAUNCH, power_of_two
 from fi_compat.gpus import Gpu
@@ -24,6 +23,7 @@ def _parts(total: int, size: int) -> int:
 class TritonRunner:
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._capability = spec, gpu.capability
+        self._specialisable = configs.can_specialise(spec, gpu.capability)
         overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
         self._first: dict[str, object] = {"OVERLAP": overlap}
@@ -52,7 +52,10 @@ class TritonRunner:
                 chunk = slice(start, start + size)
                 self(pack, batch.chunk(chunk), out[chunk])
             return out
-        return self.run(pack, batch, out, configs.choose(self._spec, tokens, self._capability))
+        # Hopper's copy engine needs aligned weights, which a view of a larger buffer may not be.
+        specialised = self._specialisable and is_plain(pack.w1) and is_plain(pack.w2)
+        config = configs.choose(self._spec, tokens, self._capability, specialised)
+        return self.run(pack, batch, out, config)
 
     def run(
         self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped | configs.FewTokens
@@ -115,38 +118,73 @@ class TritonRunner:
 
         started = min(pairs, spec.local_experts)
         tiles = started + (pairs - started) // first.rows
+        table = new(torch.int32, tiles), new(torch.int32, tiles, first.rows)
         across = _parts(spec.intermediate, first.width)
-        tile_experts, tile_pairs = new(torch.int32, tiles), new(torch.int32, tiles, first.rows)
-        h, h_scale = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
-        grouped.gate_up[tiles * across,](
-            *self._first_operands(pack, x, x_scale),
-            *(weights, counts, queues, capacity, tile_experts, tile_pairs, h, h_scale),
-            **self._gate_up,
-            LOCAL_WIDE=wide,
-            ROWS=first.rows,
-            WIDTH=first.width,
-            SWAP=first.rows < 64,
-            num_warps=first.warps,
-            num_stages=first.stages,
-        )
+        h = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
+        if first == configs.SPECIALISED:
+            progress = new(torch.int32, 4)
+            grouped.list_tiles[tiles,](
+                *(counts, queues, capacity, *table, progress, wide, first.rows),
+                **self._later,
+                num_warps=1,
+            )
+            self._specialised(x, x_scale, pack.w1, pack.s1, (*table, progress), *h, weights)
+        else:
+            grouped.gate_up[tiles * across,](
+                *self._first_operands(pack, x, x_scale),
+                *(weights, counts, queues, capacity, *table, *h),
+                **self._gate_up,
+                LOCAL_WIDE=wide,
+                **first.arguments(),
+            )
         del x, x_scale, fresh, queues  # Their memory can serve `parts`.
 
         parts = new(torch.bfloat16, pairs, spec.hidden)
-        across = _parts(spec.hidden, second.width * second.repeats)
-        grouped.down[tiles * (first.rows // second.rows) * across,](
-            *(h, h_scale, pack.w2, pack.s2, tile_experts, tile_pairs, parts),
-            **self._down,
-            TILE_ROWS=first.rows,
-            DEPTH=first.width,
-            ROWS=second.rows,
-            WIDTH=second.width,
-            REPEATS=second.repeats,
-            SWAP=second.rows < 64,
-            num_warps=second.warps,
-            num_stages=second.stages,
-        )
+        if second == configs.SPECIALISED:
+            self._specialised(h[0], h[1].t(), pack.w2, pack.s2, (*table, progress), parts)
+        else:
+            across = _parts(spec.hidden, second.width * second.repeats)
+            grouped.down[tiles * (first.rows // second.rows) * across,](
+                *(*h, pack.w2, pack.s2, *table, parts),
+                **self._down,
+                TILE_ROWS=first.rows,
+                DEPTH=first.width,
+                REPEATS=second.repeats,
+                **second.arguments(),
+            )
         dispatch.weighted_sum[tokens * _parts(spec.hidden, _SUM_WIDTH),](
             parts, ids, weights, out, top_k, on_input, spec.hidden, _SUM_WIDTH, **self._later
+        )
+
+    def _specialised(
+        self,
+        x: Tensor,
+        x_scale: Tensor,
+        w: Tensor,
+        w_scale: Tensor,
+        work: tuple[Tensor, Tensor, Tensor],
+        out: Tensor,
+        out_scale: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        """Launch either GEMM. The first is the one with `out_scale` and `weights`."""
+        from fi_compat.backends.triton import hopper
+
+        spec, gated = self._spec, out_scale is not None
+        rows, depth = (
+            (2 * spec.intermediate, spec.hidden) if gated else (spec.hidden, spec.intermediate)
+        )
+        hopper.gemm[multiprocessors(out.device),](
+            *(x, x_scale, *broadcast_strides(x_scale), hopper.blocks_of(w), w_scale),
+            *(*work, out, out_scale, weights),
+            PAIRS_PER_ROW=spec.routing.top_k if gated else 1,
+            STEPS=depth // BLOCK,
+            BLOCKS=rows // BLOCK,
+            GATED=gated,
+            UP_FIRST=gated and layout_of(spec).up_first,
+            ON_INPUT=gated and spec.routing.weight_on_input,
+            **hopper.LAUNCH,
+            **self._later,
         )
 
     def _route(
@@ -190,6 +228,11 @@ class TritonRunner:
                 gate, up = up, gate
         operands = pack.w1, gate, up, up.stride(0)
         return x, self._spec.hidden, x_scale, *broadcast_strides(x_scale), *operands
+
+
+def multiprocessors(device: torch.device) -> int:
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
 
 
 def broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
