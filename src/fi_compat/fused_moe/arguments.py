@@ -48,7 +48,11 @@ def hints_of(
     enable_pdl: bool | None, tune_tokens: int, workspace: Tensor | None, tile: int | None
 ) -> Arguments:
     """Collect the arguments that affect only speed. A build that lacks one has no use for it."""
-    hints: Arguments = {"enable_pdl": enable_pdl, "tune_max_num_tokens": tune_tokens}
+    hints: Arguments = {}
+    if enable_pdl is not None:
+        hints["enable_pdl"] = enable_pdl
+    if tune_tokens != 8192:  # The default of every release.
+        hints["tune_max_num_tokens"] = tune_tokens
     if workspace is not None:
         hints["workspace_buffer"] = workspace
     if tile is not None:

@@ -27,7 +27,8 @@ class Shortcut:
         given = (torch.bfloat16, torch.float32)
         self._logits_types = tuple(each for each in given if logits_dtype(route, each) == each)
         self._sizes = spec.hidden, spec.hidden // BLOCK, spec.num_experts, route.max_tokens
-        self._local_experts, self._call, self._device = spec.local_experts, call, device
+        self._local_experts, self._device = spec.local_experts, device
+        self._call = call.__call__  # A bound method is entered without a trip through C.
 
     def __call__(
         self,
@@ -69,7 +70,8 @@ class Shortcut:
             return None
         if not ready:
             return None
-        return delivered(self._call(pack, self._local_experts, x, x_scale, logits, out, hints), out)
+        result = self._call(pack, self._local_experts, x, x_scale, logits, out, hints)
+        return result if out is None and type(result) is Tensor else delivered(result, out)
 
 
 def delivered(result: Tensor | Sequence[Tensor], out: Tensor | None) -> Tensor:
