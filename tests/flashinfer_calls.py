@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fi_compat import fused_moe
-from tests import oracle, problems
+from tests import microscales, oracle, problems
 from tests.oracle import FP8
 
 
@@ -19,6 +19,17 @@ def laid_out(weights, layout):
     data = shuffled(data, 16) if "shuffled" in layout else data
     data = data.unflatten(2, (-1, 128)).transpose(1, 2) if "blocked" in layout else data
     return data.contiguous().view(FP8)
+
+
+def interleaved(gate_up):
+    """Alternate up and gate rows, and shuffle them, as the kernels with a fused SwiGLU want."""
+    gate, up = gate_up.view(torch.uint8).chunk(2, 1)
+    return shuffled(torch.stack([up, gate], 2).flatten(1, 2), 32)
+
+
+def swizzled(scales):
+    places = microscales.swizzled_places(*scales.shape[1:]).flatten().argsort()
+    return scales.flatten(1)[:, places.to(scales.device)].view(scales.shape).view(FP8)
 
 
 def packed(ids, weights):
@@ -35,12 +46,19 @@ class Call:
     weights: torch.Tensor
     ids: torch.Tensor
     on_input: bool
+    rounds: bool = True
+    """NVFP4's intermediate values are rounded, as in FlashInfer and unlike in the reference."""
 
     @property
     def expected(self):
         offset = self.arguments["local_expert_offset"]
         dense = self.stored.dense
-        return oracle.experts(self.values, *dense, self.ids, self.weights, offset, self.on_input)
+
+        def rounding(values, expert):
+            return self.stored.rounding(values, expert) if self.rounds or expert is None else values
+
+        choice = self.ids, self.weights
+        return oracle.experts(self.values, *dense, *choice, offset, self.on_input, rounding)
 
     def through_drop_in(self, **changes):
         return getattr(fused_moe, self.name)(**self.arguments | changes)
@@ -55,7 +73,13 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
         logits = problems.logits_for(rule, case.tokens, case.experts, bias, device, case.seed)
     weights, ids, _ = oracle.route(rule, logits, bias)
     x = problems.activations(case.tokens, case.hidden, device, case.seed) if x is None else x
-    x, x_scale, values = problems.quantized(x, case.format)
+    if case.format == "nvfp4":  # The oracle rounds `values` itself.
+        values, (x, x_scale) = (
+            x,
+            microscales.encoded(x.float() / stored.static["input_scale"], "nvfp4"),
+        )
+    else:
+        x, x_scale, values = problems.quantized(x, case.format)
 
     grouped = rule.method == "DeepSeekV3"
     arguments = {
@@ -71,7 +95,7 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
         "routed_scaling_factor": rule.scale,
         "routing_method_type": fused_moe.RoutingMethodType[rule.method].value,
     }
-    gate_up, gate_up_scale, down, down_scale = stored.tensors
+    gate_up, gate_up_scale, down, down_scale = stored.tensors[:4]
     gate, up = gate_up.view(torch.uint8).chunk(2, 1)
     if case.format == "block":
         name = "trtllm_fp8_block_scale"
@@ -84,10 +108,26 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
             "use_shuffled_weight": "shuffled" in layout,
             "weight_layout": 2 if "blocked" in layout else 0,
         }
+    elif case.format == "nvfp4":
+        name, (first, second) = "trtllm_fp4_block_scale", stored.tensors[4:]
+        input_scale, hidden_scale = stored.static.values()
+        arguments |= dict.fromkeys(
+            ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
+        )
+        arguments |= {
+            "hidden_states_scale": x_scale,
+            "gemm1_weights": interleaved(gate_up),
+            "gemm1_weights_scale": swizzled(interleaved(gate_up_scale)),
+            "gemm2_weights": shuffled(down, 32),
+            "gemm2_weights_scale": swizzled(shuffled(down_scale.view(torch.uint8), 32)),
+            "output1_scale_scalar": first[:, 1] * input_scale / hidden_scale,
+            "output1_scale_gate_scalar": first[:, 0] * input_scale,
+            "output2_scale_scalar": second * hidden_scale,
+        }
     else:
         name, hidden_scale = "trtllm_fp8_per_tensor_scale", stored.static["down_input_scale"]
         arguments |= {
-            "gemm1_weights": shuffled(torch.stack([up, gate], 2).flatten(1, 2), 32).view(FP8),
+            "gemm1_weights": interleaved(gate_up).view(FP8),
             "output1_scales_scalar": gate_up_scale[:, 1] * x_scale / hidden_scale,
             "output1_scales_gate_scalar": gate_up_scale[:, 0] * x_scale,
             "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),

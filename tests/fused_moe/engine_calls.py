@@ -21,6 +21,7 @@ _SGLANG = {"enable_pdl": True, "do_finalize": True, "output": ...}
 _TENSOR = {"tune_max_num_tokens": 16, "activation_type": ActivationType.Swiglu}
 _PAIR, _PACKED = SMALL.but("pre-routed pair"), SMALL.but("pre-routed")
 _SHARE = SMALL.but(share=(8, 8), tokens=20)
+_FP4 = SMALL.but(format="nvfp4", experts=8, hidden=512)
 _VLLM_LAYOUT = "shuffled blocked"
 
 # `...` stands for a buffer that the call must fill.
@@ -58,11 +59,21 @@ ENGINE_CALLS = {
     "older-caller": (SMALL, "plain", {"tile_tokens_dim": 128, "n_group": 1, "topk_group": 1}),
     "older-caller-without-tile": (SMALL, "plain", {"tile_tokens_dim": None}),
 }
+FP4_CALLS = {
+    "fp4": (_FP4, "", _TENSOR | _VLLM_PLAIN | {"output": ...}),
+    "fp4-deepseek": (DEEPSEEK.but(format="nvfp4", hidden=512, inner=192, share=(64, 12)), "", {}),
+    "fp4-replay": (_FP4, "", {"routing_replay_out": ...}),
+    "fp4-unfinalized": (_FP4, "", {"do_finalize": False}),
+    "fp4-routed": (_FP4.but("pre-routed"), "", _TENSOR | _VLLM_PLAIN | {"output": ...}),
+    "fp4-routed-unfinalized": (_FP4.but("pre-routed pair"), "", {"do_finalize": False}),
+    "fp4-older-caller": (_FP4, "", {"tile_tokens_dim": 8, "gated_act_type": 0}),
+}
 
 
-def check_engine_call(name, device, run, computes=True):
-    case, layout, keywords = ENGINE_CALLS[name]
+def check_engine_call(name, device, run, computes=True, on_reference=False):
+    case, layout, keywords = (ENGINE_CALLS | FP4_CALLS)[name]
     call = call_for(case, device, layout)
+    call.rounds = not on_reference
     buffers = {
         "output": torch.zeros_like(call.values, dtype=torch.bfloat16),
         "routing_replay_out": call.ids.new_full((case.tokens + 3, case.rule.top_k), -5).short(),
@@ -71,10 +82,13 @@ def check_engine_call(name, device, run, computes=True):
         key: buffers[key] if value is ... else value for key, value in keywords.items()
     }
     result = run(call)
+    if case.format == "nvfp4" and keywords.get("do_finalize", True):
+        (result,) = result
     if keywords.get("output") is ...:
         assert result is buffers["output"]
     if keywords.get("do_finalize") is False:
         assert len(result) == 3
+        assert result[2].ndim == 1
     if not computes:
         return
     assert_right(finalized(*result) if isinstance(result, list) else result, call.expected)

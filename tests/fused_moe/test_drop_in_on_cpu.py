@@ -13,16 +13,16 @@ from fi_compat import fused_moe
 from fi_compat.fused_moe import site
 from tests import cases
 from tests.flashinfer_calls import call_for
-from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
+from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.oracle import Rule, assert_right
 
 SIGMOID = cases.SMALL.but(rule=Rule("Sigmoid", 4))
 
 
 @pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
-@pytest.mark.parametrize("name", ENGINE_CALLS)
+@pytest.mark.parametrize("name", ENGINE_CALLS | FP4_CALLS)
 def test_engine_call(name):
-    check_engine_call(name, "cpu", lambda call: call.through_drop_in())
+    check_engine_call(name, "cpu", lambda call: call.through_drop_in(), on_reference=True)
 
 
 @pytest.mark.parametrize("case", [*cases.ROUTINGS[:9], cases.DEEPSEEK, cases.LLAMA4], ids=str)

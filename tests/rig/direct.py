@@ -26,6 +26,8 @@ def call_directly(call, version, mind_activation_type=True):
 
     function, arguments = getattr(flashinfer.fused_moe, call.name), dict(call.arguments)
     deepseek = arguments["routing_method_type"] == 2
+    if "fp4" in call.name:  # It demands nothing of softmax routing.
+        return function(**arguments)
     if version == "0.4.1":
         groups = 0 if arguments["top_k"] == 1 else 1
         arguments |= {name: groups for name in ("n_group", "topk_group") if not arguments[name]}
@@ -49,6 +51,8 @@ def judge(call, run, computes=True):
         return "accepted", ""
     if call.arguments.get("do_finalize") is False:
         result = finalized(*result)
+    elif isinstance(result, list):
+        (result,) = result
     replay = call.arguments.get("routing_replay_out")
     if replay is not None and not torch.equal(replay.long().sort().values, call.ids.sort().values):
         return "wrong", "routing_replay_out does not hold the choice"

@@ -125,8 +125,9 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
         pytest.skip("this build does not show the defect")
     if defect.id in ("output-not-written", "missing-tier-unreported", "minimax-scale-ignored"):
         pytest.skip("a choice that does not depend on the table avoids it too")
-    if defect.id == "fp32-logits-read-as-bf16":
-        claimed = Table({**build.markers, defect.marker: False, "logits-read-as-given": True})
+    if defect.id in ("fp32-logits-read-as-bf16", "fp4-logits-misread"):
+        modern = {"fp32-logits-read-as-bf16": False, "logits-read-as-given": True}
+        claimed = Table({**build.markers, **modern})
         monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))
     for other in DEFECTS.values():
         # Several defects send the same routing outside, so those are forgotten together.

@@ -10,7 +10,7 @@ from fi_compat import fused_moe
 from fi_compat.versions import NEWEST
 from tests import cases, problems
 from tests.flashinfer_calls import call_for, laid_out, shuffled
-from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
+from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.oracle import assert_right
 from tests.rig.matrix import PINS
 from tests.rig.upstream_cases import OPTIONS, upstream_cases
@@ -29,7 +29,7 @@ def run(rig, call, **changes):
         raise
 
 
-@pytest.mark.parametrize("name", ENGINE_CALLS)
+@pytest.mark.parametrize("name", ENGINE_CALLS | FP4_CALLS)
 def test_engine_call(rig, name):
     check_engine_call(name, rig.device, lambda call: run(rig, call), rig.computes)
 
@@ -95,7 +95,11 @@ def test_signatures_and_enums_are_the_newest_release_s(rig):
 
     def outline(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, p.default) for p in parameters if p.name != "tile_tokens_dim"]
+        return [
+            (p.name, p.kind, "its own sentinel" if p.name == "nvfp4_4over6" else p.default)
+            for p in parameters
+            if p.name not in ("tile_tokens_dim", "gated_act_type")
+        ]
 
     for name in FUNCTIONS:
         assert outline(getattr(fused_moe, name)) == outline(getattr(flashinfer.fused_moe, name))

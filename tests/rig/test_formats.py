@@ -1,11 +1,16 @@
 """Per-channel, MXFP8 and NVFP4 weights on FlashInfer's own kernels."""
 
+import contextlib
+
 import pytest
 import torch
 
 import fi_compat as fc
 from fi_compat import binding
+from fi_compat.fused_moe import ActivationType
+from fi_compat.versions import NEWEST
 from tests import cases, graphs, oracle, problems
+from tests.flashinfer_calls import call_for, swizzled
 from tests.rig.matrix import PINS, Pin
 from tests.rig.test_cases import check
 
@@ -101,3 +106,92 @@ def test_graphs_compilation_and_launches(rig, format, twists):
     theirs = "moe::", "gemm_kernel", "perTokenQuantization"
     ours = [name for name in launched if not any(word in name for word in theirs)]
     assert ours == ["_stage", "_combine"][: 2 if twists else 1]
+
+
+def test_we_pack_as_this_build_s_own_helpers_do(rig, format):
+    from flashinfer.fused_moe import core
+
+    stored = problems.experts(8, 512, 128, format, rig.device)
+    pack = fc.prepare(stored.weights(), fc.SoftmaxRouter(4), "trtllm")._pack
+    for at, (theirs, ours) in enumerate(zip(stored.tensors[:4], pack[:4], strict=True)):
+        theirs, ours = (each[3].cpu().view(len(each[3]), -1) for each in (theirs, ours))
+        theirs, ours = theirs.view(torch.uint8), ours.view(torch.uint8)
+        if at < 2:
+            theirs = theirs.roll(128, 0)  # FlashInfer starts from the up rows.
+            theirs = theirs[core._maybe_get_cached_w3_w1_permute_indices({}, theirs, 128)]
+        else:
+            theirs = theirs[core.get_w2_permute_indices_with_cache({}, theirs, 128)]
+        if at % 2 and format != "per-channel":
+            theirs = swizzled(theirs[None])[0].view(torch.uint8)
+        assert torch.equal(ours, theirs)
+
+
+def test_our_test_swizzle_is_the_newest_build_s(rig):
+    if rig.version != str(NEWEST):
+        pytest.skip("older builds swizzle only in a CUDA module")
+    from flashinfer.trace.templates.gemm import _unswizzle_sf_128x4
+
+    scales = torch.randint(256, (256, 12), dtype=torch.uint8, generator=problems.generator(0))
+    stored = swizzled(scales[None]).view(torch.uint8).flatten()
+    assert torch.equal(_unswizzle_sf_128x4(stored, 256, 12), scales)
+
+
+@pytest.mark.parametrize("hidden", [384, 768])
+def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden):
+    import flashinfer.fused_moe
+
+    case = SMALL.but("bf16-logits", format="nvfp4", hidden=hidden)
+    check(rig, case)
+    call = call_for(case, rig.device)
+    if hidden % 256 == 0 and not fc.probe().markers["fp4-tiles-of-512"]:
+        (result,) = call.through_drop_in()
+        assert not rig.computes or oracle.is_right(result, call.expected)
+        return
+    with pytest.raises(fc.FiCompatError, match=f"not {hidden}; fi_compat.prepare pads it"):
+        call.through_drop_in()
+    # From 0.6.5 to 0.7.6 a kernel may be found for it, and is reported to give wrong values.
+    if fc.probe().markers["fp4-tiles-of-512"] or rig.version == str(NEWEST):
+        with pytest.raises((RuntimeError, ValueError), match=r"(?i)config|kernel"):
+            flashinfer.fused_moe.trtllm_fp4_block_scale_moe(**call.arguments)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "older", "newer"),
+    [
+        ({}, 0, 3),
+        ({"activation_type": 3}, 0, 3),
+        ({"gated_act_type": 0}, 0, 3),
+        ({"activation_type": ActivationType.Geglu}, 1, 4),
+        ({"gated_act_type": 1}, 1, 4),
+    ],
+    ids=str,
+)
+def test_the_fp4_activation_arrives_under_this_build_s_number(
+    rig, keywords, older, newer, monkeypatch
+):
+    if rig.level != "python":
+        pytest.skip("only the model names the native module's arguments")
+    seen = []
+    monkeypatch.setattr(rig.native.module, "_run_fp4", lambda call: seen.append(vars(call)) or [])
+    with contextlib.suppress(IndexError):  # Some builds look at the result, which is empty here.
+        call_for(SMALL.but(format="nvfp4")).through_drop_in(**keywords)
+    (arguments,) = seen
+    if "gated_act_type" in arguments:
+        assert arguments["gated_act_type"] == older
+    else:
+        assert arguments["act_type"] == newer
+
+
+def test_formats_are_right_while_tuning_and_after(rig, format):
+    from flashinfer.autotuner import AutoTuner, autotune
+
+    if rig.level == "python":
+        pytest.skip("the model has no tactics")
+    try:
+        with autotune(True):
+            for twists in ("", "pre-routed"):
+                check(rig, SMALL.but(twists, format=format))
+        for tokens in (8, 23, 200):
+            check(rig, SMALL.but(format=format, tokens=tokens))
+    finally:
+        AutoTuner.get().clear_cache()

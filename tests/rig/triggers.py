@@ -111,6 +111,7 @@ def _trigger(defect, *arguments, **options):
 
 
 _OTHER_TABLES = ("0.4.1.dev20251027", "0.5.0", "0.5.2")
+_FP4 = SMALL.but(format="nvfp4", hidden=512)
 _ROUTED = SMALL.but("pre-routed")
 _PLAIN_SIGMOID = Case("sigmoid", Rule("DeepSeekV3", 4, scale=2.5), 64)
 TRIGGERS = dict(
@@ -165,6 +166,8 @@ TRIGGERS = dict(
         _trigger("per-tensor-arity", _PLAIN_SIGMOID.but(format="static")),
         _trigger("activation-type-needs-enum", SMALL.but(format="static")),
         _trigger("llama4-weight-twice", LLAMA4.but("bf16-logits")),
+        ("fp4", Trigger(None, _FP4.but("bf16-logits"))),
+        _trigger("fp4-logits-misread", _FP4),
         _trigger("zero-block-nan", _PLAIN_SIGMOID, _zero_token),
         ("zero-block-nan-dead-expert", Trigger("zero-block-nan", _PLAIN_SIGMOID, _dead_experts)),
         _trigger(

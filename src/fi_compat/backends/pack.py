@@ -58,7 +58,7 @@ class Batch(NamedTuple):
 
     def new_output(self) -> Tensor:
         if self.x.dtype == torch.uint8:
-            return self.x.new_empty((len(self.x), 2 * self.x.shape[1]), dtype=torch.bfloat16)
+            return self.x.new_empty((len(self.x), hidden_size(self.x)), dtype=torch.bfloat16)
         dtype = torch.bfloat16 if self.x.dtype == fp8.DTYPE else self.x.dtype
         return torch.empty(self.x.shape, dtype=dtype, device=self.x.device)
 
@@ -100,6 +100,11 @@ def as_stored(weights: Weights, bias: Tensor | None) -> Pack:
         input_scale=(input_scale if input_scale.numel() == 1 else input_scale.max()).reshape(1, 1),
         hidden_scale=by_expert(weights.down_input_scale)[:, 0].contiguous(),
     )
+
+
+def hidden_size(x: Tensor) -> int:
+    """A byte of NVFP4 holds two values."""
+    return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)
 
 
 def is_plain(x: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""FlashInfer's FP8 MoE functions, with the newest signatures, on any installed build.
+"""FlashInfer's FP8 and NVFP4 MoE functions, with the newest signatures, on any installed build.
 
 `from fi_compat.fused_moe import ...` takes the place of `from flashinfer.fused_moe import ...`.
 """
@@ -10,6 +10,7 @@ from fi_compat.fused_moe.enums import (
     RoutingMethodType,
     WeightLayout,
 )
+from fi_compat.fused_moe.fp4 import trtllm_fp4_block_scale_moe, trtllm_fp4_block_scale_routed_moe
 from fi_compat.fused_moe.per_tensor import (
     trtllm_fp8_per_tensor_scale_moe,
     trtllm_fp8_per_tensor_scale_routed_moe,
@@ -20,6 +21,8 @@ __all__ = [
     "Fp8QuantizationType",
     "RoutingMethodType",
     "WeightLayout",
+    "trtllm_fp4_block_scale_moe",
+    "trtllm_fp4_block_scale_routed_moe",
     "trtllm_fp8_block_scale_moe",
     "trtllm_fp8_block_scale_routed_moe",
     "trtllm_fp8_per_tensor_scale_moe",

@@ -9,7 +9,8 @@ from fi_compat import checks, selection
 from fi_compat.backends.pack import Pack
 from fi_compat.errors import InputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
-from fi_compat.spec import BLOCK, FLASHINFER_PER_TENSOR, LayerSpec, Layout, Routing
+from fi_compat.sharding import NVFP4_GROUP
+from fi_compat.spec import BLOCK, FLASHINFER_PER_TENSOR, Format, LayerSpec, Layout, Routing
 from fi_compat.versions import methods
 
 # With these, weights have other shapes or types than we know, and FlashInfer checks them itself.
@@ -50,16 +51,17 @@ def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[s
             f"num_experts={experts}."
         )
     per_tensor = pack.s1_gate is not None
+    format: Format = "per-tensor" if per_tensor else "block" if pack.g1 is None else "nvfp4"
     spec = LayerSpec(
-        "per-tensor" if per_tensor else "block",
+        format,
         experts,
         local,
         offset,
         hidden,
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
         _routing(settings, has_bias=pack.bias is not None),
-        static_scales=per_tensor,
-        given_layout=FLASHINFER_PER_TENSOR if per_tensor else _block_layout(settings),
+        static_scales=format != "block",
+        given_layout=_block_layout(settings) if format == "block" else FLASHINFER_PER_TENSOR,
         options=options,
     )
     selection.check_fit(spec.routing, experts)
@@ -74,7 +76,7 @@ def check_tensors(spec: LayerSpec, pack: Pack) -> None:
             "routing_bias", pack.bias, checks.FLOATS, (spec.num_experts,), meaning, pack.w1.device
         )
     if has_known_shapes(spec):
-        _check_weights(spec, pack)
+        (_check_fp4_weights if spec.format == "nvfp4" else _check_weights)(spec, pack)
 
 
 def has_known_shapes(spec: LayerSpec) -> bool:
@@ -140,6 +142,31 @@ def _groups(settings: Settings, method: str) -> tuple[int, int]:
             "Pass the value from the model's config."
         )
     return n_group, topk_group
+
+
+def _check_fp4_weights(spec: LayerSpec, pack: Pack) -> None:
+    experts, hidden, inner = spec.local_experts, spec.hidden, spec.intermediate
+    device = pack.w1.device
+    if hidden % BLOCK or inner % 64:
+        raise InputError(
+            f"hidden_states holds {hidden} values per token and intermediate_size is {inner}; "
+            f"swizzled scales expect multiples of {BLOCK} and 64. Pad the weights with zeros."
+        )
+    for name, weights, scales, rows, depth in (
+        ("gemm1_weights", pack.w1, pack.s1, 2 * inner, hidden),
+        ("gemm2_weights", pack.w2, pack.s2, hidden, inner),
+    ):
+        meaning = "two values per byte, by local_num_experts, intermediate_size and hidden_states"
+        checks.tensor(name, weights, (torch.uint8,), (experts, rows, depth // 2), meaning, device)
+        shape = experts, rows, depth // NVFP4_GROUP
+        meaning = f"NVFP4's scale per {NVFP4_GROUP} values"
+        checks.tensor(f"{name}_scale", scales, checks.FP8, shape, meaning, device)
+    for name, scalars in (
+        ("output1_scale_scalar", pack.g1),
+        ("output1_scale_gate_scalar", pack.g1_gate),
+        ("output2_scale_scalar", pack.g2),
+    ):
+        checks.tensor(name, scalars, (torch.float32,), (experts,), "[local_num_experts]", device)
 
 
 def _check_weights(spec: LayerSpec, pack: Pack) -> None:

@@ -39,6 +39,10 @@ class ActivationType(enum.IntEnum):
     PowLU = 13
 
 
+GATED_ACT_TYPES = {ActivationType.Swiglu: 0, ActivationType.Geglu: 1}
+"""What the FP4 functions took up to 0.6.2, as `gated_act_type`."""
+
+
 class WeightLayout(enum.IntEnum):
     MajorK = 0
     MajorMn = 1

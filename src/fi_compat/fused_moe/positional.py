@@ -2,6 +2,7 @@
 
 The parameters without defaults never moved. After them, 0.6.0 removed `tile_tokens_dim`, and
 0.6.5, 0.6.13 and 0.6.15 inserted `do_finalize`, `gemm1_lora_delta` and `num_fused_shared_experts`.
+The FP4 functions had `do_finalize` from the start, and got `per_token_scale` in 0.6.11.
 """
 
 import functools
@@ -9,6 +10,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from fi_compat.errors import InputError
@@ -22,13 +24,14 @@ def newest_order_only(function: Callable[Parameters, Result]) -> Callable[Parame
     parameters = inspect.signature(function).parameters.values()
     stable = sum(each.default is each.empty for each in parameters)
     movable = [each.name for each in parameters][stable:]
+    may_be_older = _fp4_may_be_older if "per_token_scale" in movable else _may_be_older
 
     @functools.wraps(function)
     def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if len(args) > stable:
             given = dict(zip(movable, args[stable:], strict=False))
             for position, name in enumerate(given, start=stable + 1):
-                if name in kwargs or _may_be_older(name, given, kwargs):
+                if name in kwargs or may_be_older(name, given, kwargs):
                     raise InputError(
                         f"Positional argument {position} of {function.__name__} is {name} in the "
                         f"newest FlashInfer, but this call may mean {_OLDER.get(name, 'another')}, "
@@ -46,9 +49,22 @@ _OLDER = {
     "do_finalize": "enable_pdl",
     "enable_pdl": "tune_max_num_tokens",
     "gemm1_lora_delta": "output",
+    "per_token_scale": "output",
     "output": "tune_max_num_tokens",
     "num_fused_shared_experts": "activation_type",
 }
+
+
+def _fp4_may_be_older(
+    name: str, given: Mapping[str, object], keywords: Mapping[str, object]
+) -> bool:
+    value = given[name]
+    match name:
+        case "do_finalize":
+            return not isinstance(value, bool)
+        case "per_token_scale":
+            return isinstance(value, Tensor) and value.dtype == torch.bfloat16
+    return name in ("routing_method_type", "output") and _may_be_older(name, given, keywords)
 
 
 def _may_be_older(name: str, given: Mapping[str, object], keywords: Mapping[str, object]) -> bool:

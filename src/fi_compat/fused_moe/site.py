@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import binding, checks, features
-from fi_compat.backends.pack import Batch, Pack, Runner
+from fi_compat.backends.pack import Batch, Pack, Runner, hidden_size
 from fi_compat.backends.reference import chosen
 from fi_compat.backends.trtllm import packing
 from fi_compat.backends.trtllm.runner import TrtllmRunner
@@ -21,13 +21,15 @@ from fi_compat.errors import UnsupportedError
 from fi_compat.fused_moe import describe, emulation
 from fi_compat.fused_moe.arguments import Arguments
 from fi_compat.fused_moe.describe import Settings
-from fi_compat.fused_moe.extras import ENUMS
+from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.spec import BLOCK, LayerSpec, Routing
-from fi_compat.versions import library
 
 Result = Tensor | list[Tensor]
 
 _EMULATED = frozenset({"do_finalize", "routing_replay_out"})
+# These hold something for each token, so the batch must reach FlashInfer as it is.
+_BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "routing_metadata"})
+_FP4 = (torch.uint8,)
 _FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
 _NO_OPTIONS: frozenset[str] = frozenset()
 _sites: dict[tuple[object, ...], "Site"] = {}
@@ -48,10 +50,11 @@ def call(
     key = (settings, type(settings[9]), w1.data_ptr(), w1.shape, pack.bias is None, names)
     site = _sites.get(key)
     if site is None:
-        checks.tensor("hidden_states", batch.x, checks.FP8)
+        checks.tensor("hidden_states", batch.x, checks.FP8 if pack.g1 is None else _FP4)
         if batch.x.ndim != 2:
             raise checks.wrong_shape("hidden_states", batch.x, "[tokens, hidden]")
-        site = Site(describe.layer_spec(Settings(*settings), pack, batch.x.shape[1], names), pack)
+        spec = describe.layer_spec(Settings(*settings), pack, hidden_size(batch.x), names)
+        site = Site(spec, pack)
         # A site made during graph capture is unchecked, and its constants are not yet filled.
         if not binding.is_capturing(w1.device):
             _sites[key] = site
@@ -108,9 +111,12 @@ class Site:
         spec, device, x = self._spec, self.device, batch.x
         if _shapes(pack) != self._shapes:
             describe.check_tensors(spec, pack)
-        shape = checks.tensor("hidden_states", x, checks.FP8, device=device).shape
-        if len(shape) != 2 or shape[1] != spec.hidden:
-            raise checks.wrong_shape("hidden_states", x, f"[tokens, {spec.hidden}]")
+        dtypes, width = (
+            (_FP4, spec.hidden // 2) if spec.format == "nvfp4" else (checks.FP8, spec.hidden)
+        )
+        shape = checks.tensor("hidden_states", x, dtypes, device=device).shape
+        if len(shape) != 2 or shape[1] != width:
+            raise checks.wrong_shape("hidden_states", x, f"[tokens, {width}]")
         tokens = shape[0]
         if spec.routing.score == "custom":
             wanted, ids = (tokens, spec.routing.top_k), (torch.int16, *checks.INTEGERS)
@@ -123,7 +129,8 @@ class Site:
             wanted, meaning = (spec.hidden // BLOCK, tokens), "[hidden / 128, tokens]"
             checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
         if output is not None and self._known and "do_finalize" not in spec.options:
-            checks.tensor("output", output, _BF16, shape, "the shape of hidden_states", device)
+            wanted = tokens, spec.hidden
+            checks.tensor("output", output, _BF16, wanted, "[tokens, hidden]", device)
 
     def run(
         self,
@@ -158,17 +165,14 @@ class Site:
                 return output
             if not tokens:
                 return batch.new_output()[:, : options.get("valid_hidden_size")]
-            if "gemm1_lora_delta" in options or not self._known:
+            if not (self._known and _BY_TOKEN.isdisjoint(options)):
                 raise UnsupportedError(
                     f"{tokens} tokens are more than one FlashInfer call can take, and a call with "
                     f"{', '.join(options)} cannot be split here. Pass a shorter batch."
                 )
         runner = self._runner
         assert isinstance(runner, TrtllmRunner)
-        options = options | {
-            name: library.member(ENUMS[name].__name__, options[name].name)
-            for name in ENUMS.keys() & options.keys()
-        }
+        options = in_this_build(options, self._spec)
         if finalize and self._known and "gemm1_lora_delta" not in options:
             return runner(pack, batch, output, hints | options)
         result = runner.unaltered(pack, batch, output if finalize else None, hints | options)
@@ -185,7 +189,7 @@ class Site:
         spec, finalize = self._spec, "do_finalize" not in options
         top_k, rest = spec.routing.top_k, {k: v for k, v in options.items() if k not in _EMULATED}
         if self._stand_in is None or binding.is_capturing(self.device):
-            if not finalize and not (self._known and "gemm1_lora_delta" not in rest):
+            if not finalize and not (self._known and _BY_TOKEN.isdisjoint(rest)):
                 raise UnsupportedError(
                     f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
                     "Upgrade FlashInfer, or finalize."

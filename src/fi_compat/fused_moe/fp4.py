@@ -1,0 +1,228 @@
+"""The drop-in functions for NVFP4 weights."""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks
+from fi_compat.backends.pack import Batch, Pack
+from fi_compat.errors import InputError, UnsupportedError
+from fi_compat.fused_moe import site
+from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice
+from fi_compat.fused_moe.enums import GATED_ACT_TYPES, ActivationType, by_name
+from fi_compat.fused_moe.extras import Extras
+from fi_compat.fused_moe.positional import newest_order_only
+from fi_compat.sharding import NVFP4_GROUP
+from fi_compat.versions.kernels import FP4_EXTRAS
+
+_UNSET = object()
+_LINEAR = 2
+_OPTIONS = (
+    *FP4_EXTRAS,
+    *("do_finalize", "activation_type", "per_token_scale", "routing_replay_out"),
+    *("gemm1_lora_delta", "num_fused_shared_experts", "valid_hidden_size"),
+    *("valid_intermediate_size", "routing_metadata", "localized_weights", "localized_streams"),
+    *("localized_sm_count", "fc2_input_out"),
+)
+_EXTRAS = Extras(*_OPTIONS)
+_SCALARS = "output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"
+
+
+@newest_order_only
+def trtllm_fp4_block_scale_moe(
+    routing_logits: Tensor,
+    routing_bias: Tensor | None,
+    hidden_states: Tensor,
+    hidden_states_scale: Tensor | None,
+    gemm1_weights: Tensor,
+    gemm1_weights_scale: Tensor,
+    gemm1_bias: Tensor | None,
+    gemm1_alpha: Tensor | None,
+    gemm1_beta: Tensor | None,
+    gemm1_clamp_limit: Tensor | None,
+    gemm2_weights: Tensor,
+    gemm2_weights_scale: Tensor,
+    gemm2_bias: Tensor | None,
+    output1_scale_scalar: Tensor | None,
+    output1_scale_gate_scalar: Tensor | None,
+    output2_scale_scalar: Tensor | None,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    activation_type: int = ActivationType.Swiglu.value,
+    per_token_scale: Tensor | None = None,
+    output: Tensor | None = None,
+    tune_max_num_tokens: int = 8192,
+    norm_topk_prob: bool = True,
+    routing_replay_out: Tensor | None = None,
+    num_fused_shared_experts: int | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    hidden_states_scale_layout: int | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: object = _UNSET,
+    localized_weights: list[dict[str, Tensor]] | None = None,
+    localized_streams: list[object] | None = None,
+    localized_sm_count: int | None = None,
+    fc2_input_out: tuple[Tensor, Tensor, Tensor] | None = None,
+    *,
+    gated_act_type: int | None = None,
+    tile_tokens_dim: int | None = None,
+) -> list[Tensor]:
+    """Route from logits and run NVFP4 experts, as FlashInfer 0.7.8 documents it."""
+    return _run(locals())
+
+
+@newest_order_only
+def trtllm_fp4_block_scale_routed_moe(
+    topk_ids: Tensor | tuple[Tensor, Tensor],
+    routing_bias: Tensor | None,
+    hidden_states: Tensor,
+    hidden_states_scale: Tensor | None,
+    gemm1_weights: Tensor,
+    gemm1_weights_scale: Tensor,
+    gemm1_bias: Tensor | None,
+    gemm1_alpha: Tensor | None,
+    gemm1_beta: Tensor | None,
+    gemm1_clamp_limit: Tensor | None,
+    gemm2_weights: Tensor,
+    gemm2_weights_scale: Tensor,
+    gemm2_bias: Tensor | None,
+    output1_scale_scalar: Tensor | None,
+    output1_scale_gate_scalar: Tensor | None,
+    output2_scale_scalar: Tensor | None,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    activation_type: int = ActivationType.Swiglu.value,
+    per_token_scale: Tensor | None = None,
+    output: Tensor | None = None,
+    tune_max_num_tokens: int = 8192,
+    gemm1_lora_delta: Tensor | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    num_fused_shared_experts: int | None = None,
+    hidden_states_scale_layout: int | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: object = _UNSET,
+    routing_metadata: object = None,
+    localized_weights: list[dict[str, Tensor]] | None = None,
+    localized_streams: list[object] | None = None,
+    localized_sm_count: int | None = None,
+    fc2_input_out: tuple[Tensor, Tensor, Tensor] | None = None,
+    *,
+    gated_act_type: int | None = None,
+    tile_tokens_dim: int | None = None,
+) -> list[Tensor]:
+    """Run NVFP4 experts on a given choice. The routing arguments play no part."""
+    return _run(locals())
+
+
+def _run(given: Arguments) -> list[Tensor]:
+    pre_routed, x = "topk_ids" in given, given["hidden_states"]
+    settings = (
+        pre_routed, given["num_experts"], given["top_k"], given["n_group"], given["topk_group"],
+        given["intermediate_size"], given["local_expert_offset"], given["local_num_experts"],
+        given["routed_scaling_factor"], given["routing_method_type"],
+        given.get("norm_topk_prob", True), False, True, 0,
+    )  # fmt: skip
+    x_scale = _input_scale(x, given["hidden_states_scale"], given["hidden_states_scale_layout"])
+    if pre_routed:
+        batch = Batch(x, x_scale, None, *unpack_choice(given["topk_ids"]))
+    else:
+        batch = Batch(x, x_scale, given["routing_logits"])
+    hints = hints_of(
+        given["enable_pdl"],
+        given["tune_max_num_tokens"],
+        given["workspace_buffer"],
+        given["tile_tokens_dim"],
+    )
+    pack = _pack(given, None if pre_routed else given["routing_bias"])
+    result = site.call(settings, pack, batch, given["output"], hints, _options(given))
+    if isinstance(result, Tensor):
+        return [result]
+    if not given["do_finalize"]:
+        result[2] = result[2].flatten()  # Up to 0.5.2 it is [tokens, top_k].
+    return result
+
+
+def _input_scale(x: Tensor, scale: object, layout: object) -> Tensor:
+    """Check `hidden_states_scale`, which may be flat, and return it as a `Batch` holds it."""
+    if isinstance(x, Tensor) and x.dtype != torch.uint8:
+        raise UnsupportedError(
+            f"hidden_states is {x.dtype}, which FlashInfer takes only with MXFP4 weights, and "
+            "fi_compat runs only NVFP4. For NVFP4 pass packed uint8; for MXFP4 call FlashInfer."
+        )
+    if checks.tensor("hidden_states", x, (torch.uint8,)).ndim != 2:
+        raise checks.wrong_shape("hidden_states", x, "[tokens, hidden / 2]")
+    if layout not in (None, _LINEAR):
+        raise UnsupportedError(
+            f"hidden_states_scale_layout is {layout!r}; the kernel reads only layout_linear. "
+            "Quantise with is_sf_swizzled_layout=False."
+        )
+    shape = x.shape[0], 2 * x.shape[1] // NVFP4_GROUP
+    scale = checks.tensor("hidden_states_scale", scale, checks.FP8, device=x.device)
+    if scale.shape != shape and scale.shape != (shape[0] * shape[1],):
+        expected = f"{list(shape)}, that is [tokens, hidden / {NVFP4_GROUP}], not swizzled"
+        raise checks.wrong_shape("hidden_states_scale", scale, expected)
+    return scale.view(torch.uint8).reshape(shape).T
+
+
+def _pack(given: Arguments, bias: Tensor | None) -> Pack:
+    first = given["gemm1_weights"], given["gemm1_weights_scale"]
+    pack = pack_of(*first, given["gemm2_weights"], given["gemm2_weights_scale"], bias)
+    up, gate, down = (
+        checks.tensor(name, given[name], (torch.float32,)).contiguous() for name in _SCALARS
+    )
+    return pack._replace(g1=up, g1_gate=gate, g2=down)
+
+
+def _options(given: Arguments) -> Arguments | None:
+    activation = _activation(given["activation_type"], given["gated_act_type"])
+    values = tuple(
+        activation if name == "activation_type" else given.get(name) for name in _OPTIONS
+    )
+    options = _EXTRAS.that_are_set(values, given["hidden_states"], given["intermediate_size"])
+    recipe = given["nvfp4_4over6"]
+    # None overrides the environment's recipe, which only per-token scaling would use.
+    if recipe is not _UNSET and (recipe is not None or given["per_token_scale"] is not None):
+        return (options or {}) | {"nvfp4_4over6": recipe}
+    return options
+
+
+def _activation(activation_type: object, gated_act_type: object) -> ActivationType:
+    """0.6.3 replaced `gated_act_type` by `activation_type`, and SwiGLU went from 0 to 3."""
+    if isinstance(activation_type, enum.Enum) and type(activation_type).__name__ == "GatedActType":
+        activation_type, gated_act_type = ActivationType.Swiglu, activation_type
+    activation = by_name(ActivationType, "activation_type", activation_type)
+    if gated_act_type is not None:
+        if activation is not ActivationType.Swiglu:
+            raise InputError("Got activation_type and gated_act_type; expected only one of them.")
+        for activation, number in GATED_ACT_TYPES.items():
+            if gated_act_type == number:
+                return activation
+        raise InputError(f"gated_act_type is {gated_act_type!r}; expected SwiGlu (0) or GeGlu (1).")
+    if activation in (ActivationType.Gelu, ActivationType.Relu):
+        raise InputError(
+            f"activation_type is {activation.value}, which since FlashInfer 0.6.3 means "
+            f"{activation.name} and has no FP4 kernel. Pass ActivationType.Swiglu (3) or Geglu "
+            f"(4), or gated_act_type={activation.value} for the older meaning."
+        )
+    return activation
