@@ -39,7 +39,7 @@ def _install():
     class Spoiled:
         def __getattr__(self, name):
             function = getattr(real, name)
-            return lambda first, *rest: function(spoil(first), *rest)
+            return lambda *arguments: function(*map(spoil, arguments))
 
     if kinds:
         rig.native.module = Spoiled()
