@@ -104,7 +104,9 @@ class Experts:
         """NVFP4 is too coarse for a float oracle to say much, so the oracle rounds as it does."""
         if self.format != "nvfp4":
             return values
-        scale = self.static["input_scale" if expert is None else "down_input_scale"]
+        scale = self.static["input_scale" if expert is None else "down_input_scale"].to(
+            values.device
+        )
         return microscales.rounded(values, "nvfp4", scale if expert is None else scale[expert])
 
     def changed(self, change):

@@ -10,7 +10,7 @@ import pytest
 
 from tests import cases
 from tests.oracle import assert_right
-from tests.rig.matrix import ROOT
+from tests.rig.matrix import ROOT, Pin
 
 SAMPLE = [
     *(model.but(tokens=n) for model in (cases.QWEN3, cases.CODER, cases.NEXT) for n in (1, 7, 300)),
@@ -27,7 +27,7 @@ SAMPLE = [
 ]
 _MOST_RANDOM_CASES = 8
 # PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
-_OURS = "moe|gemm_kernel|_stage|_combine|clear|route_and|gate_up|down|weighted_sum"
+_OURS = "moe|gemm|perToken|_stage|_combine|clear|list_tiles|route_and|gate_up|down|weighted_sum"
 
 
 def assert_clean(tool, target, random_cases):
@@ -49,26 +49,31 @@ def assert_clean(tool, target, random_cases):
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
+def _to_cpu(tensor):
+    return None if tensor is None else tensor.cpu()
+
+
 def main(target, random_cases):
-    from tests import oracle, problems
+    from tests import oracle
 
     warnings.simplefilter("ignore")
     backend = "triton" if target == "triton" else "trtllm"
+    sample = SAMPLE + [cases.random_case(seed, 300) for seed in range(int(random_cases))]
     if backend == "trtllm":
         from tests.rig import seams
 
         seams.install(target, "hopper")
+        for format in filter(Pin(target).has, cases.ROW_SCALED_FORMATS):
+            sample += cases.row_scaled_cases(format, every=False)[1:3]
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
     on_gpu = oracle.experts
 
     def on_cpu(x, gate_up, down, ids, weights, *rest):
-        dense = (
-            problems.Dequantized(each.values.cpu(), each.scales.cpu()) for each in (gate_up, down)
-        )
+        dense = (type(each)(*map(_to_cpu, vars(each).values())) for each in (gate_up, down))
         return on_gpu(x.cpu(), *dense, ids.cpu(), weights.cpu(), *rest).to(x.device)
 
     oracle.experts = on_cpu
-    for case in SAMPLE + [cases.random_case(seed, 300) for seed in range(int(random_cases))]:
+    for case in sample:
         print(case, flush=True)
         assert_right(*cases.run(case, "cuda", backend=backend, self_check=False)[1:])
 

@@ -11,7 +11,7 @@ from fi_compat.fused_moe import ActivationType
 from fi_compat.versions import NEWEST
 from tests import cases, graphs, oracle, problems
 from tests.flashinfer_calls import call_for, swizzled
-from tests.rig.matrix import PINS, Pin
+from tests.rig.matrix import Pin
 from tests.rig.test_cases import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Remedy:fi_compat.FiCompatWarning")
@@ -20,7 +20,7 @@ SMALL = cases.SMALL.but(experts=8, hidden=512)
 
 def pytest_generate_tests(metafunc):
     version, level = (metafunc.config.getoption(name) for name in ("--flashinfer", "--level"))
-    pin = PINS.get(version, Pin(version))
+    pin = Pin(version)
     formats = [each for each in cases.ROW_SCALED_FORMATS if pin.has(each)]
     if "case" in metafunc.fixturenames:
         listed = [cases.row_scaled_cases(each, every=level != "python") for each in formats]
