@@ -19,7 +19,7 @@ FORMATS = ("block", "static", "per-tensor", "per-channel")
 # Enough pairs per expert for the kernel in hopper.py.
 LONG_CASES = [
     cases.SMALL.but(tokens=3000, hidden=1152, inner=384),
-    cases.SMALL.but("padding", tokens=1500, hidden=128),
+    cases.SMALL.but("padding", tokens=1500),
     cases.SMALL.but("one-expert", tokens=1500),
     cases.SMALL.but("pre-routed odd-ids quantized", tokens=1500, experts=32, share=(8, 8)),
     cases.LLAMA4.but("padding", tokens=1500, format="block"),
@@ -36,6 +36,7 @@ MORE_CASES = [
         for tokens, twists in [(1, "quantized"), (14, "padding"), (150, ""), (3000, "quantized")]
     ),
     *LONG_CASES,
+    cases.SMALL.but(tokens=1500, hidden=128),
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),
 ]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fi_compat.backends.pack import layout_of
 from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import BLOCK, LayerSpec
 
 
 class Tiles(NamedTuple):
@@ -46,7 +46,9 @@ class FewTokens(NamedTuple):
 def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     layout = layout_of(spec)
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
-    return HAS_KNOWN_GLUON and capability == (9, 0) and spec.format == "block" and in_order
+    # An item is two blocks wide. Triton 3.6 crashes on the kernel for a layer of only one.
+    fits = spec.format == "block" and in_order and spec.hidden > BLOCK
+    return fits and HAS_KNOWN_GLUON and capability == (9, 0)
 
 
 def choose(
