@@ -42,6 +42,8 @@ def power_of_two(value: int) -> int:
 HAS_DEPENDENT_LAUNCH = hasattr(tl.extra.cuda, "gdc_wait")
 # Gluon is experimental, and each release changes it.
 HAS_KNOWN_GLUON = (3, 6) <= Version(triton.__version__).release[:2] <= (3, 9)
+FUSED = {"enable_fp_fusion": True}
+"""For every launch. Triton 3.9 warns where this is left to its default, which is to change."""
 _LARGEST = tl.constexpr(fp8.LARGEST)
 _SMALLEST = tl.constexpr(fp8.SMALLEST_MAGNITUDE)
 

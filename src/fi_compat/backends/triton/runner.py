@@ -6,7 +6,7 @@ from torch import Tensor
 from fi_compat import fp8
 from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of
 from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
-from fi_compat.backends.triton.language import HAS_DEPENDENT_LAUNCH, power_of_two
+from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
 from fi_compat.gpus import Gpu
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 
@@ -26,7 +26,7 @@ class TritonRunner:
         self._specialisable = configs.can_specialise(spec, gpu.capability)
         overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
-        self._first: dict[str, object] = {"OVERLAP": overlap}
+        self._first: dict[str, object] = {"OVERLAP": overlap, **FUSED}
         self._later = self._first | ({"launch_pdl": True} if overlap else {})
         layout = layout_of(spec)
         self._down = self._later | {
