@@ -270,7 +270,13 @@ _QUANTIZED_INPUTS = [
 def row_scaled_cases(format, every=True):
     """Cases for the per-channel, MXFP8 or NVFP4 kernel. `every`: not only the essential ones."""
     listed = _ROW_SCALED_ESSENTIALS + _ROW_SCALED_OTHERS * every
-    return [case.but(format=format) for case in listed + _QUANTIZED_INPUTS * (format != "nvfp4")]
+    listed = [case.but(format=format) for case in listed + _QUANTIZED_INPUTS]
+    return [case for case in listed if "quantized" not in case.twists or takes_quantized(case)]
+
+
+def takes_quantized(case):
+    on_input = case.rule.on_input or "weight-on-input" in case.twists
+    return case.format != "nvfp4" and not (case.format == "mxfp8" and on_input)
 
 
 def random_case(seed, most_tokens=5000, formats=("block", "block", "static", "per-tensor")):

@@ -98,6 +98,11 @@ def test_quantised_input_of_the_wrong_kind(format, x_scale, message):
         fc.fp8_moe(x, prepared, router_logits=logits, x_scale=x_scale)
 
 
+def test_mxfp8_input_is_not_rounded_twice_to_take_a_weight():
+    with pytest.raises(fc.FiCompatError, match="this router weights the input"):
+        cases.run(cases.LLAMA4.but("quantized", format="mxfp8"))
+
+
 def test_nvfp4_layers_share_one_compilation():
     graphs.check_one_compilation(cases.SMALL.but(format="nvfp4", experts=8), "cpu", "eager")
 

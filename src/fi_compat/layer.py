@@ -198,6 +198,11 @@ def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor
         )
     if x.dtype != fp8.DTYPE:
         raise InputError(f"x_scale is given, but x is {x.dtype}; expected x in {fp8.DTYPE}.")
+    if spec.format == "mxfp8" and spec.routing.weight_on_input:
+        raise InputError(
+            f"x is {fp8.DTYPE}, but this router weights the input, which MXFP8's power-of-two "
+            "scales cannot do without rounding it again; expected x in bf16 or fp16."
+        )
     if x_scale is None:
         if layer._input_scale is None:
             raise InputError(f"x is {fp8.DTYPE}; expected x_scale too, or x in bf16 or fp16.")

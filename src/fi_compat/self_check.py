@@ -41,7 +41,9 @@ def tolerance(spec: LayerSpec) -> tuple[float, float]:
 
 def reference_for(spec: LayerSpec, route: Route | None) -> ReferenceRunner:
     """The reference, rounding as `route`'s kernel does where its scales are static."""
-    return ReferenceRunner(spec, route is not None and route.kernel in ("per-tensor", "nvfp4"))
+    if route is None or route.kernel not in ("per-tensor", "nvfp4"):
+        return ReferenceRunner(spec)
+    return ReferenceRunner(spec, rounds=True, native=route.kind == "native")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,11 +132,7 @@ def _logits(spec: LayerSpec, pack: Pack, tokens: int, generator: torch.Generator
     order = _uniform(generator, candidates, spec.num_experts)
     order[::2, spec.expert_offset : spec.expert_offset + spec.local_experts] -= 0.5
     ranks = order.argsort(-1).argsort(-1).to(pack.w1.device)
-    logits = (-0.125 - ranks * min(0.375, 3 / routing.top_k)).clamp_min(-6)
-    if routing.weight_on_input:
-        # One weight for all tokens would round input that is already FP8 with one bias.
-        logits = logits - torch.arange(candidates, device=logits.device)[:, None] % 6 * 0.19
-    logits = logits.bfloat16().float()
+    logits = (-0.125 - ranks * min(0.375, 3 / routing.top_k)).clamp_min(-6).bfloat16().float()
 
     def choice(logits: Tensor, bias: Tensor | None) -> Tensor:
         return selection.select(routing, logits, bias)[1].sort().values

@@ -32,7 +32,7 @@ STAGING_CASES = [
         _route("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
         _LLAMA4.but(format="static"),
     ),
-    (_route("packed", 16, 1, kernel="mxfp8"), _LLAMA4.but("quantized", format="mxfp8")),
+    (_route("packed", 16, 1, kernel="mxfp8"), _LLAMA4.but(format="mxfp8")),
     (
         _route("native", 24, 5, kernel="per-channel", padded_hidden=2176),
         _CASE.but(format="per-channel", hidden=2064, inner=16, tokens=3),

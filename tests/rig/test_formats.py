@@ -44,7 +44,9 @@ def test_random_case(rig, format, seed):
         pytest.skip("only real routing kernels make these differ from the listed cases")
     if seed % 5 == 0:
         case = cases.random_case(seed, formats=(format,))
-        twists = case.twists.replace("quantized", "") if format == "nvfp4" else case.twists
+        twists = (
+            case.twists if cases.takes_quantized(case) else case.twists.replace("quantized", "")
+        )
         check(rig, cases.Case(**vars(case) | {"twists": twists}))
 
 

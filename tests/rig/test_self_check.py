@@ -56,6 +56,7 @@ def swapped_scales(value):
         cases.KIMI.but(share=(0, 48)),
         cases.LITE,
         cases.LLAMA4,
+        cases.LLAMA4.but(name="llama4-narrow", hidden=256),
     ],
     ids=str,
 )

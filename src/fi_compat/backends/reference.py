@@ -16,6 +16,8 @@ class ReferenceRunner:
     spec: LayerSpec
     rounds: bool = False
     """Round activations with the static scales, as the per-tensor and NVFP4 kernels do."""
+    native: bool = False
+    """FlashInfer routes the logits, and so puts a weight on the input after that is rounded."""
 
     def __call__(self, pack: Pack, batch: Batch, out: Tensor | None) -> Tensor:
         with torch.autocast(batch.x.device.type, enabled=False):
@@ -26,22 +28,26 @@ class ReferenceRunner:
         spec = self.spec
         weights, ids = chosen(spec, pack, batch)
         local = ids.long() - spec.expert_offset
-        x = input_values(spec, batch)
+        x, on_input = _input_values(spec, batch), spec.routing.weight_on_input
+        weighted_first = on_input and not (self.native and batch.logits is not None)
+        rounds_input = self.rounds and (weighted_first or (batch.x.itemsize > 1 and not on_input))
 
         total = torch.zeros_like(x)
         for expert in torch.unique(local[(local >= 0) & (local < spec.local_experts)]).tolist():
             tokens, places = (local == expert).nonzero(as_tuple=True)
             weight = weights[tokens, places, None].float()
-            inputs = x[tokens] * weight if spec.routing.weight_on_input else x[tokens]
-            if self.rounds and spec.format == "nvfp4" and pack.input_scale is not None:
-                inputs = self._rounded(inputs, pack.input_scale)
+            inputs = x[tokens] * weight if on_input else x[tokens]
+            if rounds_input:
+                inputs = self._rounded(
+                    inputs, 1.0 if pack.input_scale is None else pack.input_scale
+                )
             gate, up, down = _matrices(spec, pack, expert)
             hidden = torch.nn.functional.silu(inputs @ gate.T) * (inputs @ up.T)
             if self.rounds:
                 step = 1.0 if pack.hidden_scale is None else pack.hidden_scale[expert]
                 hidden = self._rounded(hidden, step)
             result = hidden @ down.T
-            total.index_add_(0, tokens, result if spec.routing.weight_on_input else result * weight)
+            total.index_add_(0, tokens, result if on_input else result * weight)
         return total
 
     def _rounded(self, values: Tensor, step: Tensor | float) -> Tensor:
@@ -50,7 +56,7 @@ class ReferenceRunner:
         return fp8.cast(values / step).float() * step
 
 
-def input_values(spec: LayerSpec, batch: Batch) -> Tensor:
+def _input_values(spec: LayerSpec, batch: Batch) -> Tensor:
     """Return what the batch's `x` stands for, in fp32."""
     if batch.x_scale is None:
         return batch.x.float()

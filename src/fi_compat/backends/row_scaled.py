@@ -5,7 +5,6 @@ from torch import Tensor
 
 from fi_compat import fp8, microscaling
 from fi_compat.backends.pack import Batch, Pack, is_plain
-from fi_compat.backends.reference import input_values
 from fi_compat.sharding import MXFP8_GROUP, NVFP4_GROUP
 from fi_compat.spec import LayerSpec
 from fi_compat.versions.route import Kernel, Route
@@ -15,9 +14,11 @@ def quantized(
     route: Route, spec: LayerSpec, pack: Pack, batch: Batch, row_weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return values and scales as the kernel takes them, `route.rows` rows for each token."""
-    if batch.x_scale is not None and row_weights is None:
-        return as_given(route, spec, batch)
-    values = _padded(input_values(spec, batch), route.padded_hidden or spec.hidden, route.rows)
+    if batch.x_scale is not None:
+        x, scale = as_given(route, spec, batch)
+        assert row_weights is None or route.kernel == "per-channel"
+        return x, scale if row_weights is None else scale * row_weights
+    values = _padded(batch.x.float(), route.padded_hidden or spec.hidden, route.rows)
     if row_weights is not None:
         values = values * row_weights
     if route.kernel == "per-channel":

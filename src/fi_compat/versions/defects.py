@@ -283,7 +283,7 @@ _FP4 = (
         trigger="the FP4 function with fp32 logits and any routing but DeepSeekV3",
         symptom="the launcher accepts them and the kernel reads them as bf16: wrong experts",
         remedy="the logits are passed as bf16",
-        upstream=None, evidence="source", action=Action.MEND,
+        upstream=None, evidence="hopper", action=Action.MEND,
         spoils=lambda call: _fp4(call) and call.native() and call.route.logits == "bf16",
         provided=lambda features: not features.markers.get("logits-read-as-given"),
     ),

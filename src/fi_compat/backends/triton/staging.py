@@ -9,7 +9,6 @@ from torch import Tensor
 from fi_compat import fp8
 from fi_compat.backends import row_scaled, staging
 from fi_compat.backends.pack import Batch, Pack, is_plain
-from fi_compat.backends.reference import input_values
 from fi_compat.backends.staging import Staged
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
@@ -44,11 +43,12 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
         x, x_scale = x.contiguous(), x_scale.contiguous()
     width = route.padded_hidden or spec.hidden
     if route.kernel in ROW_SCALED:
-        if x_scale is not None and not weighted:
-            x, x_scale = row_scaled.as_given(route, spec, batch)
-        else:
-            x = x if x_scale is None else input_values(spec, batch)
+        if x_scale is None:
             x_out, scale_out = row_scaled.empty(route.kernel, rows, width, device)
+        elif weighted:  # Too rare to be worth a kernel.
+            return staging.stage(route, spec, pack, batch)
+        else:
+            x, x_scale = row_scaled.as_given(route, spec, batch)
     elif x.dtype != fp8.DTYPE or route.rows > 1 or not is_plain(x) or (weighted and not block):
         x_out = torch.empty((rows, spec.hidden), dtype=fp8.DTYPE, device=device)
     if block and (route.rows > 1 or weighted or not staging.scale_is_plain(spec, x, x_scale)):
