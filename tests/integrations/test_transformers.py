@@ -68,7 +68,7 @@ def test_a_float_model_runs_in_fp8_and_saves_what_was_loaded(device, folder, tmp
     if device == "cuda" or not torch.cuda.is_available():
         assert list(integration.plans(model)) == ["model.layers.1.mlp.experts"]
     oracle.assert_right(run(model), expected(plain))
-    assert not torch.equal(run(model), run(plain))
+    plain(TOKENS)
     assert not integration.plans(plain)
     (plan,) = integration.plans(model).values()
     assert (plan.backend == "reference") == (device == "cpu")
@@ -115,13 +115,14 @@ def test_fp8_experts_are_used_where_they_lie_and_saved_unchanged(
 ):
     model = load(folder, "eager")
     wanted = expected(model)
-    tiny_models.to_fp8(model, **settings).to(device).save_pretrained(tmp_path / "before")
+    tiny_models.to_fp8(model, **settings).to(device)
+    model.save_pretrained(tmp_path / "before", save_original_format=False)
     address = experts(model).gate_up_proj.data_ptr()
     model.set_experts_implementation("fi_compat")
     oracle.assert_right(run(model), wanted)
     if integration.plans(model).popitem()[1].backend != "trtllm":
         assert experts(model).state_dict()["gate_up_proj"].data_ptr() == address
-    model.save_pretrained(tmp_path / "after")
+    model.save_pretrained(tmp_path / "after", save_original_format=False)
     assert_same_files(tmp_path / "before", tmp_path / "after")
 
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fi_compat import checks, fp8
 from fi_compat.errors import UnsupportedError
+from fi_compat.integrations.transformers import spread
 from fi_compat.models.description import default_format
 from fi_compat.sharding import MXFP8_GROUP
 from fi_compat.spec import BLOCK, Format
@@ -18,6 +19,7 @@ _FLAGS = {
     "is_transposed": False,
     "has_bias": False,
     "has_post_expert_norm": False,
+    "_is_fsdp_managed_module": False,
 }
 
 
@@ -44,7 +46,7 @@ def check(module: nn.Module, name: str) -> None:
 def _objection(module: nn.Module) -> str | None:
     for flag, expected in _FLAGS.items():
         if getattr(module, flag, expected) != expected:
-            return f"its {flag} is {not expected}, and only plain SwiGLU experts are supported"
+            return f"its {flag} is {not expected}, which is not supported"
     tensors = dict((*module.named_parameters(), *module.named_buffers()))
     if unknown := sorted(tensors.keys() - _TENSORS):
         return f"it has {unknown[0]}, which would be left out of the result"
@@ -54,10 +56,10 @@ def _objection(module: nn.Module) -> str | None:
             return f"it has no {name}"
         if tensor.is_meta or getattr(getattr(module, "_hf_hook", None), "offload", False):
             return f"{name} is offloaded or not loaded, and the experts must stay on their device"
-        if type(tensor) is not nn.Parameter:
-            return (
-                f"{name} is a {type(tensor).__name__}; to shard experts, use fi_compat.load_layer"
-            )
+        if not isinstance(tensor, nn.Parameter):  # As in the forward of a sharded module.
+            return "sharded experts must be given experts_implementation in from_pretrained"
+        if type(tensor) is not nn.Parameter and not spread.of(module):
+            return f"{name} is a {type(tensor).__name__}, and is not simply sharded by expert"
         if tensor.dtype not in (*checks.FLOATS, fp8.DTYPE):
             return f"{name} has dtype {tensor.dtype}; expected floats or {fp8.DTYPE}"
     block = _block(module)
@@ -88,13 +90,13 @@ def _block(module: nn.Module) -> tuple[int, ...]:
 
 def weights_of(module: nn.Module, format: Format | None) -> Weights:
     """Share the memory of FP8 experts, or quantise float ones to `format`."""
-    gate_up, down = (module.get_parameter(name).detach() for name in MATRICES)
+    gate_up, down = (spread.local(module, name) for name in MATRICES)
     if down.dtype != fp8.DTYPE:
         kind = KINDS[format or default_format(*down.shape[1:])]
         quantized: Weights = getattr(kind, "quantize")(gate_up, down)  # noqa: B009
         return quantized
 
-    first, second = (module.get_parameter(f"{name}_scale_inv").detach() for name in MATRICES)
+    first, second = (spread.local(module, f"{name}_scale_inv") for name in MATRICES)
     if _block(module) == (1, MXFP8_GROUP):
         return Mxfp8Weights(gate_up, first, down, second)
     if _block(module):
@@ -102,7 +104,7 @@ def weights_of(module: nn.Module, format: Format | None) -> Weights:
     static = {}
     if getattr(module, "activation_scheme", None) == "static":
         for key, name in zip(("input_scale", "down_input_scale"), MATRICES, strict=True):
-            static[key] = module.get_parameter(f"{name}_activation_scale").detach()
+            static[key] = spread.local(module, f"{name}_activation_scale")
     return PerTensorFp8Weights(
         gate_up,
         _as_float(first),

@@ -10,6 +10,7 @@ from fi_compat import fp8, microscaling
 from fi_compat.checkpoints import matrix, names
 from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import FiCompatError, InputError, warn_once
+from fi_compat.integrations.transformers.spread import Spread
 from fi_compat.models import files
 from fi_compat.weights import Mxfp8Weights, Weights
 
@@ -25,7 +26,11 @@ class Origin(NamedTuple):
 class Originals:
     """Holds no weights: only where they came from, and checksums to know them by."""
 
-    def __init__(self, gate_up: Tensor, down: Tensor, origin: Origin | None) -> None:
+    def __init__(
+        self, gate_up: Tensor, down: Tensor, origin: Origin | None, spread: Spread | None
+    ) -> None:
+        mesh = spread.mesh if spread else None
+        self._rank, self._ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
         self._origin, self._dtype = origin, down.dtype
         self._checksums = _checksums(gate_up, down)
 
@@ -53,10 +58,11 @@ class Originals:
         folder = files.locate(self._origin.source, self._origin.revision)
         with contextlib.closing(Tensors(folder)) as tensors:
             tensors.budget = _BUDGET
-            block = names.Block(tensors, self._origin.layer, experts, hidden, inner)
+            block = names.Block(tensors, self._origin.layer, experts * self._ranks, hidden, inner)
             for expert in range(experts):
                 targets = *gate_up[expert].chunk(2), down[expert]
-                for stored, target in zip(block.matrices(expert), targets, strict=True):
+                sources = block.matrices(self._rank * experts + expert)
+                for stored, target in zip(sources, targets, strict=True):
                     name = stored.name(matrix.VALUES, matrix.FLOATS)
                     whole = slice(0, len(target)), slice(0, target.shape[1])
                     for rows, columns, band in stored.bands(name, 1, *whole, _BUDGET):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fi_compat import optional
 from fi_compat.errors import InputError, UnsupportedError, unknown_name
-from fi_compat.integrations.transformers import modules
+from fi_compat.integrations.transformers import modules, spread
 from fi_compat.integrations.transformers.originals import Origin
 from fi_compat.integrations.transformers.resident import NAME, Resident
 from fi_compat.plan import BACKENDS, Plan
@@ -121,7 +121,8 @@ def _after_loading(model: nn.Module, revision: object) -> None:
         modules.check(module, name)
     for name, module in ours.items():
         # A model on the CPU of a GPU machine is about to be moved, and converts at its first call.
-        if module.get_parameter("down_proj").is_cpu and torch.cuda.is_available():
+        on_cpu = module.get_parameter("down_proj").is_cpu
+        if on_cpu and torch.cuda.is_available() and not spread.of(module):
             continue
         resident, top_k = _convert(module, name), modules.setting(module, "num_experts_per_tok")
         if isinstance(top_k, int):

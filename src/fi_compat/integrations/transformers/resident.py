@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fi_compat import checks, fp8
 from fi_compat.integrations.recoverable import RecoverableLayer
-from fi_compat.integrations.transformers import modules
+from fi_compat.integrations.transformers import modules, spread
 from fi_compat.integrations.transformers.modules import MATRICES
 from fi_compat.integrations.transformers.originals import Origin, Originals
 from fi_compat.layer import fp8_moe
@@ -32,16 +32,21 @@ class Resident(nn.Module):
         self, experts: nn.Module, format: Format | None, backend: str, origin: Origin | None
     ) -> None:
         super().__init__()
-        gate_up, down = (experts.get_parameter(name) for name in MATRICES)
+        gate_up, down = (spread.local(experts, name) for name in MATRICES)
+        self._spread = spread.of(experts)
         with torch.inference_mode(False):
             self._held: Weights | RecoverableLayer = modules.weights_of(experts, format)
-        self._originals = None if down.dtype == fp8.DTYPE else Originals(gate_up, down, origin)
-        self._backend, self._top_k, self._trainable = backend, 0, down.requires_grad
+        floats = down.dtype != fp8.DTYPE
+        self._originals = Originals(gate_up, down, origin, self._spread) if floats else None
+        self._backend, self._top_k = backend, 0
+        self._trainable = experts.get_parameter("down_proj").requires_grad
         self._device, self._dtype = down.device, down.dtype
 
         for name in MATRICES:
             # What remains shows the shape. It is not registered, so nothing moves or saves it.
-            shape_only = experts._parameters.pop(name).to("meta")  # type: ignore[union-attr]
+            whole = experts.get_parameter(name)
+            shape_only = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
+            delattr(experts, name)
             vars(experts)[name] = nn.Parameter(shape_only, requires_grad=False)
         experts.add_module(NAME, self)
         self._hooks = (
@@ -74,7 +79,7 @@ class Resident(nn.Module):
         with torch.inference_mode(False):
             for name, matrix in zip(MATRICES, self._matrices(), strict=True):
                 del vars(experts)[name]
-                parameter = nn.Parameter(matrix.to(self._device), self._trainable)
+                parameter = nn.Parameter(self._whole(matrix.to(self._device)), self._trainable)
                 experts.register_parameter(name, parameter)
         del experts._modules[NAME]
         for hook in self._hooks:
@@ -85,6 +90,9 @@ class Resident(nn.Module):
 
     def _weights(self) -> Weights:
         return self._held if isinstance(self._held, Weights) else self._held.weights()
+
+    def _whole(self, mine: Tensor) -> Tensor:
+        return self._spread.whole(mine) if self._spread else mine
 
     def _matrices(self) -> tuple[Tensor, Tensor]:
         weights = self._weights()
@@ -99,7 +107,8 @@ class Resident(nn.Module):
         shared = self._originals is None and (self.plan is None or self.plan.backend != "trtllm")
         for name, matrix in zip(MATRICES, self._matrices(), strict=True):
             # Copies go to the host: the device may have no room for those of every layer.
-            destination[prefix.removesuffix(f"{NAME}.") + name] = matrix if shared else matrix.cpu()
+            saved = self._whole(matrix if shared or self._spread else matrix.cpu())
+            destination[prefix.removesuffix(f"{NAME}.") + name] = saved
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Resident":
         floats = self._dtype if self._originals else torch.float32
