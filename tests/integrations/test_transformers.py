@@ -126,9 +126,32 @@ def test_fp8_experts_are_used_where_they_lie_and_saved_unchanged(
     assert_same_files(tmp_path / "before", tmp_path / "after")
 
 
+@pytest.fixture
+def _fp8_anywhere(device, monkeypatch):
+    if device == "cpu":  # Or transformers would dequantise or refuse, for want of a GPU.
+        quantizer = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"]
+        monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
+
+
+@pytest.mark.usefixtures("_fp8_anywhere")
+@pytest.mark.parametrize(
+    ("device", "settings"),
+    [
+        ("cpu", {}),
+        ("cpu", {"weight_block_size": (1, 32), "scale_fmt": "ue8m0"}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+    ],
+)
+def test_experts_that_transformers_quantises_while_reading(device, settings, folder):
+    scheme = transformers.FineGrainedFP8Config(**settings)
+    model = load(folder, quantization_config=scheme, device_map=device)
+    assert type(experts(model)).__name__ == "FP8Experts"
+    oracle.assert_right(run(model), expected(load(folder, "eager")))
+
+
+@pytest.mark.usefixtures("_fp8_anywhere")
 @pytest.mark.parametrize("device", DEVICES)
-def test_an_fp8_checkpoint_loads_and_runs(device, folder, tmp_path):
-    """Without a GPU, transformers dequantises it first."""
+def test_an_fp8_checkpoint_loads_runs_and_saves(device, folder, tmp_path):
     plain = load(folder, "eager")
     wanted = expected(plain)
     tiny_models.to_fp8(plain).config.save_pretrained(tmp_path)
@@ -140,10 +163,14 @@ def test_an_fp8_checkpoint_loads_and_runs(device, folder, tmp_path):
     oracle.assert_right(run(model), wanted)
     assert integration.plans(model)
     assert model(TOKENS.to(device)).logits.isfinite().all()
-    if device == "cuda":
-        assert type(experts(model)).__name__ == "FP8Experts"
-        model.save_pretrained(tmp_path / "again")
-        assert torch.equal(run(load(tmp_path / "again", device_map=device)), run(model))
+    assert type(experts(model)).__name__ == "FP8Experts"
+
+    model.save_pretrained(tmp_path / "ours")
+    load(tmp_path, "eager", device_map=device).save_pretrained(tmp_path / "plain")
+    assert_same_files(tmp_path / "plain", tmp_path / "ours")
+    # transformers 5.17 cannot read its own save of FP8 experts, unless they stay fused.
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert torch.equal(run(load(tmp_path / "fused", device_map=device)), run(model))
 
 
 @pytest.mark.parametrize("device", DEVICES)
