@@ -23,7 +23,7 @@ def pytest_generate_tests(metafunc):
     pin = Pin(version)
     formats = [each for each in cases.ROW_SCALED_FORMATS if pin.has(each)]
     if "case" in metafunc.fixturenames:
-        listed = [cases.row_scaled_cases(each, every=level != "python") for each in formats]
+        listed = [cases.row_scaled_cases(each, every=level == "hopper") for each in formats]
         metafunc.parametrize("case", [case for each in listed for case in each], ids=str)
     if "format" in metafunc.fixturenames:
         metafunc.parametrize("format", formats)
@@ -32,11 +32,27 @@ def pytest_generate_tests(metafunc):
 
 
 def test_case(rig, case):
-    if rig.level == "launcher":  # Nothing is computed, so the oracle's time is better saved.
-        case = case.but(
-            share=case.share or (0, min(case.experts, 16)), tokens=min(case.tokens, 200)
-        )
     check(rig, case)
+
+
+def test_each_tile_size_and_the_widest_routing_find_a_kernel(rig, format):
+    if rig.level != "launcher":
+        pytest.skip("the model has no kernel table, and the hopper level has these among its cases")
+    weights = problems.experts(8, 256, 128, format).weights(num_experts=512)
+    layer = fc.prepare(weights, fc.SoftmaxRouter(10), "trtllm")
+    for tokens in (1, 12, 24, 48, 96, 200, 600, 1200, 2400):
+        x, logits = torch.zeros(tokens, 256, dtype=torch.bfloat16), torch.zeros(tokens, 512)
+        before = rig.native.calls
+        assert fc.fp8_moe(x, layer, router_logits=logits).shape == x.shape
+        assert rig.native.calls > before
+
+
+@pytest.fixture
+def sampled_rig(computing_rig):
+    """For tests of our own code, which a few builds exercise as well as all of them."""
+    if computing_rig.level == "python" and computing_rig.version not in ("0.4.1", str(NEWEST)):
+        pytest.skip("run on the oldest and the newest build")
+    return computing_rig
 
 
 def test_random_case(rig, format, seed):
@@ -56,16 +72,16 @@ def test_a_format_that_the_build_lacks_is_refused_by_name(rig, absent):
         cases.run(SMALL.but(format=absent), rig.device, backend="trtllm")
 
 
-def test_the_self_check_passes_and_sees_swapped_scales(computing_rig, format, monkeypatch):
+def test_the_self_check_passes_and_sees_swapped_scales(sampled_rig, format, monkeypatch):
     def prepare():
         monkeypatch.setattr(binding, "_checked", {})
-        weights = problems.experts(8, 512, 128, format, computing_rig.device).weights()
+        weights = problems.experts(8, 512, 128, format, sampled_rig.device).weights()
         return fc.prepare(weights, fc.SoftmaxRouter(4), "trtllm", self_check=True)
 
     prepare()
     assert list(binding._checked.values()) == [None]
 
-    real = computing_rig.native.module
+    real = sampled_rig.native.module
 
     def spoil(value):
         is_first_scale = isinstance(value, torch.Tensor) and value.shape in scale_shapes
@@ -76,13 +92,13 @@ def test_the_self_check_passes_and_sees_swapped_scales(computing_rig, format, mo
             return lambda *arguments: getattr(real, name)(*map(spoil, arguments))
 
     scale_shapes = (8, 256), (8, 256, 16), (8, 256, 32)
-    monkeypatch.setattr(computing_rig.native, "module", Spoiled())
+    monkeypatch.setattr(sampled_rig.native, "module", Spoiled())
     with pytest.raises(fc.FiCompatError, match="self-check failed"):
         prepare()
 
 
-def test_the_ranks_of_a_sharded_layer_sum_to_the_whole(computing_rig, format):
-    device, rule = computing_rig.device, SMALL.rule
+def test_the_ranks_of_a_sharded_layer_sum_to_the_whole(sampled_rig, format):
+    device, rule = sampled_rig.device, SMALL.rule
     stored = problems.experts(8, 512, 192, format, device)
     x, logits = problems.activations(7, 512, device), problems.logits_for(rule, 7, 8, None, device)
     total = 0
