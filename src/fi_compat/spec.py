@@ -75,5 +75,10 @@ class LayerSpec:
     """Some live weight block has a scale below 1e-7."""
 
 
+def parts(total: int, size: int) -> int:
+    """How many pieces of `size` it takes to cover `total`."""
+    return -(-total // size)
+
+
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return parts(value, multiple) * multiple

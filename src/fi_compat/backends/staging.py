@@ -12,8 +12,7 @@ from torch import Tensor
 
 from fi_compat import fp8
 from fi_compat.backends import row_scaled
-from fi_compat.backends.pack import Batch, Pack
-from fi_compat.backends.pack import is_plain as is_plain
+from fi_compat.backends.pack import Batch, Pack, is_plain
 from fi_compat.backends.reference import chosen
 from fi_compat.spec import BLOCK, LayerSpec
 from fi_compat.versions.route import ROW_SCALED, Route

@@ -13,6 +13,7 @@ from fi_compat.backends.staging import Staged
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
 from fi_compat.backends.triton.language import (
+    FUSED,
     Value,
     constexpr,
     device_function,
@@ -22,7 +23,7 @@ from fi_compat.backends.triton.language import (
 )
 from fi_compat.backends.triton.row_scaled import write_part
 from fi_compat.backends.triton.runner import broadcast_strides
-from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.versions.route import ROW_SCALED, Route
 
 _BLOCKS = 16
@@ -70,13 +71,13 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
         table, tables = staging.new_tables(route, rows, dtype, device)
 
     # The flag needs the whole row, so there one program takes it all.
-    chunks = -(-width // (BLOCK * _BLOCKS))
+    chunks = parts(width, BLOCK * _BLOCKS)
     idle = x_out is None and scale_out is None and quiet is None
-    parts = 0 if idle else 1 if quiet is not None else chunks
-    if parts or table is not None:
+    programs = 0 if idle else 1 if quiet is not None else chunks
+    if programs or table is not None:
         scale_in = x_scale if block else pack.input_scale
         step, stride = broadcast_strides(scale_in)
-        _stage[tokens * (1 + parts),](
+        _stage[tokens * (1 + programs),](
             **choosing.arguments(spec, pack, batch),
             table=table,
             table_stride=0 if table is None else table.stride(0),
@@ -103,10 +104,11 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
             ROWS=route.rows,
             KERNEL=route.kernel,
             HIDDEN=spec.hidden,
-            PARTS=parts,
-            CHUNKS=chunks // max(parts, 1),
+            PARTS=programs,
+            CHUNKS=chunks // max(programs, 1),
             BLOCKS=_BLOCKS,
             num_warps=1,
+            **FUSED,
         )
     x_scale = None if route.kernel == "per-tensor" else x_scale if scale_out is None else scale_out
     return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet)
@@ -304,7 +306,7 @@ def _encode(
 def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
     tokens, hidden = out.shape
     rows, pitch = partials[0].shape
-    _combine[tokens, -(-hidden // _SUM_WIDTH)](
+    _combine[tokens, parts(hidden, _SUM_WIDTH)](
         tuple(partials),
         staged.factors,
         staged.quiet,
@@ -314,6 +316,7 @@ def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
         hidden,
         pitch,
         _SUM_WIDTH,
+        **FUSED,
     )
 
 
