@@ -221,6 +221,13 @@ def test_scales_that_may_lie_either_way_round_are_refused(tmp_path):
         fc.load_layer(tmp_path, 1)
 
 
+def test_fp8_values_that_were_cast_up_are_not_taken_for_the_weights(tmp_path):
+    config, stored = writing.quantized(quantized("block"), "native")
+    writing.save(tmp_path, config, {name: each.bfloat16() for name, each in stored.items()})
+    with pytest.raises(fc.FiCompatError, match="weight_scale_inv lies beside float weights"):
+        fc.load_layer(tmp_path, 1)
+
+
 def test_two_stacks_of_layers_are_ambiguous(tmp_path):
     config, stored = writing.floats(*floats(), "fused")
     writing.save(tmp_path, config, stored | {f"draft.{PREFIX}experts.down_proj": ONE})

@@ -224,6 +224,7 @@ def test_another_activation_is_refused_at_load(folder):
         ("is_concatenated", False, "is_concatenated is False"),
         ("down_proj_bias", torch.nn.Parameter(torch.ones(EXPERTS, HIDDEN)), "has down_proj_bias"),
         ("down_proj", torch.nn.Parameter(torch.ones(1, dtype=torch.int8), False), "torch.int8"),
+        ("down_proj", torch.nn.Parameter(torch.ones(1)), "or floats without"),
         ("down_proj", torch.nn.Parameter(torch.ones(1, device="meta")), "offloaded"),
     ],
 )

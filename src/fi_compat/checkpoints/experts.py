@@ -135,6 +135,7 @@ def _copy(job: _Job, format: Format) -> None:
 
 def _quantize(job: _Job, format: Format) -> None:
     """Round as each format's `quantize` does, given this rank's window alone."""
+    job.source.check_unscaled()
     device = job.values.device
     if format not in _TILINGS:
         largest = job.scales.new_zeros(len(job.values), 1)

@@ -50,6 +50,12 @@ class Matrix:
             raise self._error(found[0], f"has dtype {dtype}; {expected}")
         return found[0]
 
+    def check_unscaled(self) -> None:
+        """Floats beside a scale may be the true weights, or FP8 values that were cast up."""
+        for suffix in self.parts.keys() & set(SCALE):
+            complaint = "lies beside float weights, so it is ambiguous whether it applies to them"
+            raise self._error(self.parts[suffix], f"{complaint}. Save them compressed, or unscaled")
+
     def stored_shape(self, tile: tuple[int, int]) -> tuple[int, ...]:
         """The shape of a tensor that has one entry per tile."""
         rows, columns = self._grid(tile)

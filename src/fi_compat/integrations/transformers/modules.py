@@ -62,6 +62,10 @@ def _objection(module: nn.Module) -> str | None:
             return f"{name} is a {type(tensor).__name__}, and is not simply sharded by expert"
         if tensor.dtype not in (*checks.FLOATS, fp8.DTYPE):
             return f"{name} has dtype {tensor.dtype}; expected floats or {fp8.DTYPE}"
+        if (tensor.dtype == fp8.DTYPE) != (f"{name}_scale_inv" in tensors):
+            return (
+                f"{name} is {tensor.dtype}; expected FP8 with {name}_scale_inv, or floats without"
+            )
     block = _block(module)
     if tensors["down_proj"].dtype == fp8.DTYPE and block not in (
         (),
