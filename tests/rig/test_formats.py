@@ -213,3 +213,49 @@ def test_formats_are_right_while_tuning_and_after(rig, format):
             check(rig, SMALL.but(format=format, tokens=tokens))
     finally:
         AutoTuner.get().clear_cache()
+
+
+def test_float_weights_run_as_nvfp4_once_they_are_calibrated(sampled_rig):
+    device, random = sampled_rig.device, problems.generator(0)
+    gate_up, down = (
+        (0.05 * torch.randn(8, *shape, generator=random)).to(device)
+        for shape in ((256, 512), (512, 128))
+    )
+    router, sample = fc.SoftmaxRouter(4), problems.activations(64, 512, device, seed=1)
+    with pytest.raises(fc.FiCompatError, match="needs calibrated activation scales"):
+        fc.prepare(fc.Nvfp4Weights.quantize(gate_up, down), router)
+
+    weights = fc.Nvfp4Weights.quantize(gate_up, down, sample=sample)
+    x = problems.activations(7, 512, device)
+    logits = problems.logits_for(SMALL.rule, 7, 8, None, device)
+    got, unrounded = (
+        fc.fp8_moe(x, fc.prepare(weights, router, backend, self_check=True), router_logits=logits)
+        for backend in ("trtllm", "reference")
+    )
+    # The input is rounded for both gate and up, and their product again: about 0.1 x sqrt(3).
+    assert oracle.relative_errors(got, unrounded)[0] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("option", "shape"),
+    [("gemm1_bias", (8, 256)), ("gemm1_alpha", (8,)), ("per_token_scale", (7,))],
+)
+def test_an_fp4_option_reaches_the_launcher_or_is_refused_by_name(rig, option, shape, monkeypatch):
+    if rig.level != "launcher":
+        pytest.skip("the stand-in GEMM cannot compute these, so only the checks can be run")
+    call, value, real = call_for(SMALL.but(format="nvfp4")), torch.ones(shape), rig.native.module
+    if option not in fc.probe().parameters[call.name]:
+        with pytest.raises(fc.FiCompatError, match=f"has no {option}"):
+            call.through_drop_in(**{option: value})
+        return
+    received = []
+
+    class Recording:
+        def trtllm_fp4_block_scale_moe(self, *arguments):
+            received.extend(arguments)
+            return real.trtllm_fp4_block_scale_moe(*arguments)
+
+    monkeypatch.setattr(rig.native, "module", Recording())
+    (result,) = call.through_drop_in(**{option: value})
+    assert result.shape == (7, 512)
+    assert any(each is value for each in received)
