@@ -12,7 +12,14 @@ namespace gen = batchedGemm::trtllm::gen;
 Runner::TrtllmGenBatchedGemmRunner(TrtllmGenBatchedGemmRunnerOptions const& options)
     : mOptions(options), mPassingConfigIndices{0} {}
 
-gen::SfLayout Runner::getSfLayoutB(int) const { return gen::SfLayout::Linear; }
+// Of the scales between the two GEMMs, as in every published table.
+static gen::SfLayout layout_for(int tile_rows) {
+  return tile_rows < 128 ? gen::SfLayout::R8c4 : gen::SfLayout::R128c4;
+}
+
+gen::SfLayout Runner::getSfLayoutB(int) const {
+  return mOptions.routeAct ? gen::SfLayout::Linear : layout_for(mOptions.tileSize);
+}
 
 bool Runner::supportsPartition(int, int) const { return false; }
 
@@ -40,8 +47,6 @@ void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int 
                  CUstream stream, int, int, bool, int, int, int,
                  TrtllmGenBatchedGemmPartition const&) {
   bool const blocked = mOptions.weightLayout == batchedGemm::gemm::MatrixLayout::BlockMajorK;
-  // As in every published table.
-  auto const between = mOptions.tileSize < 128 ? ScaleLayout::k8x4 : ScaleLayout::k128x4;
   StandInGemm const gemm{
       .weight_rows = weight_rows,
       .depth = depth,
@@ -54,8 +59,8 @@ void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int 
       .block_scaled = mOptions.deepSeekFp8,
       .fused_swiglu = mOptions.fusedAct,
       .quantized_output = mOptions.dtypeC != gen::Dtype::Bfloat16,
-      .input_scale_layout = mOptions.routeAct ? ScaleLayout::kLinear : between,
-      .output_scale_layout = between,
+      .input_scale_layout = ScaleLayout(getSfLayoutB(0)),
+      .output_scale_layout = ScaleLayout(layout_for(mOptions.tileSize)),
       .weights = weights,
       .weight_scales = weight_scales,
       .input = input,
