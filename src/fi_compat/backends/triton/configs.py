@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 from fi_compat.backends.pack import layout_of
 from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
-from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.spec import BLOCK, LayerSpec, parts
+
+QUANTIZE_BLOCKS = 16
+"""Blocks of one token that a program quantises."""
+SUM_WIDTH = 1024
+"""Columns of one token that a program sums."""
 
 
 class Tiles(NamedTuple):
@@ -71,5 +76,5 @@ def choose(
         return Grouped(SPECIALISED, SPECIALISED)
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
-    repeats = min(8 if load > 100 else 4, power_of_two(-(-spec.hidden // 128)))
+    repeats = min(8 if load > 100 else 4, power_of_two(parts(spec.hidden, BLOCK)))
     return Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, repeats))

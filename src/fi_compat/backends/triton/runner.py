@@ -6,18 +6,13 @@ from torch import Tensor
 from fi_compat import fp8
 from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of
 from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
+from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
 from fi_compat.gpus import Gpu
-from fi_compat.spec import BLOCK, LayerSpec, round_up
+from fi_compat.spec import BLOCK, LayerSpec, parts
 
-_BLOCKS_PER_PROGRAM = 16
-_SUM_WIDTH = 1024
 # Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed.
 _MAX_TOKENS = 32_768
-
-
-def _parts(total: int, size: int) -> int:
-    return round_up(total, size) // size
 
 
 class TritonRunner:
@@ -47,7 +42,7 @@ class TritonRunner:
         out = batch.new_output() if out is None else out
         tokens = batch.x.shape[0]
         if tokens > _MAX_TOKENS:
-            size = _parts(tokens, _parts(tokens, _MAX_TOKENS))
+            size = parts(tokens, parts(tokens, _MAX_TOKENS))
             for start in range(0, tokens, size):
                 chunk = slice(start, start + size)
                 self(pack, batch.chunk(chunk), out[chunk])
@@ -109,7 +104,7 @@ class TritonRunner:
         counts, queues = new(torch.int32, wide), new(torch.int32, spec.local_experts, capacity)
         fresh: tuple[Tensor, Tensor] | tuple[None, None] = None, None
         if x.dtype != fp8.DTYPE:
-            fresh = new(fp8.DTYPE, *x.shape), new(torch.float32, tokens, _parts(spec.hidden, BLOCK))
+            fresh = new(fp8.DTYPE, *x.shape), new(torch.float32, tokens, parts(spec.hidden, BLOCK))
             x, x_scale = fresh[0], fresh[1].t()
         elif x_scale is None:
             x_scale = torch.ones((1, 1), dtype=torch.float32, device=out.device)
@@ -119,7 +114,7 @@ class TritonRunner:
         started = min(pairs, spec.local_experts)
         tiles = started + (pairs - started) // first.rows
         table = new(torch.int32, tiles), new(torch.int32, tiles, first.rows)
-        across = _parts(spec.intermediate, first.width)
+        across = parts(spec.intermediate, first.width)
         h = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
         if first == configs.SPECIALISED:
             progress = new(torch.int32, 4)
@@ -137,23 +132,23 @@ class TritonRunner:
                 LOCAL_WIDE=wide,
                 **first.arguments(),
             )
-        del x, x_scale, fresh, queues  # Their memory can serve `parts`.
+        del x, x_scale, fresh, queues  # Their memory can serve `results`.
 
-        parts = new(torch.bfloat16, pairs, spec.hidden)
+        results = new(torch.bfloat16, pairs, spec.hidden)
         if second == configs.SPECIALISED:
-            self._specialised(h[0], h[1].t(), pack.w2, pack.s2, (*table, progress), parts)
+            self._specialised(h[0], h[1].t(), pack.w2, pack.s2, (*table, progress), results)
         else:
-            across = _parts(spec.hidden, second.width * second.repeats)
+            across = parts(spec.hidden, second.width * second.repeats)
             grouped.down[tiles * (first.rows // second.rows) * across,](
-                *(*h, pack.w2, pack.s2, *table, parts),
+                *(*h, pack.w2, pack.s2, *table, results),
                 **self._down,
                 TILE_ROWS=first.rows,
                 DEPTH=first.width,
                 REPEATS=second.repeats,
                 **second.arguments(),
             )
-        dispatch.weighted_sum[tokens * _parts(spec.hidden, _SUM_WIDTH),](
-            parts, ids, weights, out, top_k, on_input, spec.hidden, _SUM_WIDTH, **self._later
+        dispatch.weighted_sum[tokens * parts(spec.hidden, SUM_WIDTH),](
+            results, ids, weights, out, top_k, on_input, spec.hidden, SUM_WIDTH, **self._later
         )
 
     def _specialised(
@@ -200,8 +195,8 @@ class TritonRunner:
         pairs = x.shape[0] * spec.routing.top_k
         ids = torch.empty(pairs, dtype=torch.int32, device=x.device)
         weights = torch.empty(pairs, dtype=torch.float32, device=x.device)
-        parts = 0 if x_out is None else _parts(spec.hidden, BLOCK * _BLOCKS_PER_PROGRAM)
-        dispatch.route_and_quantize[x.shape[0] * (1 + parts),](
+        helpers = 0 if x_out is None else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
+        dispatch.route_and_quantize[x.shape[0] * (1 + helpers),](
             **choosing.arguments(spec, pack, batch),
             ids=ids,
             weights=weights,
@@ -213,8 +208,8 @@ class TritonRunner:
             x_out=x_out,
             x_scale_out=x_scale_out,
             HIDDEN=spec.hidden,
-            PARTS=parts,
-            BLOCKS=_BLOCKS_PER_PROGRAM,
+            PARTS=helpers,
+            BLOCKS=QUANTIZE_BLOCKS,
             **(self._first if counts is None else self._later),
             num_warps=1,
         )

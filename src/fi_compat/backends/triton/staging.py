@@ -12,6 +12,7 @@ from fi_compat.backends.pack import Batch, Pack, is_plain
 from fi_compat.backends.staging import Staged
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
+from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import (
     FUSED,
     Value,
@@ -26,8 +27,6 @@ from fi_compat.backends.triton.runner import broadcast_strides
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.versions.route import ROW_SCALED, Route
 
-_BLOCKS = 16
-_SUM_WIDTH = 1024
 _QUIET = tl.constexpr(staging.QUIET)
 _SPARE = tl.constexpr(staging.SPARE)
 _NEVER = tl.constexpr(staging.NEVER)
@@ -71,7 +70,7 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
         table, tables = staging.new_tables(route, rows, dtype, device)
 
     # The flag needs the whole row, so there one program takes it all.
-    chunks = parts(width, BLOCK * _BLOCKS)
+    chunks = parts(width, BLOCK * QUANTIZE_BLOCKS)
     idle = x_out is None and scale_out is None and quiet is None
     programs = 0 if idle else 1 if quiet is not None else chunks
     if programs or table is not None:
@@ -106,7 +105,7 @@ def stage(route: Route, spec: LayerSpec, pack: Pack, batch: Batch) -> Staged:
             HIDDEN=spec.hidden,
             PARTS=programs,
             CHUNKS=chunks // max(programs, 1),
-            BLOCKS=_BLOCKS,
+            BLOCKS=QUANTIZE_BLOCKS,
             num_warps=1,
             **FUSED,
         )
@@ -306,7 +305,7 @@ def _encode(
 def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
     tokens, hidden = out.shape
     rows, pitch = partials[0].shape
-    _combine[tokens, parts(hidden, _SUM_WIDTH)](
+    _combine[tokens, parts(hidden, SUM_WIDTH)](
         tuple(partials),
         staged.factors,
         staged.quiet,
@@ -315,7 +314,7 @@ def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
         rows // tokens,
         hidden,
         pitch,
-        _SUM_WIDTH,
+        SUM_WIDTH,
         **FUSED,
     )
 
