@@ -118,8 +118,11 @@ def _activations(
         x, scale = microscaling.quantize_nvfp4(x, 1.0)
         return x, scale.view(torch.uint8).T
     if spec.static_scales:
-        x = fp8.cast(32 * x)  # Well inside the calibrated range, whatever that is.
-        return (x if pack.input_scale is None else (x.float() * pack.input_scale).bfloat16()), None
+        x = 32 * x  # Well inside the calibrated range, whatever that is.
+        # Not rounded to FP8 first: a backend with dynamic scales would round that grid with a bias.
+        return (
+            fp8.cast(x) if pack.input_scale is None else (x * pack.input_scale).bfloat16()
+        ), None
     if spec.given_layout is None:
         return x.bfloat16(), None
     x, scale = fp8.quantize(x, 1, BLOCK)

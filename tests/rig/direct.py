@@ -27,7 +27,8 @@ def call_directly(call, version, mind_activation_type=True):
     function, arguments = getattr(flashinfer.fused_moe, call.name), dict(call.arguments)
     deepseek = arguments["routing_method_type"] == 2
     if "fp4" in call.name:  # It demands nothing of softmax routing.
-        return function(**arguments)
+        tile = "tile_tokens_dim" in inspect.signature(function).parameters
+        return function(**arguments | ({"tile_tokens_dim": None} if tile else {}))
     if version == "0.4.1":
         groups = 0 if arguments["top_k"] == 1 else 1
         arguments |= {name: groups for name in ("n_group", "topk_group") if not arguments[name]}

@@ -11,6 +11,7 @@ from fi_compat.fused_moe import ActivationType
 from fi_compat.versions import NEWEST
 from tests import cases, graphs, oracle, problems
 from tests.flashinfer_calls import call_for, swizzled
+from tests.rig.direct import call_directly
 from tests.rig.matrix import Pin
 from tests.rig.test_cases import check
 
@@ -156,8 +157,6 @@ def test_our_test_swizzle_is_the_newest_build_s(rig):
 
 @pytest.mark.parametrize("hidden", [384, 768])
 def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden):
-    import flashinfer.fused_moe
-
     case = SMALL.but("bf16-logits", format="nvfp4", hidden=hidden)
     check(rig, case)
     call = call_for(case, rig.device)
@@ -170,7 +169,7 @@ def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden):
     # From 0.6.5 to 0.7.6 a kernel may be found for it, and is reported to give wrong values.
     if fc.probe().markers["fp4-tiles-of-512"] or rig.version == str(NEWEST):
         with pytest.raises((RuntimeError, ValueError), match=r"(?i)config|kernel"):
-            flashinfer.fused_moe.trtllm_fp4_block_scale_moe(**call.arguments)
+            call_directly(call, rig.version)
 
 
 @pytest.mark.parametrize(

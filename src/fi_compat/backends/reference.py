@@ -30,17 +30,17 @@ class ReferenceRunner:
         local = ids.long() - spec.expert_offset
         x, on_input = _input_values(spec, batch), spec.routing.weight_on_input
         weighted_first = on_input and not (self.native and batch.logits is not None)
-        rounds_input = self.rounds and (weighted_first or (batch.x.itemsize > 1 and not on_input))
+        input_step = 1.0 if pack.input_scale is None else pack.input_scale
+        if self.rounds and not weighted_first and batch.x.itemsize > 1:
+            x = self._rounded(x, input_step)
 
         total = torch.zeros_like(x)
         for expert in torch.unique(local[(local >= 0) & (local < spec.local_experts)]).tolist():
             tokens, places = (local == expert).nonzero(as_tuple=True)
             weight = weights[tokens, places, None].float()
             inputs = x[tokens] * weight if on_input else x[tokens]
-            if rounds_input:
-                inputs = self._rounded(
-                    inputs, 1.0 if pack.input_scale is None else pack.input_scale
-                )
+            if self.rounds and weighted_first:
+                inputs = self._rounded(inputs, input_step)
             gate, up, down = _matrices(spec, pack, expert)
             hidden = torch.nn.functional.silu(inputs @ gate.T) * (inputs @ up.T)
             if self.rounds:
