@@ -43,7 +43,7 @@ def assert_clean(tool, target, random_cases):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     count = str(min(random_cases, _MOST_RANDOM_CASES))
     done = subprocess.run(
-        [*command, count], cwd=ROOT, env=environment, capture_output=True, text=True
+        [*command, count, tool], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout
@@ -53,7 +53,7 @@ def _to_cpu(tensor):
     return None if tensor is None else tensor.cpu()
 
 
-def main(target, random_cases):
+def main(target, random_cases, tool):
     from tests import oracle
 
     warnings.simplefilter("ignore")
@@ -64,7 +64,9 @@ def main(target, random_cases):
 
         seams.install(target, "hopper")
         for format in filter(Pin(target).has, cases.ROW_SCALED_FORMATS):
-            sample += cases.row_scaled_cases(format, every=False)[1:3]
+            # FlashInfer requantises the per-channel buffer whole, unwritten padding rows included.
+            if (format, tool) != ("per-channel", "initcheck"):
+                sample += cases.row_scaled_cases(format, every=False)[1:3]
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
     on_gpu = oracle.experts
 
