@@ -1,6 +1,8 @@
 """A trained model through transformers and fi_compat, beside a plain PyTorch emulation of FP8.
 
-python -m tests.integrations.granite (downloads 2.7 GB; uses a GPU if there is one)
+python -m tests.integrations.granite [VERSION] (downloads 2.7 GB; uses a GPU if there is one)
+
+With a FlashInfer version it runs on a CPU, through that release at the rig's python level.
 
 Exits 1 if the answer makes no sense, or if our KL divergence from the unquantised model is more
 than 1.25 times the emulation's.
@@ -16,6 +18,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fi_compat.integrations import transformers as integration
 from tests import oracle
+from tests.rig import seams
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROOT = Path(__file__).parents[2]
@@ -43,10 +46,9 @@ def emulated(experts, x, ids, weights, activations):
 
 
 @torch.no_grad()
-def main():
-    device, dtype = (
-        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    )
+def main(version=None):
+    on_gpu = torch.cuda.is_available() and not version
+    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     load = functools.partial(
         AutoModelForCausalLM.from_pretrained, MODEL, dtype=dtype, device_map=device
     )
@@ -64,15 +66,17 @@ def main():
 
     model = load(experts_implementation="eager")
     exact, emulations = predictions(model), {}
-    # The CPU's backend does not round activations, so it must also match the stricter emulation.
-    for name in ("weights and activations", *["weights"] * (device == "cpu")):
+    # The reference backend does not round activations, so it must also match the stricter emulation.
+    for name in ("weights and activations", *["weights"] * (not on_gpu and not version)):
         forward = functools.partial(emulated, activations=name != "weights")
         ALL_EXPERTS_FUNCTIONS.register(name, forward)
         model.set_experts_implementation(name)
         emulations[name] = divergence(model)
     del model
 
-    integration.register()
+    if version:
+        seams.install(version, "python")
+    integration.register(backend="trtllm" if version else "auto")
     model = load(experts_implementation="fi_compat")
     ours = divergence(model)
     backends = [plan.backend for plan in integration.plans(model).values()]
@@ -97,4 +101,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

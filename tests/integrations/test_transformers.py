@@ -126,6 +126,14 @@ def test_fp8_experts_are_used_where_they_lie_and_saved_unchanged(
     assert_same_files(tmp_path / "before", tmp_path / "after")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers dequantises for want of a GPU")
+def test_experts_whose_scales_transformers_dropped_are_refused(folder, tmp_path):
+    tiny_models.to_fp8(load(folder, "eager")).save_pretrained(tmp_path, save_original_format=False)
+    assert experts(load(tmp_path, "eager")).down_proj.max() == 448
+    with pytest.raises(fc.FiCompatError, match="without their scales"):
+        load(tmp_path)
+
+
 @pytest.fixture
 def _fp8_anywhere(device, monkeypatch):
     if device == "cpu":  # Or transformers would dequantise or refuse, for want of a GPU.

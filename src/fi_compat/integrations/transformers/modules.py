@@ -41,6 +41,18 @@ def check(module: nn.Module, name: str) -> None:
         raise UnsupportedError(
             f"fi_compat cannot run {name}: {reason}. Use another experts_implementation."
         )
+    if _lost_scales(module.get_parameter("down_proj")[0]):
+        raise UnsupportedError(
+            f"{name} holds FP8 values without their scales, as transformers leaves fused FP8 "
+            "experts when it dequantises them. Load on an FP8 GPU, or use fi_compat.load_layer."
+        )
+
+
+def _lost_scales(matrix: Tensor) -> bool:
+    """No trained weights fill FP8's range and also lie exactly on its values."""
+    if matrix.dtype == fp8.DTYPE or matrix.abs().max() < fp8.LARGEST / 2:
+        return False
+    return torch.equal(matrix.to(fp8.DTYPE).to(matrix.dtype), matrix)
 
 
 def _objection(module: nn.Module) -> str | None:
