@@ -10,7 +10,7 @@ from fi_compat.features import Features
 from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, LayerSpec, round_up
 from fi_compat.versions import kernels, library, methods
 from fi_compat.versions.defects import UNTUNED
-from fi_compat.versions.route import Route
+from fi_compat.versions.route import ROW_SCALED, Route
 
 # Lifts spare columns just above the experts not chosen, whose sigmoid is also zero.
 _SPARE_BIAS = 2.0**-14
@@ -24,6 +24,7 @@ class Caller:
         self._function = library.function(route.function)
         self._parameters = frozenset(features.parameters[route.function])
         self._block = route.kernel == "block"
+        self._row_scaled = route.kernel in ROW_SCALED
         self._scales = [(n, Pack._fields.index(f)) for n, f in kernels.SCALES[route.kernel].items()]
         self._first = "topk_ids" if route.kind == "packed" else "routing_logits"
         self._fixed = _fixed_arguments(features, spec, route, device)
@@ -62,7 +63,7 @@ class Caller:
         else:
             for name, field in self._scales:
                 arguments[name] = pack[field]
-            if x_scale is not None:
+            if self._row_scaled:
                 arguments["hidden_states_scale"] = x_scale
         if self._biased:
             arguments["routing_bias"] = pack.bias
