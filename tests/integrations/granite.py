@@ -57,7 +57,9 @@ def main(version=None):
     tokens = torch.tensor(texts, device=device)
 
     def predictions(model):
-        return model(tokens, use_cache=False).logits.flatten(0, 1).float().log_softmax(-1)
+        # A text at a time: the rig's model does not compute long batches.
+        logits = [model(text[None], use_cache=False).logits[0] for text in tokens]
+        return torch.cat(logits).float().log_softmax(-1)
 
     def divergence(model):
         return torch.nn.functional.kl_div(
