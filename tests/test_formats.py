@@ -115,7 +115,7 @@ def test_the_nvfp4_tolerance_allows_other_rounding_and_no_wrong_expert(top_k):
     reference = ReferenceRunner(spec, rounds=True)
 
     def mismatch(changed):
-        return self_check.run(spec, reference, changed, reference, pack, True).mismatch
+        return self_check.run(spec, reference, changed, reference, pack, True, False).mismatch
 
     assert mismatch(pack._replace(hidden_scale=pack.hidden_scale * 1.045)) is None
     one_wrong = pack.w2.clone()

@@ -109,7 +109,9 @@ def _check(binding: Binding, spec: LayerSpec, source: Pack) -> self_check.Outcom
     reference = self_check.reference_for(spec, recipe.from_logits if recipe else None)
     pre_routed = spec.given_layout is None or spec.routing.score == "custom"
     with library.untuned() if recipe else contextlib.nullcontext():
-        return self_check.run(spec, binding.runner, binding.pack, reference, source, pre_routed)
+        return self_check.run(
+            spec, binding.runner, binding.pack, reference, source, pre_routed, triton=recipe is None
+        )
 
 
 def _warn(chosen: Plan, gpu: Gpu | None, after_failure: bool, backend: str) -> None:

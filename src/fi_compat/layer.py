@@ -119,7 +119,7 @@ def fp8_moe(
         and x_scale.ndim == 2
         and (not layer._one_of_several or torch.cuda.current_device() == layer._device.index)
     ):
-        result = layer._shortcut(layer._pack, x, x_scale.t(), router_logits, out, None)
+        result = layer._shortcut.run(layer._pack, x, x_scale.t(), router_logits, out, None)
         if result is not None:
             return result
 

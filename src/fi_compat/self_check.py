@@ -9,7 +9,7 @@ from torch import Tensor
 from fi_compat import fp8, microscaling, selection
 from fi_compat.backends.pack import Batch, Pack, Runner
 from fi_compat.backends.reference import ReferenceRunner
-from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.versions.route import Route
 
 OVERALL_TOLERANCE = 0.08
@@ -54,16 +54,25 @@ class Outcome:
 
 
 def run(
-    spec: LayerSpec, runner: Runner, pack: Pack, reference: Runner, source: Pack, pre_routed: bool
+    spec: LayerSpec,
+    runner: Runner,
+    pack: Pack,
+    reference: Runner,
+    source: Pack,
+    pre_routed: bool,
+    triton: bool,
 ) -> Outcome:
     """Compare `runner` on `pack` with `reference` on `source`, the same weights as stored."""
+    sizes = set(_BATCH_SIZES)
+    if triton:  # Its kernels for long batches start at 25 tokens per expert.
+        sizes.add(max(*sizes, _TOKENS * parts(5 * spec.num_experts, spec.routing.top_k)))
     conclusive, allowed = False, tolerance(spec)
     for label, batch in hard_batches(spec, source, pre_routed):
         expected = reference(source, batch, None)
         if not (expected.isfinite().all() and expected.any()):
             continue
         conclusive = True
-        for size in _BATCH_SIZES:
+        for size in sorted(sizes):
             tokens = torch.arange(size, device=expected.device) % _TOKENS
             overall, row = errors(runner(pack, take(batch, tokens), None), expected[tokens])
             # Two rows say too little about the overall error to hold it to the tighter bound.

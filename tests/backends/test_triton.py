@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fi_compat as fc
+from fi_compat import binding
 from fi_compat.backends import staging
 from tests import cases, graphs, problems
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
@@ -97,6 +98,21 @@ def test_the_hopper_kernel_gives_the_bits_of_the_portable_ones(case, monkeypatch
         portable = cases.run(case, "cuda", backend="triton", self_check=False)[1]
     assert launch.call_count == 2
     torch.testing.assert_close(specialised, portable, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
+    from fi_compat.backends.triton import configs, runner
+
+    run, shorter = runner.TritonRunner.run, (16, 32)
+
+    def wrong_when_long(self, pack, batch, out, config):
+        long = isinstance(config, configs.Grouped) and config.gate_up.rows not in shorter
+        return run(self, pack, batch, out, config).mul_(1 + long)
+
+    monkeypatch.setattr(runner.TritonRunner, "run", wrong_when_long)
+    monkeypatch.setattr(binding, "_checked", {})
+    with pytest.raises(fc.FiCompatError, match="self-check failed"):
+        cases.run(cases.NEXT, "cuda", backend="triton")
 
 
 @pytest.mark.parametrize("case", [cases.NEXT, cases.DEEPSEEK.but(tokens=1), LONG_CASES[0]], ids=str)

@@ -68,7 +68,7 @@ def main(version=None):
 
     model = load(experts_implementation="eager")
     exact, emulations = predictions(model), {}
-    # The reference backend does not round activations, so it must also match the stricter emulation.
+    # The reference backend does not round activations, so it must match the stricter one too.
     for name in ("weights and activations", *["weights"] * (not on_gpu and not version)):
         forward = functools.partial(emulated, activations=name != "weights")
         ALL_EXPERTS_FUNCTIONS.register(name, forward)

@@ -64,7 +64,7 @@ def call(
             return call(settings, pack, batch, output, hints, options)
     x, x_scale, logits, _, _ = batch
     if site.shortcut is not None and x_scale is not None and logits is not None:
-        result = site.shortcut(pack, x, x_scale, logits, output, hints)
+        result = site.shortcut.run(pack, x, x_scale, logits, output, hints)
         if result is not None:
             return result
     site.check(pack, batch, output)

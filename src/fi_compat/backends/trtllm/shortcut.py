@@ -30,7 +30,7 @@ class Shortcut:
         self._local_experts, self._device = spec.local_experts, device
         self._call = call.__call__  # A bound method is entered without a trip through C.
 
-    def __call__(
+    def run(
         self,
         pack: Pack,
         x: Tensor,
