@@ -154,7 +154,14 @@ def test_experts_that_transformers_quantises_while_reading(device, settings, fol
     scheme = transformers.FineGrainedFP8Config(**settings)
     model = load(folder, quantization_config=scheme, device_map=device)
     assert type(experts(model)).__name__ == "FP8Experts"
-    oracle.assert_right(run(model), expected(load(folder, "eager")))
+    stored, floats = experts(model).state_dict(), experts(load(folder, "eager")).state_dict()
+    dequantized = []
+    for name, original in floats.items():
+        values, scales = stored[name].cpu(), stored[f"{name}_scale_inv"].cpu()
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+        dequantized.append(torch.stack([*map(fp8.dequantize, values, scales.float())]))
+        assert (dequantized[-1] - original).norm() < 2**-4 * original.norm()  # Half an FP8 step.
+    oracle.assert_right(run(model), oracle.experts(X, *dequantized, IDS, MIX))
 
 
 @pytest.mark.usefixtures("_fp8_anywhere")

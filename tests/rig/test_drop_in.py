@@ -1,13 +1,16 @@
 """The drop-in functions on a real build: the engines' calls, and FlashInfer's own test shapes."""
 
+import dataclasses
 import inspect
 
 import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import fused_moe
-from fi_compat.versions import NEWEST
+from fi_compat import features, fused_moe
+from fi_compat.features import Table
+from fi_compat.fused_moe import site
+from fi_compat.versions import NEWEST, library
 from tests import cases, problems
 from tests.flashinfer_calls import call_for, laid_out, shuffled
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
@@ -61,7 +64,7 @@ def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, name, monkeypat
     has_it = option in fc.probe().parameters[call.name]
     received = {}
 
-    def record(**arguments):
+    def record(*leading, **arguments):
         received.update(arguments)
         return torch.zeros_like(call.values, dtype=torch.bfloat16)
 
@@ -74,6 +77,17 @@ def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, name, monkeypat
     else:
         assert has_it
         assert received[option] is value or received[option].name == value.name
+
+
+def test_a_build_that_moves_its_first_arguments_is_called_by_keyword(computing_rig, monkeypatch):
+    call, build = call_for(cases.SMALL, computing_rig.device), fc.probe()
+    real = library.function(call.name)
+    moved = Table({**build.parameters, call.name: build.parameters[call.name][::-1]})
+    monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, parameters=moved))
+    monkeypatch.setattr(library, "function", lambda name: lambda **arguments: real(**arguments))
+    monkeypatch.setattr(site, "_sites", {})
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
+    assert_right(call.through_drop_in(), call.expected)
 
 
 def test_a_clamp_is_applied_by_flashinfer(rig):

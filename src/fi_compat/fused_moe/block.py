@@ -86,7 +86,7 @@ def trtllm_fp8_block_scale_moe(
     pack = pack_of(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, routing_bias
     )
-    batch = Batch(hidden_states, hidden_states_scale, routing_logits)
+    batch = hidden_states, hidden_states_scale, routing_logits
     extras = (
         do_finalize,
         fp8_quantization_type,

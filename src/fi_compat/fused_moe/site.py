@@ -38,22 +38,25 @@ _sites: dict[tuple[object, ...], "Site"] = {}
 def call(
     settings: tuple[Any, ...],
     pack: Pack,
-    batch: Batch,
+    inputs: Batch | tuple[Tensor, Tensor, Tensor],
     output: Tensor | None,
     hints: Arguments,
     options: Arguments | None,
 ) -> Result:
-    """`settings` has the fields of `Settings`. `options` are the extras that the caller has set."""
-    w1 = pack.w1
+    """`settings` and `inputs` have the fields of `Settings` and `Batch`, as tuples cost less time.
+
+    `options` are the extras that the caller has set.
+    """
+    w1, x, x_scale, logits = pack.w1, inputs[0], inputs[1], inputs[2]
     names = frozenset(options) if options else _NO_OPTIONS
     # Members of different enums compare equal by number, so their types are part of the key.
     key = (settings, type(settings[9]), w1.data_ptr(), w1.shape, pack.bias is None, names)
     site = _sites.get(key)
     if site is None:
-        checks.tensor("hidden_states", batch.x, checks.FP8 if pack.g1 is None else _FP4)
-        if batch.x.ndim != 2:
-            raise checks.wrong_shape("hidden_states", batch.x, "[tokens, hidden]")
-        spec = describe.layer_spec(Settings(*settings), pack, hidden_size(batch.x), names)
+        checks.tensor("hidden_states", x, checks.FP8 if pack.g1 is None else _FP4)
+        if x.ndim != 2:
+            raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
+        spec = describe.layer_spec(Settings(*settings), pack, hidden_size(x), names)
         site = Site(spec, pack)
         # A site made during graph capture is unchecked, and its constants are not yet filled.
         if not binding.is_capturing(w1.device):
@@ -61,12 +64,12 @@ def call(
             weakref.finalize(w1.untyped_storage(), _sites.pop, key, None)
     if site.one_of_several and torch.cuda.current_device() != site.device.index:
         with torch.cuda.device(site.device):
-            return call(settings, pack, batch, output, hints, options)
-    x, x_scale, logits, _, _ = batch
+            return call(settings, pack, inputs, output, hints, options)
     if site.shortcut is not None and x_scale is not None and logits is not None:
         result = site.shortcut.run(pack, x, x_scale, logits, output, hints)
         if result is not None:
             return result
+    batch = Batch(*inputs)
     site.check(pack, batch, output)
     return site.run(pack, batch, output, hints, options)
 

@@ -16,7 +16,7 @@ _calls = itertools.count(1)
 
 
 class MoeFunction(Protocol):
-    def __call__(self, **arguments: object) -> Tensor | Sequence[Tensor]: ...
+    def __call__(self, *leading: object, **arguments: object) -> Tensor | Sequence[Tensor]: ...
 
 
 class _Cached(Protocol):

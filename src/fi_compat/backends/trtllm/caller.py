@@ -1,4 +1,8 @@
-"""Makes one call to FlashInfer, by keyword, in the way that one route prescribes."""
+"""Makes one call to FlashInfer, in the way that one route prescribes.
+
+Arguments go by keyword, since releases move them. The exception saves host time: the block kernel's
+first 16 go by position, where the probe has seen them in the expected order.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,11 +14,23 @@ from fi_compat.features import Features
 from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, LayerSpec, round_up
 from fi_compat.versions import kernels, library, methods
 from fi_compat.versions.defects import UNTUNED
-from fi_compat.versions.route import ROW_SCALED, Route
+from fi_compat.versions.route import Route
 
 # Lifts spare columns just above the experts not chosen, whose sigmoid is also zero.
 _SPARE_BIAS = 2.0**-14
 _BLOCK_MAJOR_K = 2
+_TENSORS = (
+    *("routing_bias", "hidden_states", "hidden_states_scale"),
+    *("gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"),
+)
+_SIZES = (
+    "num_experts",
+    "top_k",
+    "n_group",
+    "topk_group",
+    "intermediate_size",
+    "local_expert_offset",
+)
 
 
 class Caller:
@@ -23,8 +39,7 @@ class Caller:
     ) -> None:
         self._function = library.function(route.function)
         self._parameters = frozenset(features.parameters[route.function])
-        self._block = route.kernel == "block"
-        self._row_scaled = route.kernel in ROW_SCALED
+        self._takes_scale = route.kernel != "per-tensor"
         self._scales = [(n, Pack._fields.index(f)) for n, f in kernels.SCALES[route.kernel].items()]
         self._first = "topk_ids" if route.kind == "packed" else "routing_logits"
         self._fixed = _fixed_arguments(features, spec, route, device)
@@ -38,6 +53,11 @@ class Caller:
         elif "tile_tokens_dim" in self._parameters:
             self._fixed["tile_tokens_dim"] = None  # These builds warn about any other value.
             self._parameters -= {"tile_tokens_dim"}
+        order = self._first, *_TENSORS, *_SIZES, "local_num_experts", "routed_scaling_factor"
+        self._in_order: tuple[object, ...] | None = None
+        if route.kernel == "block" and tuple(features.parameters[route.function][:16]) == order:
+            names = "routing_bias", *_SIZES, "routed_scaling_factor"
+            self._in_order = tuple(self._fixed.pop(name) for name in names)
 
     def __call__(
         self,
@@ -51,22 +71,26 @@ class Caller:
     ) -> Tensor | Sequence[Tensor]:
         """`extra` may hold hints that this build has no use for. The plan has vetted the rest."""
         arguments = self._fixed.copy()
-        arguments[self._first] = table
-        arguments["local_num_experts"] = experts
-        arguments["hidden_states"] = x
-        arguments["gemm1_weights"] = pack.w1
-        arguments["gemm2_weights"] = pack.w2
-        if self._block:
-            arguments["hidden_states_scale"] = x_scale
-            arguments["gemm1_weights_scale"] = pack.s1
-            arguments["gemm2_weights_scale"] = pack.s2
+        leading: tuple[object, ...] = ()
+        if self._in_order:
+            bias, columns, top_k, groups, kept, inner, offset, scale = self._in_order
+            leading = (
+                table, pack.bias if self._biased else bias, x, x_scale,
+                pack.w1, pack.s1, pack.w2, pack.s2,
+                columns, top_k, groups, kept, inner, offset, experts, scale,
+            )  # fmt: skip
         else:
+            arguments[self._first] = table
+            arguments["local_num_experts"] = experts
+            arguments["hidden_states"] = x
+            arguments["gemm1_weights"] = pack.w1
+            arguments["gemm2_weights"] = pack.w2
             for name, field in self._scales:
                 arguments[name] = pack[field]
-            if self._row_scaled:
+            if self._takes_scale:
                 arguments["hidden_states_scale"] = x_scale
-        if self._biased:
-            arguments["routing_bias"] = pack.bias
+            if self._biased:
+                arguments["routing_bias"] = pack.bias
         if out is not None and self._writes_output:
             arguments["output"] = out
         if self._load is not None:
@@ -79,8 +103,8 @@ class Caller:
             library.trim_tuner_cache()
         if self._untuned:
             with library.untuned():
-                return self._function(**arguments)
-        return self._function(**arguments)
+                return self._function(*leading, **arguments)
+        return self._function(*leading, **arguments)
 
 
 def _tile(tokens_per_expert: float) -> int:
