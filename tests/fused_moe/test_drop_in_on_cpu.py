@@ -130,11 +130,11 @@ def test_a_layer_is_planned_once_follows_updates_and_is_forgotten(monkeypatch):
     monkeypatch.setattr(site, "_sites", {})
     call = call_for(cases.SMALL)
     first = call.through_drop_in()
-    (planned,) = site._sites.values()
+    ((planned,),) = site._sites.values()
     fresh_view = call.arguments["gemm1_weights"].view(torch.uint8).view(torch.float8_e4m3fn)
     call.arguments["gemm2_weights_scale"] = call.arguments["gemm2_weights_scale"] * 2
     assert torch.equal(call.through_drop_in(gemm1_weights=fresh_view), first * 2)
-    assert list(site._sites.values()) == [planned]
+    assert list(site._sites.values()) == [[planned]]
     del call, fresh_view
     gc.collect()
     assert not site._sites

@@ -148,7 +148,7 @@ def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch)
     import flashinfer.fused_moe
 
     real = flashinfer.fused_moe.trtllm_fp8_block_scale_moe
-    listed = lambda **arguments: [real(**arguments)]  # noqa: E731
+    listed = lambda *leading, **arguments: [real(*leading, **arguments)]  # noqa: E731
     monkeypatch.setattr(flashinfer.fused_moe, "trtllm_fp8_block_scale_moe", listed)
     for case in (cases.SMALL, cases.SMALL.but("out"), cases.SMALL.but("fp16")):
         assert_right(*cases.run(case, computing_rig.device)[1:])

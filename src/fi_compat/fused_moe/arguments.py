@@ -29,7 +29,9 @@ def pack_of(
         if bias is not None:
             bias = bias.float() if bias.dtype == torch.float16 else bias.contiguous()
         gate = None if s1_gate is None else s1_gate.contiguous()
-        return Pack(w1, s1.contiguous(), w2, s2.contiguous(), bias, gate)
+        if not (s1.is_contiguous() and s2.is_contiguous()):
+            s1, s2 = s1.contiguous(), s2.contiguous()
+        return Pack(w1, s1, w2, s2, bias, gate)
     except AttributeError as error:
         raise InputError(
             f"Weights, their scales and routing_bias must be tensors: {error}."

@@ -32,7 +32,8 @@ _BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "
 _FP4 = (torch.uint8,)
 _FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
 _NO_OPTIONS: frozenset[str] = frozenset()
-_sites: dict[tuple[object, ...], "Site"] = {}
+# By the weights' address. Comparing the rest of a key costs less than hashing it.
+_sites: dict[int, list[tuple[object, "Site"]]] = {}
 
 
 def call(
@@ -50,9 +51,11 @@ def call(
     w1, x, x_scale, logits = pack.w1, inputs[0], inputs[1], inputs[2]
     names = frozenset(options) if options else _NO_OPTIONS
     # Members of different enums compare equal by number, so their types are part of the key.
-    key = (settings, type(settings[9]), w1.data_ptr(), w1.shape, pack.bias is None, names)
-    site = _sites.get(key)
-    if site is None:
+    key = (settings, type(settings[9]), w1.shape, pack.bias is None, names)
+    for known, site in _sites.get(w1.data_ptr(), ()):  # noqa: B007
+        if known == key:
+            break
+    else:
         checks.tensor("hidden_states", x, checks.FP8 if pack.g1 is None else _FP4)
         if x.ndim != 2:
             raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
@@ -60,8 +63,8 @@ def call(
         site = Site(spec, pack)
         # A site made during graph capture is unchecked, and its constants are not yet filled.
         if not binding.is_capturing(w1.device):
-            _sites[key] = site
-            weakref.finalize(w1.untyped_storage(), _sites.pop, key, None)
+            _sites.setdefault(w1.data_ptr(), []).append((key, site))
+            weakref.finalize(w1.untyped_storage(), _sites.pop, w1.data_ptr(), None)
     if site.one_of_several and torch.cuda.current_device() != site.device.index:
         with torch.cuda.device(site.device):
             return call(settings, pack, inputs, output, hints, options)

@@ -16,6 +16,8 @@ from fi_compat.backends.trtllm.caller import Caller
 from fi_compat.spec import BLOCK, LayerSpec
 from fi_compat.versions.route import Route
 
+_FP8, _FP32 = fp8.DTYPE, torch.float32
+
 
 def applies(spec: LayerSpec, route: Route) -> bool:
     plain = route.kind == "native" and route.direct and route.logits != "bf16-in-fp32"
@@ -47,8 +49,8 @@ class Shortcut:
             ready = (
                 width == hidden
                 and 0 < tokens <= most
-                and x.dtype is fp8.DTYPE
-                and x_scale.dtype is torch.float32
+                and x.dtype is _FP8
+                and x_scale.dtype is _FP32
                 and logits.dtype in self._logits_types
                 and x_scale.shape == (blocks, tokens)
                 and logits.shape == (tokens, experts)
