@@ -19,7 +19,8 @@ from tests import cases
 from tests.flashinfer_calls import call_for
 from tests.rig import seams
 
-ROUNDS, CALLS = 500, 5
+# Short turns cost us more: our code leaves the CPU's caches between them, and FlashInfer's stays.
+TURNS, CALLS = (5, 50), 5000
 
 
 def main(version="0.7.8", level="launcher"):
@@ -40,20 +41,27 @@ def main(version="0.7.8", level="launcher"):
         "fp8_moe": lambda: fc.fp8_moe(x, layer, router_logits=logits, x_scale=scale),
         "drop-in": lambda: fused_moe.trtllm_fp8_block_scale_moe(**given),
     }
+    for turn in TURNS:
+        print(f"In turns of {turn} calls:")
+        times = medians(runs, turn, rig.device)
+        for name, own in times.items():
+            extra = own - times["direct"]
+            print(f"  {name:8} {own:6.1f} us  {extra:+5.1f} us  {extra / times['direct']:+.1%}")
+
+
+@torch.inference_mode()
+def medians(runs, turn, device):
+    """Microseconds per call. The runs take turns, so that drift falls on all alike."""
     times = {name: [] for name in runs}
-    with torch.inference_mode():
-        for _ in range(ROUNDS):  # In turns, so that drift falls on all alike.
-            for name, run in runs.items():
-                if rig.device == "cuda":
-                    torch.cuda.synchronize()
-                start = time.perf_counter()
-                for _ in range(CALLS):
-                    run()
-                times[name].append((time.perf_counter() - start) / CALLS * 1e6)
-    direct = statistics.median(times["direct"])
-    for name, samples in times.items():
-        median = statistics.median(samples)
-        print(f"{name:8} {median:6.1f} us  {median - direct:+5.1f} us  {median / direct - 1:+.1%}")
+    for _ in range(CALLS // turn):
+        for name, run in runs.items():
+            if device == "cuda":
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(turn):
+                run()
+            times[name].append((time.perf_counter() - start) / turn * 1e6)
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 if __name__ == "__main__":
