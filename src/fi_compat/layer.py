@@ -119,7 +119,9 @@ def fp8_moe(
         and x_scale.ndim == 2
         and (not layer._one_of_several or torch.cuda.current_device() == layer._device.index)
     ):
-        result = layer._shortcut.run(layer._pack, x, x_scale.t(), router_logits, out, None)
+        (tokens, blocks), (down, across) = x_scale.shape, x_scale.stride()
+        turned = x_scale.as_strided((blocks, tokens), (across, down))  # Quicker than t().
+        result = layer._shortcut.run(layer._pack, x, turned, router_logits, out, None)
         if result is not None:
             return result
 
