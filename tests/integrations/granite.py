@@ -5,7 +5,7 @@ python -m tests.integrations.granite [VERSION] (downloads 2.7 GB; uses a GPU if 
 With a FlashInfer version it runs on a CPU, through that release at the rig's python level.
 
 Exits 1 if the answer makes no sense, or if our KL divergence from the unquantised model is more
-than 1.25 times the emulation's.
+than 1.25 times that of any emulation printed.
 """
 
 import functools
@@ -25,6 +25,12 @@ ROOT = Path(__file__).parents[2]
 TEXTS = ("LICENSE", "README.md", "docs/api.md", "docs/rig.md", "src/fi_compat/layer.py")
 LENGTH, BOUND = 512, 1.25
 QUESTION, ANSWER = "What is the capital of France, and which river runs through it?", "Paris Seine"
+# What each emulation rounds beside the weights: the GEMMs' input, and the first GEMM's output.
+EMULATIONS = {
+    "weights": (False, False),
+    "weights and activations": (True, False),
+    "weights, activations, gate and up": (True, True),
+}
 
 
 def rounded(matrix, rows):
@@ -34,12 +40,14 @@ def rounded(matrix, rows):
     return ((tiles / scales).to(oracle.FP8).float() * scales).view(matrix.shape)
 
 
-def emulated(experts, x, ids, weights, activations):
-    entering = functools.partial(rounded, rows=1) if activations else torch.Tensor.float
+def emulated(experts, x, ids, weights, rounds):
+    by_row = functools.partial(rounded, rows=1)
+    entering, leaving = (by_row if each else torch.Tensor.float for each in rounds)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, places = (ids == expert).nonzero(as_tuple=True)
-        gate, up = (entering(x[tokens]) @ rounded(experts.gate_up_proj[expert], 128).T).chunk(2, 1)
+        first = entering(x[tokens]) @ rounded(experts.gate_up_proj[expert], 128).T
+        gate, up = leaving(first).chunk(2, 1)
         result = entering(gate * gate.sigmoid() * up) @ rounded(experts.down_proj[expert], 128).T
         total.index_add_(0, tokens, result * weights[tokens, places, None])
     return total.to(x.dtype)
@@ -68,10 +76,10 @@ def main(version=None):
 
     model = load(experts_implementation="eager")
     exact, emulations = predictions(model), {}
-    # The reference backend does not round activations, so it must match the stricter one too.
-    for name in ("weights and activations", *["weights"] * (not on_gpu and not version)):
-        forward = functools.partial(emulated, activations=name != "weights")
-        ALL_EXPERTS_FUNCTIONS.register(name, forward)
+    # Beside the plain emulation, the one that rounds where this backend does.
+    least, plain, most = EMULATIONS
+    for name in dict.fromkeys([plain, most if version else plain if on_gpu else least]):
+        ALL_EXPERTS_FUNCTIONS.register(name, functools.partial(emulated, rounds=EMULATIONS[name]))
         model.set_experts_implementation(name)
         emulations[name] = divergence(model)
     del model
