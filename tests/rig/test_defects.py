@@ -54,7 +54,7 @@ def test_direct_calls_end_as_recorded_on_hopper(rig, outcomes):
     def seen(name, verdict):
         if not rig.computes:
             return verdict == "raises"
-        return verdict == "ok" if TRIGGERS[name].undefined else verdict
+        return verdict == "ok" if TRIGGERS[name].is_undefined_on(rig.version) else verdict
 
     differences = {
         name: (outcome, recorded[name])

@@ -24,6 +24,11 @@ class Trigger:
     hidden_on: tuple = ()
     """Builds that count as having the defect, but on which the rig cannot show it."""
 
+    def is_undefined_on(self, version):
+        # Up to 256 experts, 0.4.1's DeepSeekV3 kernel sorts 16 slots of which it wrote four.
+        unwritten = self.case.rule.method == "DeepSeekV3" and self.case.experts <= 256
+        return self.undefined or (unwritten and version == "0.4.1")
+
     def make(self, device):
         call = call_for(self.case, device, **self.prepare(self.case, device))
         if call.arguments["routing_bias"] is not None and self.defect not in _ABOUT_FP32_BIAS:
