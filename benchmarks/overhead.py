@@ -19,7 +19,7 @@ from tests import cases
 from tests.flashinfer_calls import call_for
 from tests.rig import seams
 
-# Short turns cost us more: our code leaves the CPU's caches between them, and FlashInfer's stays.
+# Short turns tend to cost us more, probably as our code leaves the CPU's caches between them.
 TURNS, CALLS = (5, 50), 5000
 
 

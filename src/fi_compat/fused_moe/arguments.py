@@ -29,7 +29,7 @@ def pack_of(
         if bias is not None:
             bias = bias.float() if bias.dtype == torch.float16 else bias.contiguous()
         gate = None if s1_gate is None else s1_gate.contiguous()
-        if not (s1.is_contiguous() and s2.is_contiguous()):
+        if not (s1.is_contiguous() and s2.is_contiguous()):  # Asking takes less host time.
             s1, s2 = s1.contiguous(), s2.contiguous()
         return Pack(w1, s1, w2, s2, bias, gate)
     except AttributeError as error:
