@@ -2,7 +2,7 @@
 
 from fi_compat import gpus, models, plan
 from fi_compat.versions import assess, methods
-from fi_compat.versions.defect import Action, Call
+from fi_compat.versions.defect import Action, Call, Effect
 from fi_compat.versions.defects import affecting
 
 # Each outcome's colour, sign and meaning. The signs serve where the colours cannot be told apart.
@@ -14,24 +14,15 @@ OUTCOMES = {
     "raises": ("#c9ccd1", "!", "raises an error"),
 }
 
-# What each defect does to one call. One that reaches a model and is not listed stops the drawing.
-_EFFECTS = {
-    "raises": "per-tensor-arity activation-type-needs-enum llama4-no-kernel",
-    "wrong": "fp32-logits-read-as-bf16 two-stage-top-k bias-read-as-bf16 llama4-weight-twice "
-    "per-tensor-weights-on-input",
-    "rare": "last-experts-capped score-floor grouped-sigmoid-nan ungrouped-sigmoid-nan "
-    "sigmoid-cancellation zero-block-nan int32-overflow",
-    "right": "activation-unset-slots route-map-overread tuner-cache-grows tuned-tile-not-found",
-}
-_EFFECT_OF = {name: effect for effect, names in _EFFECTS.items() for name in names.split()}
+_WORST_FIRST = {Effect.RAISES: "raises", Effect.WRONG: "wrong", Effect.RARE: "rare"}
 _HARMFUL = Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND, Action.WARN
 
 _CELL, _ROW, _LEFT, _TOP, _GAP = 50, 22, 64, 76, 30
 
 
 def _worst(defects):
-    effects = {_EFFECT_OF[defect.id] for defect in defects}
-    return next((effect for effect in _EFFECTS if effect in effects), "right")
+    effects = {defect.effect for defect in defects}
+    return next((outcome for each, outcome in _WORST_FIRST.items() if each in effects), "right")
 
 
 def direct(build, spec):

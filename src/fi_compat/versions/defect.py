@@ -38,6 +38,18 @@ class Action(enum.Enum):
     """No remedy is applied. The plan lists a caveat, and the user is warned once."""
 
 
+class Effect(enum.Enum):
+    """What a defect does to a direct call that meets it."""
+
+    RAISES = enum.auto()
+    WRONG = enum.auto()
+    """A wrong result for ordinary input, and no error."""
+    RARE = enum.auto()
+    """A wrong result or a fault, for rare input only."""
+    NONE = enum.auto()
+    """The result is right."""
+
+
 @dataclass(frozen=True)
 class Defect:
     id: str
@@ -50,6 +62,7 @@ class Defect:
     """The number of the upstream issue or pull request, if there is one."""
     evidence: Literal["reported", "source", "python", "launcher", "hopper"]
     action: Action
+    effect: Effect
     spoils: Callable[[Call], object] = lambda call: True
     marker: str | None = None
     """The probe's marker that detects it. None: every build has it."""
