@@ -1,5 +1,6 @@
 """Calls in FlashInfer's own terms, for the drop-in functions and for FlashInfer itself."""
 
+import inspect
 from dataclasses import dataclass
 
 import torch
@@ -63,6 +64,12 @@ class Call:
     def through_drop_in(self, **changes):
         return getattr(fused_moe, self.name)(**self.arguments | changes)
 
+    def positionally(self, *tail, module=fused_moe, **keywords):
+        """Pass the arguments that never moved, and then only `tail` and `keywords`."""
+        parameters = inspect.signature(getattr(fused_moe, self.name)).parameters.values()
+        stable = [self.arguments[p.name] for p in parameters if p.default is p.empty]
+        return getattr(module, self.name)(*stable, *tail, **keywords)
+
 
 def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=None, x=None):
     """Spell a case as the newest release takes it. `layout`: plain, or shuffled and/or blocked."""
@@ -123,6 +130,23 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
             "output1_scale_scalar": first[:, 1] * input_scale / hidden_scale,
             "output1_scale_gate_scalar": first[:, 0] * input_scale,
             "output2_scale_scalar": second * hidden_scale,
+        }
+    elif case.format == "per-channel":
+        name = "trtllm_fp8_per_channel_scale"
+        # Scalars that are not 1, and that the scales of their rows make up for.
+        up, gate, out = 0.5 + torch.rand(3, local, 1, generator=problems.generator(0)).to(device)
+        gate_scale, up_scale = gate_up_scale.chunk(2, 1)
+        first = torch.stack([up_scale / up, gate_scale / gate], 2).flatten(1)
+        arguments |= {
+            "hidden_states_scale": x_scale,
+            "gemm1_weights": interleaved(gate_up).view(FP8),
+            "gemm1_per_channel_weight_scale": shuffled(first[..., None], 32)[..., 0],
+            "output1_scale_scalar": up[:, 0],
+            "output1_scale_gate_scalar": gate[:, 0],
+            "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
+            "gemm2_per_channel_weight_scale": shuffled((down_scale / out)[..., None], 32)[..., 0],
+            "output2_scale_scalar": out[:, 0],
+            "use_routing_scales_on_input": rule.on_input,
         }
     else:
         name, hidden_scale = "trtllm_fp8_per_tensor_scale", stored.static["down_input_scale"]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fi_compat.layer import Layer, fp8_moe, prepare
     from fi_compat.models import ModelDescription, describe_model
     from fi_compat.plan import Plan
+    from fi_compat.rebinding import rebind
     from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
     from fi_compat.weights import (
         BlockFp8Weights,
@@ -46,6 +47,7 @@ __all__ = [
     "load_layer",
     "prepare",
     "probe",
+    "rebind",
 ]
 
 _MODULES = {
@@ -54,6 +56,7 @@ _MODULES = {
     "layer": ("Layer", "fp8_moe", "prepare"),
     "models": ("ModelDescription", "describe_model"),
     "plan": ("Plan",),
+    "rebinding": ("rebind",),
     "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
     "weights": (
         "BlockFp8Weights",

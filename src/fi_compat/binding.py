@@ -1,6 +1,7 @@
 """Turns a layer's description into a plan and a runner that has passed the self-check."""
 
 import contextlib
+import logging
 import os
 from typing import NamedTuple
 
@@ -11,14 +12,15 @@ from fi_compat.backends.pack import Pack, Runner
 from fi_compat.backends.reference import ReferenceRunner
 from fi_compat.backends.trtllm import packing
 from fi_compat.backends.trtllm.runner import TrtllmRunner
-from fi_compat.errors import UnsupportedError, warn_once
+from fi_compat.errors import KnownDefectError, log_once, warn_once
 from fi_compat.gpus import Gpu
 from fi_compat.plan import Candidate, Plan
 from fi_compat.spec import LayerSpec
 from fi_compat.versions import library
 
 # Options that leave the layer's arithmetic alone, so that the reference still describes it.
-_CHECKABLE = {"do_finalize", "routing_replay_out"}
+CHECKABLE = {"do_finalize", "routing_replay_out"}
+_log = logging.getLogger(__name__)
 _checked: dict[object, str | None] = {}
 
 
@@ -42,16 +44,17 @@ def bind(spec: LayerSpec, source: Pack, backend: str, routing: str, check: bool 
     while True:
         chosen = plan.choose(build, gpu, spec, backend, routing, failed)
         if chosen.backend is None or chosen.routing is None:
-            raise plan.refusal(chosen, build, gpu, spec)
+            raise plan.refusal(chosen, build, gpu, spec, tried_one=bool(failed))
         with on_device(device), torch.no_grad():
             attempt = _attempt(chosen, spec, source, gpu, check)
         if isinstance(attempt, Binding):
+            log_once(_log, plan.summary(chosen, build, spec))
             _warn(chosen, gpu, bool(failed), backend)
             return attempt
         failed[chosen.backend, chosen.routing] = attempt
         if backend != "auto":
             way_out = 'routing="external" or ' if chosen.routing == "native" else ""
-            raise UnsupportedError(
+            raise KnownDefectError(
                 f"The {backend} backend, with {chosen.routing} routing, cannot be used here: "
                 f'{attempt}. Try {way_out}backend="auto".'
             )
@@ -73,16 +76,11 @@ def _attempt(
         return mismatch
     try:
         binding = _build(chosen, spec, source, gpu)
-        if (
-            check
-            and key not in _checked
-            and spec.options <= _CHECKABLE
-            and not is_capturing(device)
-        ):
+        if check and key not in _checked and spec.options <= CHECKABLE and not is_capturing(device):
             outcome = _check(binding, spec, source)
             if outcome.conclusive:
                 _checked[key] = outcome.mismatch and f"the self-check failed: {outcome.mismatch}"
-    except torch.cuda.OutOfMemoryError:
+    except (torch.cuda.OutOfMemoryError, RecursionError):  # Neither is the backend's fault.
         raise
     except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
         if device.type == "cuda" and not is_capturing(device):

@@ -1,6 +1,7 @@
 """The errors and warnings that fi_compat raises on purpose."""
 
 import difflib
+import logging
 import warnings
 from collections.abc import Iterable
 
@@ -17,6 +18,18 @@ class UnsupportedError(FiCompatError, RuntimeError):
     """The request is well formed, but nothing here can run it correctly."""
 
 
+class WrongIfDirect(FiCompatError):
+    """Marks a refusal of what FlashInfer would accept and get wrong. Such a call is never made."""
+
+
+class MisreadInputError(InputError, WrongIfDirect):
+    pass
+
+
+class KnownDefectError(UnsupportedError, WrongIfDirect):
+    pass
+
+
 class FiCompatWarning(UserWarning):
     """A fallback was taken, or the build has a defect that cannot be worked around."""
 
@@ -24,10 +37,16 @@ class FiCompatWarning(UserWarning):
 _already_said: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    """Warn once per process, however many layers give the same reason."""
-    if message not in _already_said:
+def warn_once(message: str, kind: str = "") -> None:
+    """Warn once per process, however many layers give the same reason, or one of this `kind`."""
+    if (kind or message) not in _already_said:
         warnings.warn(message, FiCompatWarning, stacklevel=3)
+        _already_said.add(kind or message)
+
+
+def log_once(logger: logging.Logger, message: str, level: int = logging.INFO) -> None:
+    if logger.isEnabledFor(level) and message not in _already_said:
+        logger.log(level, message)
         _already_said.add(message)
 
 

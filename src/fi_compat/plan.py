@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fi_compat.errors import UnsupportedError, unknown_name
+from fi_compat.errors import KnownDefectError, UnsupportedError, unknown_name
 from fi_compat.features import Features
 from fi_compat.gpus import Gpu
 from fi_compat.spec import Format, LayerSpec
 from fi_compat.verdict import Verdict
-from fi_compat.versions.assess import assess
+from fi_compat.versions.assess import assess, is_wrong_if_direct
 from fi_compat.versions.route import Recipe
 
 BACKENDS = ("trtllm", "triton", "reference")
@@ -112,8 +112,10 @@ def choose(
     return Plan(None, None, rejected=tuple(rejected))
 
 
-def refusal(plan: Plan, features: Features, gpu: Gpu | None, spec: LayerSpec) -> UnsupportedError:
-    """Explain a plan that has no backend."""
+def refusal(
+    plan: Plan, features: Features, gpu: Gpu | None, spec: LayerSpec, tried_one: bool = False
+) -> UnsupportedError:
+    """Explain a plan that has no backend. `tried_one`: a backend was tried, and failed."""
     tried = {each.backend for each in plan.rejected}
     subject = "No backend can" if len(tried) > 1 else f"The {tried.pop()} backend cannot"
     build = (
@@ -132,7 +134,26 @@ def refusal(plan: Plan, features: Features, gpu: Gpu | None, spec: LayerSpec) ->
             slow = " (slowly)" if other[0] == "reference" else ""
             lines.append(f'backend="{other[0]}", routing="{other[1]}" can run it{slow}.')
             break
-    return UnsupportedError("\n".join(lines))
+    kind = KnownDefectError if tried_one or is_wrong_if_direct(features, spec) else UnsupportedError
+    return kind("\n".join(lines))
+
+
+def summary(plan: Plan, features: Features, spec: LayerSpec) -> str:
+    """One line for a log: the layer, and what it got."""
+
+    def ids(notes: tuple[str, ...]) -> str:
+        return ", ".join(note.partition(":")[0] for note in notes) or "none"
+
+    share = f" ({spec.local_experts} here)" * (spec.local_experts < spec.num_experts)
+    source = "pre-routed" if spec.routing.score == "custom" else spec.routing.score
+    options = f", with {', '.join(sorted(spec.options))}" * bool(spec.options)
+    build = f" (FlashInfer {features.version})" * (plan.backend == "trtllm")
+    return (
+        f"{_NAMES[spec.format]} layer of {spec.num_experts} experts{share}, {source} "
+        f"top-{spec.routing.top_k}, {spec.hidden} x {spec.intermediate}{options}: "
+        f"backend {plan.backend}{build}, {plan.routing} routing; "
+        f"workarounds: {ids(plan.workarounds)}; caveats: {ids(plan.caveats)}"
+    )
 
 
 def _candidates(backend: str, routing: str) -> list[Candidate]:

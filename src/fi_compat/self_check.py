@@ -134,7 +134,7 @@ def _activations(
         ), None
     if spec.given_layout is None:
         return x.bfloat16(), None
-    x, scale = fp8.quantize(x, 1, BLOCK)
+    x, scale = fp8.quantize(x, 1, spec.hidden if spec.format == "per-channel" else BLOCK)
     return x, scale.T
 
 

@@ -1,7 +1,6 @@
 """The drop-in functions where FlashInfer cannot run, and what they refuse."""
 
 import gc
-import inspect
 import re
 from enum import IntEnum
 
@@ -9,10 +8,9 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import fused_moe
 from fi_compat.fused_moe import site
 from tests import cases
-from tests.flashinfer_calls import call_for
+from tests.flashinfer_calls import call_for, finalized
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.oracle import Rule, assert_right
 
@@ -38,48 +36,6 @@ def test_an_enum_member_is_read_by_name_not_by_number():
     assert_right(call.through_drop_in(routing_method_type=8), call.expected)
     with pytest.raises(fc.FiCompatError, match="routing_method_type is Unspecified"):
         call.through_drop_in(routing_method_type=older.Unspecified)
-
-
-def positionally(call, *tail, **keywords):
-    function = getattr(fused_moe, call.name)
-    required = [
-        p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty
-    ]
-    return function(*(call.arguments[name] for name in required), *tail, **keywords)
-
-
-@pytest.mark.parametrize(
-    ("case", "tail"),
-    [
-        (cases.SMALL, (1,)),
-        (cases.SMALL, (1, False, 0, True, None, 8192)),
-        (SIGMOID, (8, False)),
-        (SIGMOID, (fused_moe.RoutingMethodType.Sigmoid,)),
-    ],
-)
-def test_the_newest_positional_order(case, tail):
-    call = call_for(case)
-    assert_right(positionally(call, *tail), call.expected)
-
-
-@pytest.mark.parametrize(
-    ("twists", "tail", "keywords", "older"),
-    [
-        ("", (8,), {}, "tile_tokens_dim"),
-        ("", (8, 1), {}, "tile_tokens_dim"),
-        ("", (16, 1, False), {}, "tile_tokens_dim"),
-        ("", (None, 1), {}, "tile_tokens_dim"),
-        ("", (4,), {"routing_method_type": 1}, "tile_tokens_dim"),
-        ("", (1, False, 0, False), {}, "enable_pdl"),
-        ("", (1, False, 0, None, 8192), {}, "enable_pdl"),
-        ("", (1, False, 0, True, 8192), {}, "tune_max_num_tokens"),
-        ("", (1, False, 0, True, None, 8192, 1, 3), {}, "activation_type"),
-        ("pre-routed", (1, False, 0, True, None, torch.zeros(7, 256)), {}, "output"),
-    ],
-)
-def test_an_older_positional_order_is_refused(twists, tail, keywords, older):
-    with pytest.raises(fc.FiCompatError, match=f"may mean {older}"):
-        positionally(call_for(cases.SMALL.but(twists)), *tail, **keywords)
 
 
 @pytest.mark.parametrize(
@@ -145,3 +101,26 @@ def test_a_known_layer_s_other_tensors_are_still_checked():
     call.through_drop_in()
     with pytest.raises(fc.FiCompatError, match="gemm2_weights has shape"):
         call.through_drop_in(gemm2_weights=call.arguments["gemm2_weights"][:8])
+
+
+@pytest.mark.parametrize(
+    "case", [cases.SMALL, cases.SMALL.but("pre-routed pair"), cases.LLAMA4], ids=str
+)
+def test_per_channel(case):
+    call = call_for(case.but(format="per-channel"))
+    assert_right(call.through_drop_in(), call.expected)
+    unfinished = call.through_drop_in(do_finalize=False)
+    assert_right(finalized(*unfinished, call.on_input), call.expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_states_scale": torch.ones(7)}, "expected [7, 1]"),
+        ({"gemm2_per_channel_weight_scale": torch.ones(32, 2)}, "a scale per row"),
+        ({"output2_scale_scalar": torch.ones(1)}, "output2_scale_scalar has shape"),
+    ],
+)
+def test_per_channel_refusals_name_the_argument(changes, message):
+    with pytest.raises(fc.FiCompatError, match=re.escape(message)):
+        call_for(cases.SMALL.but(format="per-channel")).through_drop_in(**changes)

@@ -9,7 +9,6 @@ import torch
 import fi_compat as fc
 from tests import cases
 from tests.flashinfer_calls import call_for
-from tests.fused_moe.test_drop_in_on_cpu import positionally
 from tests.oracle import FP8
 
 FP4 = cases.SMALL.but(format="nvfp4", experts=8)
@@ -48,26 +47,16 @@ def test_spellings_of_the_same_call():
     for (got,) in (
         call.through_drop_in(hidden_states_scale=flat, hidden_states_scale_layout=2),
         call.through_drop_in(valid_hidden_size=256, nvfp4_4over6=None),
-        positionally(call, 1, True, None, 3, None, None, 8192),
-        positionally(call, 1, True, None, GatedActType.SwiGlu),
+        call.positionally(1, True, None, 3, None, None, 8192),
+        call.positionally(1, True, None, GatedActType.SwiGlu),
+        call.positionally(8, 1),
+        call.positionally(None, 1, True),
+        call.positionally(1, True, None, 0),
+        call.positionally(1, True, None, 3, torch.zeros(7, 256).bfloat16()),
+        call.positionally(1, True, None, 3, None, 8192),
     ):
         assert torch.equal(got, expected)
-    assert len(positionally(call, 1, False)) == 3
-
-
-@pytest.mark.parametrize(
-    ("tail", "message"),
-    [
-        ((8, 1), "may mean tile_tokens_dim"),
-        ((None, 1, True), "may mean tile_tokens_dim"),
-        ((1, True, None, 0), "since FlashInfer 0.6.3 means Gelu"),
-        ((1, True, None, 3, torch.zeros(7, 256).bfloat16()), "may mean output"),
-        ((1, True, None, 3, None, 8192), "may mean tune_max_num_tokens"),
-    ],
-)
-def test_an_older_positional_order_is_refused(tail, message):
-    with pytest.raises(fc.FiCompatError, match=message):
-        positionally(call_for(FP4), *tail)
+    assert len(call.positionally(1, False)) == 3
 
 
 def test_no_tokens():

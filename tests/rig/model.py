@@ -16,6 +16,7 @@ from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
 _MOST_TOKENS = 600
+_RELU2 = 6
 
 
 class NativeModel:
@@ -130,16 +131,19 @@ class NativeModel:
 
     def _per_tensor_expert(self, call, expert, x):
         first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
-        gate = torch.nn.functional.silu(
-            first[:, 1::2] * raw(call.output1_scales_gate_scalar)[expert]
-        )
-        hidden = first[:, 0::2] * gate * raw(call.output1_scales_scalar)[expert]
+        scaled = first * raw(call.output1_scales_gate_scalar)[expert]
+        if call.activation_type == _RELU2:  # It has no gate rows.
+            hidden = scaled.relu().square()
+        else:
+            hidden = first[:, 0::2] * torch.nn.functional.silu(scaled[:, 1::2])
+        hidden = hidden * raw(call.output1_scales_scalar)[expert]
         second = hidden.clamp(-448, 448).to(FP8).float()
         second = second @ _unshuffled(raw(call.gemm2_weights)[expert], 32).T
         return second * raw(call.output2_scales_scalar)[expert]
 
 
 _DEFAULTS = {
+    "activation_type": 3,
     "routing_logits": None,
     "routing_replay_out": None,
     "expert_weights": None,

@@ -10,6 +10,7 @@ import fi_compat as fc
 from fi_compat import features, fused_moe
 from fi_compat.features import Table
 from fi_compat.fused_moe import site
+from fi_compat.fused_moe.positional import Reader
 from fi_compat.versions import NEWEST, library
 from tests import cases, problems
 from tests.flashinfer_calls import call_for, laid_out, shuffled
@@ -35,6 +36,51 @@ def run(rig, call, **changes):
 @pytest.mark.parametrize("name", ENGINE_CALLS | FP4_CALLS)
 def test_engine_call(rig, name):
     check_engine_call(name, rig.device, lambda call: run(rig, call), rig.computes)
+
+
+@pytest.mark.parametrize("twists", ["", "pre-routed"])
+def test_per_channel(rig, twists):
+    if rig.device == "cpu" and not PINS[rig.version].has("per-channel"):
+        pytest.skip("falls back to Triton, which needs a GPU")
+    for tokens in (1, 7, 200):
+        case = cases.SMALL.but(twists, format="per-channel", tokens=tokens, share=(8, 16))
+        call = call_for(case, rig.device)
+        got = call.through_drop_in()
+        if rig.computes:
+            assert_right(got, call.expected)
+
+
+def test_this_build_s_order_of_arguments_is_known(rig):
+    for name, parameters in fc.probe().parameters.items():
+        if name in FUNCTIONS:
+            signature = inspect.signature(library.function(name)).parameters
+            order = tuple(p for p in parameters if signature[p].kind != signature[p].KEYWORD_ONLY)
+            known = Reader(getattr(fused_moe, name)).orders.values()
+            assert order in [each[: len(order)] for each in known]
+
+
+def test_relu2_with_a_routing_that_needs_our_router(rig):
+    """As in Nemotron. Up to 0.6.16 that takes synthetic logits, which leave the activation be."""
+    call = call_for(cases.DEEPSEEK.but(format="static"), rig.device)
+    if "activation_type" not in fc.probe().parameters[call.name] or rig.version == "0.6.8":
+        pytest.skip("this build's per-tensor function cannot do it")
+    if rig.level == "hopper":
+        pytest.skip("the stand-in GEMM has only SwiGLU")
+    given, (gate_up, down) = call.arguments, call.stored.dense
+    rows = call.stored.tensors[0].view(torch.uint8).chunk(2, 1)[0].contiguous()
+    got = call.through_drop_in(
+        activation_type=6,
+        gemm1_weights=shuffled(rows, 32).view(given["gemm1_weights"].dtype),
+        output1_scales_scalar=1 / call.stored.static["down_input_scale"],
+    )
+    assert got.shape == call.values.shape
+    if rig.computes:
+        expected = torch.zeros_like(call.values)
+        for token, (x, ids) in enumerate(zip(call.values, call.ids, strict=True)):
+            for expert, weight in zip(ids, call.weights[token], strict=True):
+                hidden = (gate_up[expert].chunk(2)[0] @ x).relu().square()
+                expected[token] += weight * down[expert] @ hidden
+        assert_right(got, expected)
 
 
 def pytest_generate_tests(metafunc):

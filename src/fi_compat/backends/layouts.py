@@ -45,6 +45,11 @@ def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int])
     return stored.view(matrices.dtype)
 
 
+def unshuffle(by_row: Tensor, group: int) -> Tensor:
+    """Undo the shuffle of [E, N], which holds one value for each stored row."""
+    return by_row.view(len(by_row), -1, group // 8, 8).transpose(2, 3).flatten(1)
+
+
 def swizzle(scales: Tensor) -> Tensor:
     """Store [..., N, G] scale bytes in tiles of 128 x 4, in which rows 32 apart are adjacent."""
     *experts, rows, groups = scales.shape

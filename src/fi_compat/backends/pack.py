@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import fp8
+from fi_compat.backends import layouts
 from fi_compat.spec import LayerSpec, Layout
 from fi_compat.weights import Mxfp8Weights, Nvfp4Weights, PerTensorFp8Weights, Weights
 
@@ -114,6 +115,16 @@ def is_plain(x: Tensor) -> bool:
 
 def layout_of(spec: LayerSpec) -> Layout:
     return spec.given_layout or Layout()
+
+
+def with_scales_in_order(pack: Pack, spec: LayerSpec) -> Pack:
+    """Undo the shuffle of a drop-in call's per-channel scales, and fold its scalars into them."""
+    if spec.format != "per-channel" or spec.given_layout is None:
+        return pack
+    assert pack.g1 is not None and pack.g1_gate is not None and pack.g2 is not None  # noqa: PT018
+    s1, s2 = (layouts.unshuffle(each, spec.given_layout.shuffle) for each in (pack.s1, pack.s2))
+    up, gate = s1[:, 0::2] * pack.g1[:, None], s1[:, 1::2] * pack.g1_gate[:, None]
+    return Pack(pack.w1, torch.cat([up, gate], 1), pack.w2, s2 * pack.g2[:, None], pack.bias)
 
 
 def scale_tiles(pack: Pack, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fi_compat import fp8, microscaling, selection
 from fi_compat.backends import layouts
-from fi_compat.backends.pack import Batch, Pack, layout_of, scale_tiles
+from fi_compat.backends.pack import Batch, Pack, layout_of, scale_tiles, with_scales_in_order
 from fi_compat.spec import LayerSpec
 
 
@@ -21,7 +21,7 @@ class ReferenceRunner:
 
     def __call__(self, pack: Pack, batch: Batch, out: Tensor | None) -> Tensor:
         with torch.autocast(batch.x.device.type, enabled=False):
-            total = self._in_fp32(pack, batch)
+            total = self._in_fp32(with_scales_in_order(pack, self.spec), batch)
         return (batch.new_output() if out is None else out).copy_(total)
 
     def _in_fp32(self, pack: Pack, batch: Batch) -> Tensor:

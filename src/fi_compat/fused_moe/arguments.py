@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fi_compat import checks
 from fi_compat.backends.pack import Pack
-from fi_compat.errors import InputError
+from fi_compat.errors import InputError, MisreadInputError
 
 Arguments = dict[str, Any]
 
@@ -22,7 +22,7 @@ def pack_of(
 ) -> Pack:
     try:
         if not (w1.is_contiguous() and w2.is_contiguous()):
-            raise InputError(
+            raise MisreadInputError(
                 "gemm1_weights and gemm2_weights must be contiguous, since FlashInfer ignores "
                 "strides. Call .contiguous() on them once, at load."
             )
@@ -36,6 +36,15 @@ def pack_of(
         raise InputError(
             f"Weights, their scales and routing_bias must be tensors: {error}."
         ) from None
+
+
+def with_scalars(pack: Pack, given: Arguments) -> Pack:
+    """Add the three factors per expert that the per-channel and FP4 functions take."""
+    names = "output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"
+    up, gate, down = (
+        checks.tensor(name, given[name], (torch.float32,)).contiguous() for name in names
+    )
+    return pack._replace(g1=up, g1_gate=gate, g2=down)
 
 
 def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:

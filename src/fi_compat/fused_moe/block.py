@@ -7,7 +7,7 @@ from fi_compat.fused_moe import site
 from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
 from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import newest_order_only
+from fi_compat.fused_moe.positional import in_any_release_s_order
 
 _EXTRAS = Extras(
     "do_finalize",
@@ -36,7 +36,7 @@ _ROUTED_EXTRAS = Extras(
 )
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp8_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -81,7 +81,7 @@ def trtllm_fp8_block_scale_moe(
     settings = (
         False, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        norm_topk_prob, False, use_shuffled_weight, weight_layout,
+        norm_topk_prob, False, use_shuffled_weight, weight_layout, "block",
     )  # fmt: skip
     pack = pack_of(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, routing_bias
@@ -112,7 +112,7 @@ def trtllm_fp8_block_scale_moe(
     )
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp8_block_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -153,7 +153,7 @@ def trtllm_fp8_block_scale_routed_moe(
     settings = (
         True, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        True, False, use_shuffled_weight, weight_layout,
+        True, False, use_shuffled_weight, weight_layout, "block",
     )  # fmt: skip
     pack = pack_of(gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None)
     batch = Batch(hidden_states, hidden_states_scale, None, *unpack_choice(topk_ids))

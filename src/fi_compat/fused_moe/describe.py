@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     weight_on_input: bool
     use_shuffled_weight: bool
     weight_layout: int
+    format: Format
 
 
 def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[str]) -> LayerSpec:
@@ -50,8 +51,7 @@ def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[s
             f"local_expert_offset={offset} and local_num_experts={local} reach past "
             f"num_experts={experts}."
         )
-    per_tensor = pack.s1_gate is not None
-    format: Format = "per-tensor" if per_tensor else "block" if pack.g1 is None else "nvfp4"
+    format = settings.format
     spec = LayerSpec(
         format,
         experts,
@@ -60,7 +60,7 @@ def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[s
         hidden,
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
         _routing(settings, has_bias=pack.bias is not None),
-        static_scales=format != "block",
+        static_scales=format in ("per-tensor", "nvfp4"),
         given_layout=_block_layout(settings) if format == "block" else FLASHINFER_PER_TENSOR,
         options=options,
     )
@@ -81,6 +81,11 @@ def check_tensors(spec: LayerSpec, pack: Pack) -> None:
 
 def has_known_shapes(spec: LayerSpec) -> bool:
     return _RESHAPING.isdisjoint(spec.options)
+
+
+def has_known_output(spec: LayerSpec) -> bool:
+    """Another activation changes the weights' shapes alone."""
+    return _RESHAPING.isdisjoint(spec.options - {"activation_type"})
 
 
 def _block_layout(settings: Settings) -> Layout:
@@ -161,6 +166,11 @@ def _check_fp4_weights(spec: LayerSpec, pack: Pack) -> None:
         shape = experts, rows, depth // NVFP4_GROUP
         meaning = f"NVFP4's scale per {NVFP4_GROUP} values"
         checks.tensor(f"{name}_scale", scales, checks.FP8, shape, meaning, device)
+    _check_scalars(spec, pack)
+
+
+def _check_scalars(spec: LayerSpec, pack: Pack) -> None:
+    experts, device = spec.local_experts, pack.w1.device
     for name, scalars in (
         ("output1_scale_scalar", pack.g1),
         ("output1_scale_gate_scalar", pack.g1_gate),
@@ -189,6 +199,11 @@ def _check_weights(spec: LayerSpec, pack: Pack) -> None:
         if spec.format == "block":
             blocks = experts, rows // BLOCK, depth // BLOCK
             checks.tensor(f"{name}_scale", scales, floats, blocks, "a scale per block", device)
+        elif spec.format == "per-channel":
+            name = name.replace("weights", "per_channel_weight_scale")
+            checks.tensor(name, scales, floats, (experts, rows), "a scale per row", device)
+    if spec.format == "per-channel":
+        _check_scalars(spec, pack)
     if spec.format == "per-tensor":
         for name, scalars in (
             ("output1_scales_scalar", pack.s1),

@@ -9,10 +9,10 @@ from fi_compat import checks
 from fi_compat.backends.pack import Batch, Pack
 from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.fused_moe import site
-from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice
+from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice, with_scalars
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import newest_order_only
+from fi_compat.fused_moe.positional import in_any_release_s_order
 from fi_compat.sharding import NVFP4_GROUP
 from fi_compat.versions.kernels import FP4_EXTRAS
 
@@ -26,10 +26,9 @@ _OPTIONS = (
     *("localized_sm_count", "fc2_input_out"),
 )
 _EXTRAS = Extras(*_OPTIONS)
-_SCALARS = "output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp4_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -82,7 +81,7 @@ def trtllm_fp4_block_scale_moe(
     return _run(locals())
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp4_block_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -141,7 +140,7 @@ def _run(given: Arguments) -> list[Tensor]:
         pre_routed, given["num_experts"], given["top_k"], given["n_group"], given["topk_group"],
         given["intermediate_size"], given["local_expert_offset"], given["local_num_experts"],
         given["routed_scaling_factor"], given["routing_method_type"],
-        given.get("norm_topk_prob", True), False, True, 0,
+        given.get("norm_topk_prob", True), False, True, 0, "nvfp4",
     )  # fmt: skip
     x_scale = _input_scale(x, given["hidden_states_scale"], given["hidden_states_scale_layout"])
     if pre_routed:
@@ -188,10 +187,7 @@ def _input_scale(x: Tensor, scale: object, layout: object) -> Tensor:
 def _pack(given: Arguments, bias: Tensor | None) -> Pack:
     first = given["gemm1_weights"], given["gemm1_weights_scale"]
     pack = pack_of(*first, given["gemm2_weights"], given["gemm2_weights_scale"], bias)
-    up, gate, down = (
-        checks.tensor(name, given[name], (torch.float32,)).contiguous() for name in _SCALARS
-    )
-    return pack._replace(g1=up, g1_gate=gate, g2=down)
+    return with_scalars(pack, given)
 
 
 def _options(given: Arguments) -> Arguments | None:

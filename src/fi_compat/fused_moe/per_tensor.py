@@ -7,12 +7,12 @@ from fi_compat.fused_moe import site
 from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import newest_order_only
+from fi_compat.fused_moe.positional import in_any_release_s_order
 
 _EXTRAS = Extras("do_finalize", "activation_type", "routing_replay_out", "gemm1_clamp_limit")
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp8_per_tensor_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -48,7 +48,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     settings = (
         False, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        norm_topk_prob, use_routing_scales_on_input, True, 0,
+        norm_topk_prob, use_routing_scales_on_input, True, 0, "per-tensor",
     )  # fmt: skip
     pack = pack_of(
         gemm1_weights,
@@ -71,7 +71,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     )
 
 
-@newest_order_only
+@in_any_release_s_order
 def trtllm_fp8_per_tensor_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -106,7 +106,7 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     settings = (
         True, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        True, use_routing_scales_on_input, True, 0,
+        True, use_routing_scales_on_input, True, 0, "per-tensor",
     )  # fmt: skip
     pack = pack_of(
         gemm1_weights,

@@ -1,97 +1,147 @@
-"""Refuses positional calls that could be in an older release's order.
+"""Reads a positional call in the order of whichever release it was written for.
 
-The parameters without defaults never moved. After them, 0.6.0 removed `tile_tokens_dim`, and
-0.6.5, 0.6.13 and 0.6.15 inserted `do_finalize`, `gemm1_lora_delta` and `num_fused_shared_experts`.
-The FP4 functions had `do_finalize` from the start, and got `per_token_scale` in 0.6.11.
+The values tell the orders apart: a tile size is no routing method, and a flag is no token count.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import ParamSpec, TypeVar
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from fi_compat.errors import InputError
-from fi_compat.fused_moe.enums import RoutingMethodType
+from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType, RoutingMethodType
+from fi_compat.fused_moe.orders import OLDER, Order
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Named = Mapping[str, Any]
+
+_NEWEST = "the newest release"
+_SPEED_ONLY = {"tile_tokens_dim", "enable_pdl", "tune_max_num_tokens"}
+# An 8 may be Sigmoid or a tile size, and a False do_finalize or enable_pdl.
+_SETTLED_BY_THE_NEXT = {"routing_method_type", "do_finalize"}
+_METHODS, _QUANTIZATIONS = set(RoutingMethodType), set(Fp8QuantizationType)
 
 
-def newest_order_only(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    parameters = inspect.signature(function).parameters.values()
-    stable = sum(each.default is each.empty for each in parameters)
-    movable = [each.name for each in parameters][stable:]
-    may_be_older = _fp4_may_be_older if "per_token_scale" in movable else _may_be_older
+def in_any_release_s_order(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    reader = Reader(function)
+    stable = len(reader.stable)
+    by_name: Callable[..., Result] = function
 
     @functools.wraps(function)
-    def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def reading(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if len(args) > stable:
-            given = dict(zip(movable, args[stable:], strict=False))
-            for position, name in enumerate(given, start=stable + 1):
-                if name in kwargs or may_be_older(name, given, kwargs):
-                    raise InputError(
-                        f"Positional argument {position} of {function.__name__} is {name} in the "
-                        f"newest FlashInfer, but this call may mean {_OLDER.get(name, 'another')}, "
-                        f"as older releases had it. Pass arguments {stable + 1} onwards by keyword."
-                    )
+            return by_name(**reader.read(args, kwargs))
         return function(*args, **kwargs)
 
-    return checked
+    return reading
 
 
-_OLDER = {
-    "routing_method_type": "tile_tokens_dim",
-    "use_shuffled_weight": "routing_method_type",
-    "weight_layout": "use_shuffled_weight",
-    "do_finalize": "enable_pdl",
-    "enable_pdl": "tune_max_num_tokens",
-    "gemm1_lora_delta": "output",
-    "per_token_scale": "output",
-    "output": "tune_max_num_tokens",
-    "num_fused_shared_experts": "activation_type",
-}
+class Reader:
+    """Names the positional arguments of one function."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self._name = function.__name__
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.stable = tuple(p.name for p in parameters if p.default is p.empty)
+        """The arguments that every release takes first, in this order."""
+        newest = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        older = OLDER.get(self._name, {})
+        self.orders = {_NEWEST: newest} | {k: self.stable + order for k, order in older.items()}
+
+    def read(self, args: Sequence[object], kwargs: Named) -> Named:
+        fitting = {
+            releases: call
+            for releases, order in self.orders.items()
+            if (call := named(order, args, kwargs)) and self.fits(order, args, call)
+        }
+        if not fitting:
+            raise self._refusal(args, "fit the order of no FlashInfer release")
+        (releases, first), *others = fitting.items()
+        if releases == _NEWEST and self.orders[_NEWEST][len(args) - 1] not in _SETTLED_BY_THE_NEXT:
+            return first
+        for other_releases, other in others:
+            if self._meaning(other) != self._meaning(first):
+                both = (
+                    f"{', '.join(self.orders[each][len(self.stable) : len(args)])} as in {each}"
+                    for each in (releases, other_releases)
+                )
+                raise self._refusal(args, f"may mean {', or '.join(both)}")
+        return first
+
+    def fits(self, order: Order, args: Sequence[object], call: Named) -> bool:
+        """Can each positional argument that releases disagree about be what `order` calls it?"""
+        positional = order[len(self.stable) : len(args)]
+        return all(_can_be(name, call, positional) for name in positional)
+
+    def _meaning(self, call: Named) -> dict[str, object]:
+        """The optional arguments that decide the result."""
+        unused = _SPEED_ONLY | ({"routing_method_type"} if "topk_ids" in call else set())
+        given = self._defaults | dict(call)
+        return {
+            name: id(given[name]) if isinstance(given[name], Tensor) else given[name]
+            for name in self._defaults.keys() - unused
+        }
+
+    def _refusal(self, args: Sequence[object], problem: str) -> InputError:
+        values = ", ".join(
+            "a tensor" if isinstance(each, Tensor) else repr(each)
+            for each in args[len(self.stable) :]
+        )
+        return InputError(
+            f"The arguments of {self._name} after {self.stable[-1]} ({values}) {problem}. "
+            "Pass them by keyword."
+        )
 
 
-def _fp4_may_be_older(
-    name: str, given: Mapping[str, object], keywords: Mapping[str, object]
-) -> bool:
-    value = given[name]
+def named(order: Order, args: Sequence[object], kwargs: Named) -> dict[str, Any] | None:
+    """Return all arguments by name, or None where Python would not bind them to `order`."""
+    call = dict(zip(order, args, strict=False))
+    return {**call, **kwargs} if len(call) == len(args) and call.keys().isdisjoint(kwargs) else None
+
+
+def _can_be(name: str, call: Named, positional: Order) -> bool:
+    value = call[name]
+    is_number = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    is_plain = type(value) is int  # Not a member of an enum, which says what it is.
     match name:
-        case "do_finalize":
-            return not isinstance(value, bool)
-        case "per_token_scale":
-            return isinstance(value, Tensor) and value.dtype == torch.bfloat16
-    return name in ("routing_method_type", "output") and _may_be_older(name, given, keywords)
-
-
-def _may_be_older(name: str, given: Mapping[str, object], keywords: Mapping[str, object]) -> bool:
-    value = given[name]
-    match name:
-        case "routing_method_type":
-            # 8 is both Sigmoid and the usual tile size; only a bool after it settles that.
-            settled = isinstance(given.get("use_shuffled_weight", given.get("do_finalize")), bool)
-            plain = type(value) is int
-            is_tile = plain and (
-                value not in list(RoutingMethodType) or (value == 8 and not settled)
-            )
+        case "tile_tokens_dim":
+            method_is_named = "routing_method_type" in call.keys() - positional
+            is_tile = is_plain and (method_is_named or (value >= 8 and value % 8 == 0))
             return value is None or is_tile
-        case "use_shuffled_weight":
-            return not isinstance(value, bool)
-        case "weight_layout":
+        case "routing_method_type":
+            return value in _METHODS if is_plain else not isinstance(value, bool | None)
+        case "use_shuffled_weight" | "do_finalize":
             return isinstance(value, bool)
-        case "do_finalize":
-            # True gives the same result under either reading.
-            alone = "enable_pdl" not in given and "enable_pdl" not in keywords
-            return not isinstance(value, bool) or (value is False and alone)
+        case "weight_layout":
+            return not isinstance(value, bool)
+        case "tune_max_num_tokens":
+            return is_number
         case "enable_pdl":
-            return not isinstance(value, bool | None)
-        case "gemm1_lora_delta":
-            return isinstance(value, Tensor) and value.ndim == 2
-        case "output":
-            return not isinstance(value, Tensor | None)
+            return isinstance(value, bool | None)
+        case "fp8_quantization_type":
+            return value in _QUANTIZATIONS if is_plain else not isinstance(value, bool | None)
+        case "activation_type":  # No release has a kernel for the two that GatedActType numbers.
+            return value >= ActivationType.Silu if is_plain else not isinstance(value, bool | None)
+        case "gated_act_type":
+            return is_number and value in (0, 1)
         case "num_fused_shared_experts":
-            return bool(value)
-    return False
+            return not value or (is_number and value == _spare_experts(call))
+        case "output":
+            return isinstance(value, Tensor | None)
+        case "gemm1_lora_delta":
+            return value is None or (isinstance(value, Tensor) and value.ndim != 2)
+        case "per_token_scale":
+            return value is None or (isinstance(value, Tensor) and value.dtype != torch.bfloat16)
+    return True
+
+
+def _spare_experts(call: Named) -> int:
+    """Fused shared experts lie behind the routed ones."""
+    routed: int = call["local_num_experts"]
+    return len(call["gemm1_weights"]) - routed

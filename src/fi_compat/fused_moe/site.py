@@ -17,12 +17,13 @@ from fi_compat.backends.pack import Batch, Pack, Runner, hidden_size
 from fi_compat.backends.reference import chosen
 from fi_compat.backends.trtllm import packing
 from fi_compat.backends.trtllm.runner import TrtllmRunner
-from fi_compat.errors import UnsupportedError
+from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
 from fi_compat.fused_moe import describe, emulation
 from fi_compat.fused_moe.arguments import Arguments
 from fi_compat.fused_moe.describe import Settings
 from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.spec import BLOCK, LayerSpec, Routing
+from fi_compat.versions import library
 
 Result = Tensor | list[Tensor]
 
@@ -34,6 +35,12 @@ _FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
 _NO_OPTIONS: frozenset[str] = frozenset()
 # By the weights' address. Comparing the rest of a key costs less than hashing it.
 _sites: dict[int, list[tuple[object, "Site"]]] = {}
+# Under rebind() a refused layer is called again and again, and must not be planned each time.
+_passed_on: dict[object, str] = {}
+
+
+def chosen_backend() -> str:
+    return os.environ.get("FI_COMPAT_BACKEND", "auto")
 
 
 def call(
@@ -56,7 +63,7 @@ def call(
         if known == key:
             break
     else:
-        checks.tensor("hidden_states", x, checks.FP8 if pack.g1 is None else _FP4)
+        checks.tensor("hidden_states", x, _FP4 if settings[-1] == "nvfp4" else checks.FP8)
         if x.ndim != 2:
             raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
         spec = describe.layer_spec(Settings(*settings), pack, hidden_size(x), names)
@@ -85,9 +92,16 @@ class Site:
     def __init__(self, spec: LayerSpec, pack: Pack) -> None:
         self.device = device = pack.w1.device
         self.one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
-        self._known = describe.has_known_shapes(spec)
-        backend = os.environ.get("FI_COMPAT_BACKEND", "auto")
-        if self._known and spec.format == "block" and not binding.is_capturing(device):
+        self._known = describe.has_known_output(spec)
+        backend = chosen_backend()
+        asked = spec, backend, device
+        if library.originals and asked in _passed_on:
+            raise UnsupportedError(_passed_on[asked])
+        if (
+            describe.has_known_shapes(spec)
+            and spec.format == "block"
+            and not binding.is_capturing(device)
+        ):
             can_suffer = features.probe().markers.get("zero-block-nan", False)
             spec = dataclasses.replace(
                 spec,
@@ -105,9 +119,16 @@ class Site:
         try:
             plan, self._runner, _ = binding.bind(spec, self._used(pack), backend, "auto", None)
             self._max_tokens = plan._recipe.from_logits.max_tokens if plan._recipe else 0
-        except UnsupportedError:
+        except UnsupportedError as refusal:
             if _EMULATED.isdisjoint(spec.options):
+                if not isinstance(refusal, WrongIfDirect):
+                    _passed_on[asked] = str(refusal)
                 raise
+        if library.originals and self._runner and (unchecked := spec.options - binding.CHECKABLE):
+            warn_once(
+                f"{', '.join(sorted(unchecked))} is passed on to FlashInfer unchecked. The routing "
+                "workarounds apply, but the self-check lacks that arithmetic."
+            )
         self.shortcut = self._runner.shortcut if isinstance(self._runner, TrtllmRunner) else None
 
     def _used(self, pack: Pack) -> Pack:

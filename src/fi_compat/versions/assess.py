@@ -10,7 +10,7 @@ from fi_compat.gpus import Gpu
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.verdict import Verdict
 from fi_compat.versions import hand_over, kernels, methods
-from fi_compat.versions.defect import Action, Call, Defect
+from fi_compat.versions.defect import Action, Call, Defect, Effect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.eras import era_of, reads_logits_as_known
 from fi_compat.versions.route import ROW_SCALED, Kernel, Recipe, Route
@@ -69,6 +69,18 @@ def plain_route(features: Features, spec: LayerSpec) -> Route | None:
     if method is None or any(kernels.absences(features, spec)):
         return None
     return _as_given(features, spec, _own_kernel(spec), method)
+
+
+def is_wrong_if_direct(features: Features, spec: LayerSpec) -> bool:
+    """Would the plain call give a wrong result for ordinary input, and no error?"""
+    route = plain_route(features, spec)
+    if route is None:
+        return False
+    actions = [Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL]
+    if spec.hidden % kernels.hidden_multiple(features, route.kernel):
+        actions.append(Action.MEND)  # The other mended defects depend on how the caller calls.
+    defects = affecting(Call(features, spec, route), *actions)
+    return any(each.effect is Effect.WRONG and each.present_in(features) for each in defects)
 
 
 def machine_objections(features: Features, gpu: Gpu | None) -> Iterator[str]:
@@ -170,7 +182,8 @@ def _external(features: Features, spec: LayerSpec, kernel: Kernel, own_router: b
     if route.kind != "packed" or not route.direct or spec.routing.weight_on_input:
         # Synthetic logits renumber the experts, and sums of calls mix per-call results.
         needs = "needs FlashInfer's routing, or its pre-routed function in one call"
-        objections += [f"{option} {needs}" for option in sorted(spec.options)]
+        harmless = {"activation_type", *(kernels.BY_EXPERT if route.calls == 1 else ())}
+        objections += [f"{option} {needs}" for option in sorted(spec.options - harmless)]
     elif "routing_replay_out" in spec.options:
         objections.append("routing_replay_out is written only by FlashInfer's own routing")
     return _Way(route, objections, [])

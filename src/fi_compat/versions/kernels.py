@@ -32,6 +32,9 @@ SCALES: dict[Kernel, dict[str, str]] = {
 FP4_EXTRAS = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
 """Options that the FP4 functions give no default."""
 
+BY_EXPERT = frozenset(FP4_EXTRAS)
+"""The options that hold something for each local expert, and do not depend on who routes."""
+
 _COMMON = {
     *("routing_logits", "topk_ids", "routing_bias", "hidden_states", "gemm1_weights"),
     *("gemm2_weights", "num_experts", "top_k", "n_group", "topk_group", "intermediate_size"),
@@ -67,6 +70,11 @@ def hidden_multiple(features: Features, kernel: Kernel) -> int:
     if kernel == "nvfp4" and features.markers.get("fp4-tiles-of-512", True):
         return 512
     return 256 if kernel in ("mxfp8", "nvfp4") else BLOCK
+
+
+def returns_index_by_token(features: Features) -> bool:
+    """Up to 0.5.2, the index of an unfinalized FP4 result is [tokens, top_k] and not flat."""
+    return features.markers.get("per-tensor-weights-on-input", False)
 
 
 def absences(features: Features, spec: LayerSpec) -> Iterator[str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fi_compat.errors import UnsupportedError
 
+_HOMES = "fused_moe", "fused_moe.core"
 _CALLS_BETWEEN_TRIMS = 1024
 _calls = itertools.count(1)
 
@@ -32,20 +33,36 @@ class _TunerClass(Protocol):
     def get(self) -> _Tuner: ...
 
 
-def _find(name: str, *modules: str) -> object:
+originals: dict[str, MoeFunction | None] = {}
+"""The functions that `rebind()` has replaced, with None for those that it added."""
+
+
+def _search(name: str, *modules: str) -> object:
+    """Pass over our own functions and enums, wherever someone has put them into FlashInfer."""
     try:
         for module in modules:
-            if found := getattr(importlib.import_module(f"flashinfer.{module}"), name, None):
+            found = getattr(importlib.import_module(f"flashinfer.{module}"), name, None)
+            if found and not getattr(found, "__module__", "").startswith("fi_compat."):
                 return found
     except Exception as error:  # FlashInfer raises RuntimeError and others at import.
         raise UnsupportedError(
             f"FlashInfer cannot be imported ({type(error).__name__}: {error})"
         ) from error
+    return None
+
+
+def _find(name: str, *modules: str) -> object:
+    if found := _search(name, *modules):
+        return found
     raise UnsupportedError(f"the imported FlashInfer has no {name}")
 
 
 def function(name: str) -> MoeFunction:
-    return cast(MoeFunction, _find(name, "fused_moe", "fused_moe.core"))
+    return originals.get(name) or cast(MoeFunction, _find(name, *_HOMES))
+
+
+def keep_original(name: str) -> MoeFunction | None:
+    return originals.setdefault(name, cast(MoeFunction | None, _search(name, *_HOMES)))
 
 
 def member(enum_name: str, name: str) -> enum.IntEnum:

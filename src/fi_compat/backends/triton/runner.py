@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import fp8
-from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of
+from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of, with_scales_in_order
 from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
 from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
@@ -50,7 +50,7 @@ class TritonRunner:
         # Hopper's copy engine needs aligned weights, which a view of a larger buffer may not be.
         specialised = self._specialisable and is_plain(pack.w1) and is_plain(pack.w2)
         config = configs.choose(self._spec, tokens, self._capability, specialised)
-        return self.run(pack, batch, out, config)
+        return self.run(with_scales_in_order(pack, self._spec), batch, out, config)
 
     def run(
         self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped | configs.FewTokens

@@ -1,0 +1,116 @@
+"""The drop-in functions for per-channel weights."""
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks
+from fi_compat.backends.pack import Batch
+from fi_compat.fused_moe import site
+from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice, with_scalars
+from fi_compat.fused_moe.enums import ActivationType
+from fi_compat.fused_moe.extras import Extras
+
+_EXTRAS = Extras("do_finalize", "activation_type")
+
+
+def trtllm_fp8_per_channel_scale_moe(
+    routing_logits: Tensor,
+    routing_bias: Tensor | None,
+    hidden_states: Tensor,
+    hidden_states_scale: Tensor,
+    gemm1_weights: Tensor,
+    gemm1_per_channel_weight_scale: Tensor,
+    output1_scale_scalar: Tensor,
+    output1_scale_gate_scalar: Tensor,
+    gemm2_weights: Tensor,
+    gemm2_per_channel_weight_scale: Tensor,
+    output2_scale_scalar: Tensor,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    use_routing_scales_on_input: bool,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    tune_max_num_tokens: int = 8192,
+    activation_type: int = ActivationType.Swiglu.value,
+    norm_topk_prob: bool = True,
+    workspace_buffer: Tensor | None = None,
+) -> site.Result:
+    """Route from logits and run per-channel FP8 experts, as FlashInfer 0.7.8 documents it."""
+    return _run(locals())
+
+
+def trtllm_fp8_per_channel_scale_routed_moe(
+    topk_ids: Tensor | tuple[Tensor, Tensor],
+    routing_bias: Tensor | None,
+    hidden_states: Tensor,
+    hidden_states_scale: Tensor,
+    gemm1_weights: Tensor,
+    gemm1_per_channel_weight_scale: Tensor,
+    output1_scale_scalar: Tensor,
+    output1_scale_gate_scalar: Tensor,
+    gemm2_weights: Tensor,
+    gemm2_per_channel_weight_scale: Tensor,
+    output2_scale_scalar: Tensor,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    use_routing_scales_on_input: bool = False,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    tune_max_num_tokens: int = 8192,
+    activation_type: int = ActivationType.Swiglu.value,
+    workspace_buffer: Tensor | None = None,
+) -> site.Result:
+    """Run per-channel FP8 experts on a given choice. The routing arguments play no part."""
+    return _run(locals())
+
+
+def _run(given: Arguments) -> site.Result:
+    pre_routed = "topk_ids" in given
+    settings = (
+        pre_routed, given["num_experts"], given["top_k"], given["n_group"], given["topk_group"],
+        given["intermediate_size"], given["local_expert_offset"], given["local_num_experts"],
+        given["routed_scaling_factor"], given["routing_method_type"],
+        given.get("norm_topk_prob", True), given["use_routing_scales_on_input"], True, 0,
+        "per-channel",
+    )  # fmt: skip
+    x = checks.tensor("hidden_states", given["hidden_states"], checks.FP8)
+    shape, meaning = (*x.shape[:1], 1), "[tokens, 1]"
+    x_scale = checks.tensor(
+        "hidden_states_scale",
+        given["hidden_states_scale"],
+        (torch.float32,),
+        shape,
+        meaning,
+        x.device,
+    )
+    if pre_routed:
+        batch = Batch(x, x_scale.T, None, *unpack_choice(given["topk_ids"]))
+    else:
+        batch = Batch(x, x_scale.T, given["routing_logits"])
+    pack = pack_of(
+        given["gemm1_weights"],
+        given["gemm1_per_channel_weight_scale"],
+        given["gemm2_weights"],
+        given["gemm2_per_channel_weight_scale"],
+        None if pre_routed else given["routing_bias"],
+    )
+    hints = hints_of(
+        given["enable_pdl"], given["tune_max_num_tokens"], given["workspace_buffer"], None
+    )
+    extras = given["do_finalize"], given["activation_type"]
+    options = _EXTRAS.that_are_set(extras, x, given["intermediate_size"])
+    return site.call(settings, with_scalars(pack, given), batch, None, hints, options)

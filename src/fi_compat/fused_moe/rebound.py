@@ -1,0 +1,107 @@
+"""What `rebind()` puts in the place of a function that the installed build has.
+
+It takes calls as that build did, and as the drop-in does. A call that fi_compat cannot run goes to
+the build's own function with a warning, unless the result is known to be wrong.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+
+from fi_compat import features
+from fi_compat.errors import FiCompatError, InputError, WrongIfDirect, warn_once
+from fi_compat.fused_moe import positional, site
+from fi_compat.fused_moe.enums import ActivationType
+from fi_compat.fused_moe.positional import Named
+from fi_compat.versions import kernels
+from fi_compat.versions.library import MoeFunction
+
+
+def standing_in(ours: Callable[..., site.Result], theirs: MoeFunction) -> Callable[..., object]:
+    """The result shows the signature of `theirs`, from which engines learn what a build can do."""
+    build = _Build(ours, theirs)
+
+    @functools.wraps(theirs)
+    def rebound(*args: object, **kwargs: object) -> object:
+        try:
+            return build.run(args, kwargs)
+        except FiCompatError as refusal:
+            may_use_flashinfer = site.chosen_backend() in ("auto", "trtllm")
+            if isinstance(refusal, WrongIfDirect) or not may_use_flashinfer:
+                raise
+            if not build.takes(args, kwargs):
+                raise
+            message = (
+                f"{ours.__name__} is passed on to FlashInfer {features.probe().version} unchecked "
+                f"and with no workaround, since fi_compat cannot run the call: {refusal}"
+            )
+            warn_once(message, kind=re.sub(r"\d+", "", message))  # Token counts vary.
+            return theirs(*args, **kwargs)
+
+    return rebound
+
+
+class _Build:
+    """Translates between one function of the installed build and ours."""
+
+    def __init__(self, ours: Callable[..., site.Result], theirs: MoeFunction) -> None:
+        build, self._ours = features.probe(), inspect.unwrap(ours)
+        self._reader, self._signature = positional.Reader(ours), inspect.signature(theirs)
+        parameters = self._signature.parameters.values()
+        self._order = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        known = inspect.signature(ours).parameters
+        self._new_to_us = {p.name: p.default for p in parameters if p.name not in known}
+        self._stable = len(self._reader.stable)
+        if self._order[: self._stable] != self._reader.stable[: len(self._order)]:
+            self._stable = 0
+        self._renumbered = {
+            number: ActivationType[name]
+            for name, number in build.enums.get("ActivationType", {}).items()
+            if ActivationType.__members__.get(name, number) != number and name != "InvalidType"
+        }
+        self._index_by_token = kernels.returns_index_by_token(build)
+
+    def takes(self, args: Sequence[object], kwargs: Named) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def run(self, args: Sequence[object], kwargs: Named) -> site.Result:
+        leading, call = (
+            (args, kwargs) if len(args) <= self._stable else ((), self._named(args, kwargs))
+        )
+        if self._new_to_us:
+            call = self._without_defaults(call)
+        activation = call.get("activation_type")
+        if type(activation) is int and activation in self._renumbered:
+            call = {**call, "activation_type": self._renumbered[activation]}
+        result: site.Result = self._ours(*leading, **call)
+        is_triple = isinstance(result, list) and len(result) == 3
+        if is_triple and self._index_by_token and self.takes(args, kwargs):
+            result[2] = result[2].view(result[1].shape)
+        return result
+
+    def _named(self, args: Sequence[object], kwargs: Named) -> Named:
+        call = positional.named(self._order, args, kwargs)
+        if call is None:
+            return self._reader.read(args, kwargs)
+        if not self._reader.fits(self._order, args, call):
+            names = ", ".join(self._order[self._stable : len(args)])
+            raise InputError(
+                f"This build reads the last positional arguments as {names}, which their values "
+                "do not fit. Pass them by keyword."
+            )
+        return call
+
+    def _without_defaults(self, call: Named) -> Named:
+        """Leave out what a newer build has added, where that asks for nothing."""
+        for name in self._new_to_us.keys() & call.keys():
+            value, default = call[name], self._new_to_us[name]
+            if not (
+                value is default or (isinstance(value, int | float | str) and value == default)
+            ):
+                raise InputError(f"{name} is new to fi_compat. Upgrade fi_compat, or leave it out.")
+        return {name: value for name, value in call.items() if name not in self._new_to_us}

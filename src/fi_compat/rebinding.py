@@ -1,0 +1,52 @@
+"""Puts the drop-in functions in the place of FlashInfer's, for code that cannot be edited."""
+
+import enum
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from fi_compat.errors import warn_once
+
+_log = logging.getLogger(__name__)
+
+
+def rebind() -> None:
+    """Make `flashinfer.fused_moe`'s FP8 and FP4 functions ours, in this process.
+
+    The functions and enums that the build lacks are added. This does not import FlashInfer, which
+    would start CUDA: it takes effect at that import, or at once if that is past. A second call
+    changes nothing.
+    """
+    wrapt.register_post_import_hook(lambda flashinfer: rebind_now(), "flashinfer")
+
+
+def rebind_now() -> None:
+    from fi_compat import features, fused_moe
+    from fi_compat.versions import exports, library
+
+    if library.originals:
+        return
+    for name in fused_moe.__all__:
+        ours = getattr(fused_moe, name)
+        if isinstance(ours, enum.EnumMeta):
+            exports.add_enum(ours)  # type: ignore[arg-type]
+        else:
+            exports.replace_function(name, functools.partial(_replacement, ours))
+    exports.add_layout_helpers()
+    _log.info(
+        "FlashInfer %s's FP8 and FP4 MoE calls go through fi_compat.", features.probe().version
+    )
+    for module, name in exports.early_importers():
+        warn_once(
+            f"{module} imported {name} before fi_compat.rebind(), and still calls FlashInfer "
+            "directly. Call rebind() before that import."
+        )
+
+
+def _replacement(ours: Callable[..., Any], original: Any) -> object:
+    from fi_compat.fused_moe import rebound
+
+    return ours if original is None else rebound.standing_in(ours, original)
