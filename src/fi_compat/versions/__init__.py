@@ -30,3 +30,8 @@ def is_older(features: Features) -> bool:
     release = release_of(features)
     # FlashInfer calls itself 0.0.0+unknown when it is built without a version.
     return release is not None and Version("0.0.0") < release < OLDEST
+
+
+def precedes(features: Features, release: str) -> bool:
+    own = release_of(features)
+    return own is not None and own < Version(release)

@@ -1,0 +1,1 @@
+"""What vLLM and SGLang need, beyond `rebind()`, to use any FlashInfer build."""

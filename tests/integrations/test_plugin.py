@@ -1,0 +1,115 @@
+"""The entry points and `rebind()` at start-up. tests/engines has the real engines."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.rig.releases import CACHE, release
+
+GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
+# As an engine loads its plug-ins.
+LOAD = """
+import importlib.metadata, sys
+before = list(sys.meta_path)
+try:
+    (entry,) = importlib.metadata.entry_points(group={group!r}, name="fi_compat")
+    entry.load()()
+except Exception:
+    pass
+"""
+
+
+def run(program, *path, **variables):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "FLASHINFER_WORKSPACE_BASE": str(CACHE / "workspace"),
+        "FI_COMPAT_PLUGIN": "",
+    }
+    command = sys.executable, "-c", program
+    return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+
+
+def load(engine, then, *path, mode="rebind"):
+    return run(LOAD.format(group=GROUPS[engine]) + then, *path, FI_COMPAT_PLUGIN=mode)
+
+
+def package(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("engine", GROUPS)
+def test_nothing_happens_unless_it_is_asked_for(engine):
+    untouched = (
+        "print(sys.meta_path == before, {'torch', 'wrapt', 'flashinfer'} & set(sys.modules))"
+    )
+    done = load(engine, f"assert entry; {untouched}", release("0.4.1"), mode="")
+    assert (done.stdout, done.stderr) == ("True set()\n", "")
+
+
+@pytest.mark.parametrize("engine", GROUPS)
+def test_a_misspelt_mode_stops_the_engine(engine):
+    done = load(engine, "print('serving')", release("0.4.1"), mode="rebnd")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Unknown FI_COMPAT_PLUGIN 'rebnd'. Did you mean 'rebind'?" in done.stderr
+
+
+def test_without_flashinfer_the_engine_starts_and_is_told():
+    done = load("vllm", "print('serving')")
+    assert done.stdout == "serving\n"
+    assert "FI_COMPAT_PLUGIN has no effect: FlashInfer is not installed" in done.stderr
+
+
+def test_a_failure_at_flashinfer_s_import_stops_the_engine(tmp_path):
+    package(tmp_path, {"vllm/__init__.py": "", "flashinfer/__init__.py": ""})
+    then = "try:\n    import flashinfer\nexcept Exception:\n    pass\nprint('serving')"
+    done = load("vllm", then, tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "No module named 'flashinfer.fused_moe'" in done.stderr
+    assert "Unset FI_COMPAT_PLUGIN to start without it" in done.stderr
+
+
+def test_a_vllm_that_has_moved_its_experts_is_reported(tmp_path):
+    gate = "def has_flashinfer_trtllm_fused_moe(): ..."
+    package(tmp_path, {"vllm/__init__.py": "", "vllm/utils/flashinfer.py": gate})
+    done = load("vllm", "import flashinfer", tmp_path, release("0.4.1"))
+    assert done.returncode == 0
+    assert "This vLLM will pass over the trtllm kernels of FlashInfer 0.4.1" in done.stderr
+
+
+def test_an_sglang_that_wants_more_is_told_the_settings(tmp_path):
+    tuning = "sglang.srt.model_executor.runner.flashinfer_autotune"
+    files = {
+        "sglang/__init__.py": "",
+        "sglang/srt/layers/sampler.py": "if True:\n    from flashinfer import a_new_sampler",
+        "sglang/srt/layers/attention/flashinfer_backend.py": "def f(): from flashinfer import x",
+        f"{tuning.replace('.', '/')}.py": "def tune():\n    from flashinfer import autotune_v3",
+    }
+    done = load(
+        "sglang", f"import {tuning}, flashinfer", package(tmp_path, files), release("0.4.1")
+    )
+    assert done.returncode == 0
+    assert "needs a_new_sampler, which FlashInfer 0.4.1 lacks" in done.stderr
+    assert "Pass --sampling-backend pytorch" in done.stderr
+    assert "Pass --disable-flashinfer-autotune" in done.stderr
+    assert "--attention-backend" not in done.stderr
+
+
+def test_rebind_waits_for_flashinfer_s_import():
+    program = """
+import importlib.util, sys
+import fi_compat as fc
+fc.rebind()
+fc.rebind()
+assert importlib.util.find_spec("flashinfer") and fc.probe().version == "0.4.1"
+assert not {"torch", "flashinfer"} & set(sys.modules)
+from flashinfer.fused_moe import core, trtllm_fp8_block_scale_moe, trtllm_fp8_block_scale_routed_moe
+assert trtllm_fp8_block_scale_moe.__wrapped__ is core.trtllm_fp8_block_scale_moe
+assert trtllm_fp8_block_scale_routed_moe is fc.fused_moe.trtllm_fp8_block_scale_routed_moe
+"""
+    done = run(program, release("0.4.1"))
+    assert done.returncode == 0, done.stderr
