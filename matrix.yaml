@@ -53,3 +53,30 @@ builds:
     why: the newest release
     launcher: true
     hopper: true
+
+# The serving engines, each run from its published wheel with FI_COMPAT_PLUGIN=rebind.
+#
+# builds: the builds that `nox -s engines` pairs it with.
+# ci:     those of them that a plain `nox` and GitHub Actions run.
+# hopper: those on which it also runs on a Hopper GPU.
+engines:
+  - name: vllm
+    version: "0.11.2"
+    why: first with Qwen3 and Qwen3-Next routing; sends tile_tokens_dim=None
+    builds: &engine_builds ["0.4.1", "0.5.3", "0.6.3", "0.6.7", "0.7.8"]
+    ci: ["0.4.1"]
+  - name: vllm
+    version: "0.20.2"
+    why: wants the bf16 and MXINT4 functions, and the newer enums
+    builds: *engine_builds
+  - name: vllm
+    version: "0.35.0"
+    why: the newest release; tunes across ranks at start-up
+    builds: *engine_builds
+    ci: ["0.5.3"]
+    hopper: ["0.4.1", "0.7.8"]
+  - name: sglang
+    version: "1.0.1"
+    why: the newest release; names activations and tuner caches that older builds lack
+    builds: *engine_builds
+    ci: ["0.6.3"]

@@ -14,7 +14,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 from tests.rig import releases
-from tests.rig.matrix import PINS, ROOT
+from tests.rig.matrix import ENGINES, PINS, ROOT
 
 nox.options.default_venv_backend = "none"
 nox.options.allow_parallel = True
@@ -60,6 +60,31 @@ def unit(session):
 def matrix(session, version):
     """The build's real Python, over a model of its native module."""
     run_rig(session, version, "python")
+
+
+def pairs(among):
+    listed = [(each, version) for each in ENGINES for version in getattr(each, among)]
+    ids = [f"{engine.name}-{engine.version}+{version}" for engine, version in listed]
+    return nox.parametrize("engine, version", listed, ids=ids)
+
+
+def run_engine(session, engine, version):
+    options = "--engine", str(engine), "--flashinfer", version, *session.posargs
+    python(session, "-m", "pytest", "-q", "-rfE", "tests/engines", *options)
+
+
+@nox.session(default=False)
+@pairs("builds")
+def engines(session, engine, version):
+    """A serving engine's published wheel, with the plug-in, over the build's real Python."""
+    run_engine(session, engine, version)
+
+
+@nox.session
+@pairs("ci")
+def some_engines(session, engine, version):
+    """Those pairs of `engines` that every change is held to."""
+    run_engine(session, engine, version)
 
 
 @nox.session
@@ -109,6 +134,17 @@ def hopper(session, version):
 def drift(session):
     """The newest release against the newest known. `-- --all` probes every published one."""
     python(session, "-m", "tests.drift", *session.posargs)
+
+
+@nox.session(default=False)
+@nox.parametrize("name", ["vllm", "sglang"], ids=["vllm", "sglang"])
+def newest_engine(session, name):
+    """The engine's newest release, on the oldest and the newest pinned build."""
+    engine = f"{name}=={releases.newest_version(name)}"
+    session.log(engine)
+    oldest, *_, newest = PINS
+    for version in (oldest, newest):
+        run_engine(session, engine, version)
 
 
 @nox.session(default=False)

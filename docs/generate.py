@@ -12,7 +12,7 @@ from docs import picture
 from fi_compat import gpus, models, plan
 from fi_compat.probing.markers import MARKERS
 from fi_compat.versions.defects import DEFECTS
-from tests.rig.matrix import PINS, ROOT
+from tests.rig.matrix import ENGINES, PINS, ROOT
 from tests.rig.releases import release
 
 # Models that the planner cannot tell apart share a column: its title, and the picture's heading.
@@ -33,6 +33,7 @@ FORMATS = {
     "MXFP8": ("mxfp8", False),
     "NVFP4": ("nvfp4", True),
 }
+_ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def table(*rows):
@@ -67,7 +68,29 @@ def support():
             for title, (format, static) in FORMATS.items()
         }
     )
-    return f"## Models\n\n{by_model}\n## Formats, with Qwen3-30B's shape and router\n\n{by_format}"
+    parts = {
+        "Models": by_model,
+        "Formats, with Qwen3-30B's shape and router": by_format,
+        "Engines, with Qwen3's and Qwen3-Next's routing": _by_engine(),
+    }
+    return "\n".join(f"## {title}\n\n{part}" for title, part in parts.items())
+
+
+def _by_engine():
+    """Who routes for each of the two models, and the level at which the pair is tested."""
+
+    def cell(engine, version):
+        if version not in engine.builds:
+            return ""
+        specs = map(models.named, ("qwen3-30b-a3b", "qwen3-next-80b"))
+        routings = (plan.choose(builds()[version], gpus.named("b200"), s).routing for s in specs)
+        level = "hopper" if version in engine.hopper else "python"
+        return f"{', '.join(routings)} ({level})"
+
+    paired = [version for version in PINS if any(version in each.builds for each in ENGINES)]
+    titles = (f"{_ENGINE_NAMES[each.name]} {each.version}" for each in ENGINES)
+    rows = ([version, *(cell(each, version) for each in ENGINES)] for version in paired)
+    return table(["FlashInfer", *titles], *rows)
 
 
 def _detection(defect):

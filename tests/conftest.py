@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("tests.oracle", "tests.cases")
 def pytest_addoption(parser):
     rig = parser.getgroup("rig", "running tests/rig against a real FlashInfer build")
     rig.addoption("--flashinfer", metavar="VERSION", help="the build; tests/rig needs one")
+    rig.addoption("--engine", metavar="NAME==VERSION", help="run tests/engines, not tests/rig")
     rig.addoption("--level", choices=("python", "launcher", "hopper"), default="python")
     rig.addoption("--random-cases", type=int, default=6, metavar="N")
     rig.addoption("--record", action="store_true", help="rewrite tests/rig/recorded on Hopper")
@@ -15,10 +16,17 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """A process holds one FlashInfer build, so the rig's tests and the others never mix."""
-    if collection_path.name.startswith("test_"):
-        in_rig = collection_path.parent.name == "rig"
-        return in_rig != bool(config.getoption("--flashinfer")) or None
-    return None
+    if not collection_path.name.startswith("test_"):
+        return None
+    folder = collection_path.parent.name
+    if engine := config.getoption("--engine"):
+        return (folder, collection_path.stem) != (
+            "engines",
+            f"test_{engine.split('==')[0]}",
+        ) or None
+    return (
+        folder == "engines" or (folder == "rig") != bool(config.getoption("--flashinfer")) or None
+    )
 
 
 def pytest_generate_tests(metafunc):

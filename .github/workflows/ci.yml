@@ -20,7 +20,8 @@ jobs:
         run: |
           list=$(yq -o=json matrix.yaml | jq -c '["lint", "unit", "package"]
             + [.builds[] | "matrix(\(.version))"]
-            + [.builds[] | select(.launcher) | "launcher(\(.version))"]')
+            + [.builds[] | select(.launcher) | "launcher(\(.version))"]
+            + [.engines[] | "engines(\(.name)-\(.version)+\((.ci // [])[]))"]')
           echo "list=$list" >> "$GITHUB_OUTPUT"
 
   nox:
@@ -45,6 +46,6 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: /tmp/rig
-          key: rig-${{ matrix.session }}-${{ hashFiles('matrix.yaml', 'tests/rig/native/*') }}
+          key: rig-${{ matrix.session }}-${{ hashFiles('matrix.yaml', 'tests/rig/native/*', 'tests/engines/requirements/*') }}
       - run: pip install -e ".[dev]"
       - run: nox -s "$SESSION"

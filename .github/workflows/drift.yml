@@ -26,3 +26,20 @@ jobs:
       - run: nox -s drift -- "$BUILD"
         env:
           BUILD: ${{ inputs.build || 'latest' }}
+
+  engines:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        engine: [vllm, sglang]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -e ".[dev]"
+      - run: nox -s "newest_engine($ENGINE)"
+        env:
+          ENGINE: ${{ matrix.engine }}

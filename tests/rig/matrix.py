@@ -1,5 +1,6 @@
 """The pins in matrix.yaml. Imported by noxfile.py too, so it needs only PyYAML and packaging."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,5 +31,23 @@ class Pin:
         return Version(self.version) >= Version(_MATRIX["formats_since"].get(format, "0"))
 
 
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    version: str
+    why: str = ""
+    builds: Sequence[str] = ()
+    ci: Sequence[str] = ()
+    hopper: Sequence[str] = ()
+
+    @property
+    def release(self):
+        return Version(self.version)
+
+    def __str__(self):
+        return f"{self.name}=={self.version}"
+
+
+ENGINES = [Engine(**entry) for entry in _MATRIX["engines"]]
 NIGHTLY_INDEX = _MATRIX["nightly_index"]
 PINS = {entry["version"]: Pin(**entry) for entry in _MATRIX["builds"]}

@@ -1,6 +1,7 @@
 """Downloads published packages with pip and unpacks them into the rig's cache."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -49,6 +50,12 @@ def downloaded(requirement, *options):
         if done.returncode:
             raise OSError(f"pip could not download {requirement}:\n{done.stderr[-2000:]}")
         yield next(Path(folder).iterdir())
+
+
+def newest_version(package):
+    options = "--dry-run", "--ignore-installed", "--no-deps", "--only-binary=:all:", "--quiet"
+    command = sys.executable, "-m", "pip", "install", *options, "--report", "-", package
+    return json.loads(subprocess.check_output(command))["install"][0]["metadata"]["version"]
 
 
 def wheel_folder(requirement, marker):

@@ -35,7 +35,7 @@ class Spy:
     """Passes calls on to the native module and counts those that run a layer."""
 
     def __init__(self, module):
-        self.module, self.calls = module, 0
+        self.module, self.calls, self.tactics_tried = module, 0, 0
 
     def __getattr__(self, name):
         def call(*arguments):
@@ -53,13 +53,17 @@ class Spy:
         return call
 
 
+def keep_offline():
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = str(releases.CACHE / "workspace")
+    os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
+
+
 def install(version, level):
     folder = releases.release(version)
     if level == "hopper" and not torch.cuda.is_available():
         raise releases.Unavailable("the hopper level needs a Hopper GPU")
     path = None if level == "python" else build(version, level)
-    os.environ["FLASHINFER_WORKSPACE_BASE"] = str(releases.CACHE / "workspace")
-    os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
+    keep_offline()
     sys.path.insert(0, str(folder))
 
     import tvm_ffi
@@ -76,7 +80,7 @@ def install(version, level):
     core.gen_trtllm_gen_fused_moe_sm100_module = lambda *args, **kwargs: spec
     core.setup_cubin_loader = lambda path: None
     _claim_blackwell(on_cpu=level != "hopper")
-    _tune_without_timing(native.module)
+    _tune_without_timing(native)
     return Rig(version, level, native)
 
 
@@ -92,13 +96,14 @@ def _claim_blackwell(on_cpu):
     gpus.of_device = lambda device: stand_in
 
 
-def _tune_without_timing(module):
+def _tune_without_timing(native):
     """Run each tactic once. Timing needs a GPU and another module, and means nothing here."""
     from flashinfer.autotuner import AutoTuner
 
     def profile(tuner, runner, inputs, tactic, tuning_config=None, **arguments):
         arguments.pop("input_tensor_batches", None)
-        if not isinstance(module, NativeModel):
+        native.tactics_tried += 1
+        if not isinstance(native.module, NativeModel):
             runner(inputs, tactic=tactic, **arguments)
         return 1.0
 

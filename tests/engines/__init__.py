@@ -1,0 +1,1 @@
+"""Real serving engines over the rig. docs/rig.md says what is real and what stands in."""

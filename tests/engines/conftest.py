@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.engines import vllm_cpu, wheels
+from tests.rig.matrix import ROOT, Engine
+from tests.rig.releases import CACHE
+
+_PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@pytest.fixture(scope="session")
+def engine(request):
+    return Engine(*request.config.getoption("--engine").split("=="))
+
+
+@pytest.fixture(scope="session")
+def version(request):
+    return request.config.getoption("--flashinfer")
+
+
+@pytest.fixture(scope="session")
+def level(request):
+    return request.config.getoption("--level")
+
+
+@pytest.fixture
+def run_engine(engine, version, level, tmp_path):
+    """Run one of this package's scripts in a process of its own, and return how that ended."""
+
+    def run(script, job, **variables):
+        on_gpu = level == "hopper"  # There the engine is the installed one, with its operations.
+        path = [ROOT, *([] if on_gpu else wheels.folders(engine)), os.environ.get("PYTHONPATH", "")]
+        environment = os.environ | _PRIVATE | ({} if on_gpu else vllm_cpu.ENVIRONMENT)
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(map(str, path)),
+            "OMP_NUM_THREADS": "1",
+            "FI_COMPAT_PLUGIN": "rebind",
+            "VLLM_CACHE_ROOT": str(CACHE / "engines" / f"{engine.name}-{engine.version}-cache"),
+            "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": str(tmp_path / "tactics"),
+            "SGLANG_CACHE_DIR": str(tmp_path / "tactics"),
+            "VLLM_HAS_FLASHINFER_CUBIN": "1",
+        }
+        job = job | {"flashinfer": version, "level": level, "folder": str(tmp_path)}
+        (tmp_path / "job.json").write_text(json.dumps(job))
+        done = subprocess.run(
+            [sys.executable, "-m", f"tests.engines.{script}", tmp_path / "job.json"],
+            env=environment | variables,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+        )
+        print(done.stdout)
+        return done
+
+    return run
