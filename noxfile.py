@@ -113,10 +113,11 @@ def package(session):
 
 @nox.session
 def lint(session):
-    """ruff on everything, strict mypy on the source."""
+    """ruff on everything; strict mypy and the order of the packages on the source."""
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
     python(session, "-m", "mypy")
+    session.run(Path(sys.executable).with_name("lint-imports"), "--no-cache")
 
 
 @nox.session(default=False)

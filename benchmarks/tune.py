@@ -14,12 +14,12 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks import workload
-from fi_compat import gpus
-from fi_compat.backends.pack import Batch, as_stored
+from fi_compat.backends.tensors import Batch, as_stored
 from fi_compat.backends.triton import configs
 from fi_compat.backends.triton.configs import Strips, Tiles
 from fi_compat.backends.triton.runner import TritonRunner
-from fi_compat.spec import LayerSpec, Routing
+from fi_compat.spec import LayerSpec, Routing, gpus
+from fi_compat.spec.formats import BLOCK_FP8
 from tests.backends.without_gpu import compiling_for
 
 # By rows: (width, warps, stages), and for the second GEMM also repeats.
@@ -37,7 +37,7 @@ DOWN = {
 
 def spec_of(shape):
     experts, top_k, hidden, inner = shape
-    return LayerSpec("block", experts, experts, 0, hidden, inner, Routing("softmax", top_k, True))
+    return LayerSpec(BLOCK_FP8, experts, experts, 0, hidden, inner, Routing("softmax", top_k, True))
 
 
 def candidates(spec, tokens, gpu):
@@ -67,9 +67,9 @@ def candidates(spec, tokens, gpu):
 def layer_of(shape, gpu):
     experts, _, hidden, inner = shape
     runner = TritonRunner(spec_of(shape), gpu)
-    pack = as_stored(workload.random_weights(experts, hidden, inner), None)
+    tensors = as_stored(workload.random_weights(experts, hidden, inner), None)
     return lambda config: (
-        lambda x, logits: runner.run(pack, Batch(x, None, logits), torch.empty_like(x), config)
+        lambda x, logits: runner.run(tensors, Batch(x, None, logits), torch.empty_like(x), config)
     )
 
 

@@ -9,8 +9,9 @@ import re
 
 import fi_compat as fc
 from docs import picture
-from fi_compat import gpus, models, plan
+from fi_compat import models, plan
 from fi_compat.probing.markers import MARKERS
+from fi_compat.spec import formats, gpus
 from fi_compat.versions.defects import DEFECTS
 from tests.rig.matrix import ENGINES, PINS, ROOT
 from tests.rig.releases import release
@@ -27,11 +28,11 @@ COLUMNS = {
     "llama4-maverick": ("Llama 4 Maverick", ("Llama 4", "Maverick")),
 }
 FORMATS = {
-    "Block": ("block", False),
-    "Per-tensor, static": ("per-tensor", True),
-    "Per-channel": ("per-channel", False),
-    "MXFP8": ("mxfp8", False),
-    "NVFP4": ("nvfp4", True),
+    "Block": (formats.BLOCK_FP8, False),
+    "Per-tensor, static": (formats.PER_TENSOR_FP8, True),
+    "Per-channel": (formats.PER_CHANNEL_FP8, False),
+    "MXFP8": (formats.MXFP8, False),
+    "NVFP4": (formats.NVFP4, True),
 }
 _ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
@@ -50,7 +51,7 @@ def _on_flashinfer(version, spec):
     chosen = plan.choose(builds()[version], gpus.named("b200"), spec)
     if chosen.backend != "trtllm":
         return chosen.backend or "reference"
-    calls = chosen._recipe.from_logits.calls
+    calls = chosen.assessment.from_logits.calls
     return f"{chosen.routing}{f', {calls} calls' * (calls > 1)} ({PINS[version].levels[-1]})"
 
 
@@ -105,7 +106,7 @@ def defects():
     rows = [["Id", "Builds", "Trigger", "Symptom", "Remedy", "Detected by", "Evidence"]]
     for each in DEFECTS.values():
         name = f"[`{each.id}`]({each.link})" if each.link else f"`{each.id}`"
-        cells = each.releases, each.trigger, each.symptom, each.remedy
+        cells = each.releases, each.trigger, each.symptom, each.remedy.text
         rows.append([name, *cells, _detection(each), each.evidence])
     return table(*rows)
 

@@ -1,9 +1,12 @@
 """Draws docs/builds.svg from the planner: each model on each build, directly and through us."""
 
-from fi_compat import gpus, models, plan
-from fi_compat.versions import assess, methods
-from fi_compat.versions.defect import Action, Call, Effect
+from fi_compat import models, plan
+from fi_compat.backends.trtllm import support
+from fi_compat.spec import gpus
+from fi_compat.versions import methods
+from fi_compat.versions.defect import Call, Effect
 from fi_compat.versions.defects import affecting
+from fi_compat.versions.remedies import Action
 
 # Each outcome's colour, sign and meaning. The signs serve where the colours cannot be told apart.
 OUTCOMES = {
@@ -27,17 +30,19 @@ def _worst(defects):
 
 def direct(build, spec):
     """What the call that `verify --direct` makes would do."""
-    route = assess.plain_route(build, spec)
-    if route is None or any(methods.objections(build, spec, route.kernel, route.method)):
+    setup = support.plain_setup(build, spec)
+    if setup is None or any(methods.objections(build, spec, setup.kernel, setup.method)):
         return "raises"
-    return _worst(affecting(Call(build, spec, route), *_HARMFUL))
+    return _worst(affecting(Call(build, spec, setup), *_HARMFUL))
 
 
 def through_us(build, spec):
     chosen = plan.choose(build, gpus.named("b200"), spec, "trtllm")
     if chosen.backend is None:
         return "raises"
-    left = _worst(affecting(Call(build, spec, chosen._recipe.from_logits), Action.WARN))
+    left = _worst(
+        affecting(Call(build, spec, support.recipe_of(chosen.assessment).from_logits), Action.WARN)
+    )
     return "external" if (left, chosen.routing) == ("right", "external") else left
 
 

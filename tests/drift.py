@@ -8,12 +8,13 @@ import argparse
 import os
 import sys
 
-from fi_compat import FiCompatError, gpus, models, plan, versions
+from fi_compat import FiCompatError, models, plan, versions
 from fi_compat.cli import document, sources
 from fi_compat.cli.diff import Comparison, changes
 from fi_compat.cli.document import Section, Sentence
 from fi_compat.cli.sources import index
 from fi_compat.probing.markers import MARKERS
+from fi_compat.spec import gpus
 
 B200 = gpus.named("b200")
 

@@ -64,11 +64,20 @@ class Call:
     def through_drop_in(self, **changes):
         return getattr(fused_moe, self.name)(**self.arguments | changes)
 
-    def positionally(self, *tail, module=fused_moe, **keywords):
-        """Pass the arguments that never moved, and then only `tail` and `keywords`."""
+    def compiled(self, module=fused_moe):
+        torch._dynamo.reset()
+        function = getattr(module, self.name)
+        whole = torch.compile(lambda given: function(**given), fullgraph=True, backend="aot_eager")
+        return whole(self.arguments)
+
+    @property
+    def stable(self):
+        """The arguments that never moved, in their order."""
         parameters = inspect.signature(getattr(fused_moe, self.name)).parameters.values()
-        stable = [self.arguments[p.name] for p in parameters if p.default is p.empty]
-        return getattr(module, self.name)(*stable, *tail, **keywords)
+        return [self.arguments[p.name] for p in parameters if p.default is p.empty]
+
+    def positionally(self, *tail, **keywords):
+        return getattr(fused_moe, self.name)(*self.stable, *tail, **keywords)
 
 
 def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=None, x=None):

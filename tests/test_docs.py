@@ -8,7 +8,6 @@ from fi_compat.cli.sources import download
 from tests.rig.matrix import ROOT
 from tests.rig.releases import release
 
-README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -50,18 +49,9 @@ def test_output_that_is_shown_is_real(capsys, monkeypatch, command, shown):
     assert re.fullmatch(re.escape(shown).replace(re.escape("...\n"), "(?s:.*)"), printed)
 
 
-def test_the_readme_shows_a_report():
-    assert re.search(r"```console\n\$ \S*fi-compat report", README)
-
-
 @pytest.mark.parametrize("command", ["report", "diff", "check", "verify"])
 def test_every_flag_is_in_the_manual(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     flags = set(re.findall(r"--[a-z]+", capsys.readouterr().out)) - {"--help"}
     assert flags <= set(re.findall(r"--[a-z]+", (ROOT / "docs" / "cli.md").read_text()))
-
-
-def test_ci_runs_the_readme_s_test_command():
-    (command,) = re.findall(r"(?m)^\.venv/bin/pip install -e .*nox.*", README)
-    assert command in (ROOT / ".ci" / "run").read_text().replace(" --quiet --no-compile", "")

@@ -7,17 +7,20 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import gpus, models, self_check
-from fi_compat.backends.reference import ReferenceRunner
+from fi_compat import models
+from fi_compat.backends.reference.runner import ReferenceRunner
+from fi_compat.layer import self_check
+from fi_compat.layer.preparation import bind_weights
 from fi_compat.plan import choose, refusal
+from fi_compat.spec import formats, gpus
 from tests import cases, graphs, problems
 from tests.builds import copy_of, features_of
 from tests.oracle import FP8
-from tests.test_plan import B200, PINS, RELEASES, ids
+from tests.test_plan import B200, PINS, RELEASES, ids, setup_of
 
 
 def layer(format, name="deepseek-v3", **changes):
-    changes = {"format": format, "static_scales": format == "nvfp4"} | changes
+    changes = {"format": formats.named(format), "static_scales": format == "nvfp4"} | changes
     return dataclasses.replace(models.named(name), **changes)
 
 
@@ -60,7 +63,7 @@ def test_a_refusal_names_the_cause_and_the_way_out(gpu, spec, message):
 )
 def test_nvfp4_is_padded_no_further_than_the_build_needs(version, hidden, padded):
     plan = choose(features_of(version), B200, layer("nvfp4", hidden=hidden))
-    assert plan._recipe.from_logits.padded_hidden == padded
+    assert setup_of(plan).padded_hidden == padded
     assert ("padding" in ids(plan.workarounds)) == bool(padded)
 
 
@@ -79,7 +82,7 @@ def test_tuning_defects_reach_the_plan(version, format, defect):
 
 def test_nvfp4_chunks_stay_below_the_launcher_s_int32():
     spec = layer("nvfp4", "llama4-scout")
-    tokens = choose(features_of("0.6.7"), B200, spec)._recipe.from_logits.max_tokens
+    tokens = setup_of(choose(features_of("0.6.7"), B200, spec)).max_tokens
     assert 2**30 < tokens * spec.hidden < 2**31
 
 
@@ -110,14 +113,14 @@ def test_nvfp4_layers_share_one_compilation():
 @pytest.mark.parametrize("top_k", [1, 8])
 def test_the_nvfp4_tolerance_allows_other_rounding_and_no_wrong_expert(top_k):
     weights = problems.experts(16, 256, 128, "nvfp4").weights()
-    prepared = fc.prepare(weights, fc.SoftmaxRouter(top_k))
-    spec, pack = prepared._spec, prepared._pack
-    reference = ReferenceRunner(spec, rounds=True)
+    executor, stored = bind_weights(weights, fc.SoftmaxRouter(top_k), "reference")
+    reference, down = ReferenceRunner(executor.spec, rounds=True), stored.second
 
-    def mismatch(changed):
-        return self_check.run(spec, reference, changed, reference, pack, True, False).mismatch
+    def mismatch(**changes):
+        changed = stored._replace(second=down._replace(**changes))
+        return self_check.run(executor.spec, reference, changed, reference, stored).mismatch
 
-    assert mismatch(pack._replace(hidden_scale=pack.hidden_scale * 1.045)) is None
-    one_wrong = pack.w2.clone()
+    assert mismatch(input_scale=down.input_scale * 1.045) is None
+    one_wrong = down.values.clone()
     one_wrong[5] = one_wrong[6]
-    assert mismatch(pack._replace(w2=one_wrong if top_k > 1 else pack.w2.roll(1, 0)))
+    assert mismatch(values=one_wrong if top_k > 1 else down.values.roll(1, 0))

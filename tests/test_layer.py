@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import binding, features, gpus
-from fi_compat.backends.reference import ReferenceRunner
+from fi_compat import features
+from fi_compat.backends.reference.runner import ReferenceRunner
+from fi_compat.backends.trtllm.support import TrtllmBackend
+from fi_compat.spec import gpus
 from tests import cases, graphs, oracle, problems
 from tests.builds import features_of
 
@@ -149,7 +151,7 @@ def pretend(monkeypatch):
     def install(build):
         monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("b200"))
         monkeypatch.setattr(features, "probe", lambda: build)
-        monkeypatch.setattr(binding, "TrtllmRunner", lambda *args, **kwargs: ReferenceRunner(None))
+        monkeypatch.setattr(TrtllmBackend, "runner", lambda *args: ReferenceRunner(None))
         monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "0")
 
     return install

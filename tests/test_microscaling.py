@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fi_compat import microscaling
+from fi_compat.numerics import microscaling
 from tests import dense, oracle, problems
 
 

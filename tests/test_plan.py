@@ -4,9 +4,14 @@ import pytest
 from packaging.version import Version
 
 import fi_compat as fc
-from fi_compat import gpus, models
+from fi_compat import models
+from fi_compat.backends.registry import BACKENDS
+from fi_compat.backends.trtllm.support import recipe_of
 from fi_compat.plan import choose, refusal
+from fi_compat.spec import gpus
+from fi_compat.spec.activations import Activation
 from fi_compat.versions.defects import DEFECTS
+from fi_compat.versions.remedies import Remedy
 from tests.builds import copy_of, features_of, stamped
 from tests.rig.matrix import PINS
 from tests.rig.triggers import TRIGGERS
@@ -14,10 +19,15 @@ from tests.rig.triggers import TRIGGERS
 B200 = gpus.named("b200")
 RELEASES = [name for name, pin in PINS.items() if not pin.nightly]
 NEXT = models.named("qwen3-next-80b")
+_MXFP8 = {"options": frozenset({"fp8_quantization_type"})}
 
 
 def ids(texts):
     return [text.partition(":")[0] for text in texts]
+
+
+def setup_of(plan):
+    return recipe_of(plan.assessment).from_logits
 
 
 @pytest.mark.parametrize("version", RELEASES)
@@ -32,7 +42,7 @@ def test_every_model_runs_on_flashinfer(version):
 def test_the_newest_build_pays_for_no_remedy():
     for spec in models.MODELS.values():
         plan = choose(features_of("0.7.8"), B200, spec)
-        assert (plan.routing, plan.workarounds, plan._warnings) == ("native", (), ())
+        assert (plan.routing, plan.workarounds, plan.assessment.warnings) == ("native", (), ())
 
 
 def test_rounded_logits_are_declared_and_can_be_avoided():
@@ -90,34 +100,53 @@ def test_a_new_required_argument_rules_the_build_out(tmp_path):
 def test_without_its_cpp_a_build_is_used_cautiously(tmp_path, version, kind):
     folder = copy_of(version, tmp_path, lambda name, text: text if name.endswith(".py") else None)
     plan = choose(fc.probe(folder), B200, NEXT)
-    route = plan._recipe.from_logits
-    assert (plan.routing, route.kind) == ("external", kind)
-    assert (route.columns <= 128, route.top_k <= 8) == (True, True)
-    assert "int32-overflow" in route.remedies
-    assert route.logits != "bf16-in-fp32"  # Wrong on every build that does not need it.
+    setup = setup_of(plan)
+    assert (plan.routing, setup.kind) == ("external", kind)
+    assert (setup.columns <= 128, setup.top_k <= 8) == (True, True)
+    assert Remedy.CHUNK_BY_ROWS in setup.remedies
+    assert setup.logits != "bf16-in-fp32"  # Wrong on every build that does not need it.
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-coder-480b"])
 def test_chunks_stay_below_the_int32_limit(name):
     spec = models.named(name)
-    tokens = choose(features_of("0.6.5"), B200, spec)._recipe.from_logits.max_tokens
+    tokens = setup_of(choose(features_of("0.6.5"), B200, spec)).max_tokens
     rows = tokens * spec.routing.top_k + 127 * spec.num_experts
     assert 2**29 < rows * 2 * spec.intermediate < 2**31
 
 
 @pytest.mark.parametrize(
-    ("version", "changes", "defect"),
+    ("version", "changes", "defect", "spared"),
     [
-        ("0.6.5", {}, "tuned-tile-not-found"),
-        ("0.6.7", {"options": frozenset({"fp8_quantization_type"})}, "split-k-tactics"),
-        ("0.5.3", {}, "activation-unset-slots"),
-        ("0.7.8", {"tiny_scales": True}, "tiny-scales"),
+        ("0.6.5", {}, "tuned-tile-not-found", ("0.6.6", {})),
+        ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.11", _MXFP8)),
+        ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.7", {})),
+        ("0.5.3", {}, "activation-unset-slots", ("0.6.0", {})),
+        ("0.7.8", {"tiny_scales": True}, "tiny-scales", ("0.7.8", {})),
     ],
 )
-def test_defects_without_a_trigger_reach_the_plan(version, changes, defect):
-    plan = choose(features_of(version), B200, dataclasses.replace(NEXT, **changes))
-    assert defect in ids(plan.workarounds + plan._warnings)
-    assert defect not in ids(choose(features_of("0.6.18"), B200, NEXT).workarounds)
+def test_defects_without_a_trigger_reach_the_plan(version, changes, defect, spared):
+    def notes(version, changes):
+        plan = choose(features_of(version), B200, dataclasses.replace(NEXT, **changes))
+        assert plan.backend == "trtllm"
+        return ids(plan.workarounds + plan.caveats)
+
+    assert defect in notes(version, changes)
+    assert defect not in notes(*spared)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("changes", "objection"),
+    [
+        ({"format": dataclasses.replace(NEXT.format, title="INT3")}, "has no INT3 kernel"),
+        ({"activation": Activation("Tanh", ())}, "has no Tanh activation; it runs SwiGLU"),
+    ],
+)
+def test_a_backend_refuses_what_it_has_not_listed(backend, changes, objection):
+    plan = choose(features_of("0.7.8"), B200, dataclasses.replace(NEXT, **changes), backend)
+    assert plan.backend is None
+    assert all(objection in each.objections[0] for each in plan.rejected)
 
 
 @pytest.mark.parametrize("defect", DEFECTS.values(), ids=DEFECTS)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import models, sharding
+from fi_compat import models
+from fi_compat.spec import formats, sharding
+from fi_compat.weights import sizes_of
 from tests import dense, oracle, problems
 
 IDS = torch.tensor([[0, 1], [2, 0], [1, 2]])
@@ -47,11 +49,11 @@ def test_ranks_sum_to_the_whole_exactly(format, inner, tp, ep):
     total = sum(dense.output(part, x, IDS, MIX) for part in parts)
     assert oracle.relative_errors(total, dense.output(weights, x, IDS, MIX))[1] < 1e-5
 
-    spec = replace(models.named("qwen3-30b-a3b"), format=format, intermediate=inner)
+    spec = replace(models.named("qwen3-30b-a3b"), format=formats.named(format), intermediate=inner)
     spec = replace(spec, num_experts=3, local_experts=3)
     for part, (t, e) in zip(parts, itertools.product(range(tp), range(ep)), strict=True):
         told = sharding.shard(spec, t, tp, e, ep)
-        assert part._sizes() == (told.local_experts, 128, told.intermediate)
+        assert sizes_of(part) == (told.local_experts, 128, told.intermediate)
         assert (part.num_experts, part.expert_offset) == (3, told.expert_offset)
         assert part.down.numel() <= parts[0].down.numel()
 

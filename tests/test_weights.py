@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.weights.base import check_scale_values
+from fi_compat.weights.base import check_scale_values, sizes_of
 from tests import dense, oracle, problems
 
 W1, S1, W2, S2 = problems.experts(4, 256, 128).tensors
@@ -24,7 +24,7 @@ def test_quantize_stays_close_and_survives_zeros(format):
     down[1] = 0
     weights = dense.KINDS[format].quantize(gate_up, down, num_experts=8, expert_offset=5)
     assert (weights.num_experts, weights.expert_offset) == (8, 5)
-    assert weights._sizes() == (3, 384, 128)
+    assert sizes_of(weights) == (3, 384, 128)
     for restored, original in zip(dense.matrices(weights), (gate_up, down), strict=True):
         assert oracle.relative_errors(restored, original)[1] < (0.13 if format == "nvfp4" else 0.04)
 

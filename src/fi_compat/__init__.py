@@ -6,7 +6,7 @@ Names load on first use, so that the probe and the command line do not import to
 import importlib
 from typing import TYPE_CHECKING
 
-from fi_compat.errors import FiCompatError, FiCompatWarning
+from fi_compat.errors import FiCompatError, FiCompatWarning, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from fi_compat.checkpoints import load_layer
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Nvfp4Weights,
         PerChannelFp8Weights,
         PerTensorFp8Weights,
+        Weights,
     )
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "Features",
     "FiCompatError",
     "FiCompatWarning",
+    "InputError",
     "Layer",
     "Llama4Router",
     "ModelDescription",
@@ -42,6 +44,8 @@ __all__ = [
     "SigmoidRouter",
     "SoftmaxRouter",
     "TopKRouter",
+    "UnsupportedError",
+    "Weights",
     "describe_model",
     "fp8_moe",
     "load_layer",
@@ -64,6 +68,7 @@ _MODULES = {
         "Nvfp4Weights",
         "PerChannelFp8Weights",
         "PerTensorFp8Weights",
+        "Weights",
     ),
 }
 

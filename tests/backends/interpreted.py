@@ -9,8 +9,8 @@ import warnings
 import numpy as np
 import torch
 
-from fi_compat import gpus
-from fi_compat.backends import staging
+from fi_compat.backends.trtllm import staging
+from fi_compat.spec import gpus
 from tests import cases, oracle
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 
@@ -50,16 +50,16 @@ def _round_as_a_gpu_does():
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
-    from fi_compat.backends.triton import staging as kernels
+    from fi_compat.backends.trtllm import fused_staging
 
     _round_as_a_gpu_does()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
     for case in CASES:
         print(case, flush=True)
         oracle.assert_right(*cases.run(case, backend="triton", self_check=False)[1:])
-    for route, case in STAGING_CASES:
-        print(route.kind, case, flush=True)
-        assert_same_staging(kernels, staging, route, case, "cpu")
+    for setup, case in STAGING_CASES:
+        print(setup.kind, case, flush=True)
+        assert_same_staging(fused_staging, staging, setup, case, "cpu")
 
 
 if __name__ == "__main__":

@@ -3,46 +3,49 @@
 import torch
 
 from fi_compat import routers
-from fi_compat.backends.pack import Batch, as_stored
-from fi_compat.spec import LayerSpec
-from fi_compat.versions.route import Route
+from fi_compat.backends.tensors import Batch, as_stored
+from fi_compat.spec import LayerSpec, formats
+from fi_compat.versions import kernels
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.remedies import Remedy
 from tests import microscales, oracle, problems
 from tests.cases import Case, odd_ids
 from tests.oracle import Rule
 
 _CASE = Case("staging", Rule("Renormalize", 5), 24, tokens=5, share=(4, 16))
 _LLAMA4 = Case("llama4", Rule("Llama4", 1), 16, tokens=3)
-_QUIET = frozenset({"zero-block-nan"})
+_QUIET = (Remedy.CLEAR_ZEROS,)
 
 
-def _route(kind, columns, top_k, rows=1, size=16, kernel="block", **rest):
-    return Route(kind, kernel, "", columns, top_k, top_k, rows, size, 16 // size, **rest)
+def _setup(kind, columns, top_k, rows=1, size=16, kernel="block", **rest):
+    kernel = kernels.for_format(formats.named(kernel))
+    return CallSetup(kind, kernel, "", columns, top_k, top_k, rows, size, 16 // size, **rest)
 
 
 STAGING_CASES = [
-    (_route("native", 24, 5, logits="bf16-in-fp32", remedies=_QUIET), _CASE),
-    (_route("native", 24, 5, logits="bf16"), _CASE.but("quantized")),
-    (_route("native", 24, 5, kernel="per-tensor"), _CASE.but(format="static")),
-    (_route("packed", 24, 5, offset=4), _CASE.but("pre-routed quantized")),
-    (_route("packed", 8, 3, rows=3, size=8), _CASE.but(rule=Rule("TopK", 8))),
-    (_route("topk-logits", 12, 3, rows=2, size=8, logits="bf16-in-fp32"), _CASE.but("pre-routed")),
-    (_route("sigmoid-logits", 12, 3, rows=2, size=8, logits="fp32", remedies=_QUIET), _CASE),
-    (_route("packed", 16, 1, remedies=_QUIET), _LLAMA4.but("quantized")),
+    (_setup("native", 24, 5, logits="bf16-in-fp32", remedies=_QUIET), _CASE),
+    (_setup("native", 24, 5, logits="bf16"), _CASE.but("quantized")),
+    (_setup("native", 24, 5, kernel="per-tensor"), _CASE.but(format="static")),
+    (_setup("packed", 24, 5, offset=4), _CASE.but("pre-routed quantized")),
+    (_setup("packed", 8, 3, rows=3, size=8), _CASE.but(rule=Rule("TopK", 8))),
+    (_setup("topk-logits", 12, 3, rows=2, size=8, logits="bf16-in-fp32"), _CASE.but("pre-routed")),
+    (_setup("sigmoid-logits", 12, 3, rows=2, size=8, logits="fp32", remedies=_QUIET), _CASE),
+    (_setup("packed", 16, 1, remedies=_QUIET), _LLAMA4.but("quantized")),
     (
-        _route("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
+        _setup("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
         _LLAMA4.but(format="static"),
     ),
-    (_route("packed", 16, 1, kernel="mxfp8"), _LLAMA4.but(format="mxfp8")),
+    (_setup("packed", 16, 1, kernel="mxfp8"), _LLAMA4.but(format="mxfp8")),
     (
-        _route("native", 24, 5, kernel="per-channel", padded_hidden=2176),
+        _setup("native", 24, 5, kernel="per-channel", padded_hidden=2176),
         _CASE.but(format="per-channel", hidden=2064, inner=16, tokens=3),
     ),
     (
-        _route("packed", 24, 3, rows=2, kernel="mxfp8", padded_hidden=256),
+        _setup("packed", 24, 3, rows=2, kernel="mxfp8", padded_hidden=256),
         _CASE.but("quantized", format="mxfp8", hidden=160),
     ),
     (
-        _route("topk-logits", 12, 3, 2, 8, "nvfp4", logits="bf16", padded_hidden=512),
+        _setup("topk-logits", 12, 3, 2, 8, "nvfp4", logits="bf16", padded_hidden=512),
         _CASE.but(format="nvfp4", hidden=352),
     ),
 ]
@@ -52,7 +55,9 @@ def staging_input(case, device):
     offset, local = case.share or (0, case.experts)
     routing, _ = routers.describe(problems.router_for(case.rule))
     format = "per-tensor" if case.format == "static" else case.format
-    spec = LayerSpec(format, case.experts, local, offset, case.hidden, case.inner, routing)
+    spec = LayerSpec(
+        formats.named(format), case.experts, local, offset, case.hidden, case.inner, routing
+    )
     stored = problems.experts(local, case.hidden, case.inner, case.format, device)
     x = problems.activations(case.tokens, case.hidden, device)
     x[1] = 0
@@ -66,20 +71,20 @@ def staging_input(case, device):
     return spec, as_stored(stored.weights(), None), batch
 
 
-def _readable(route, table):
-    if route.kind == "packed":
+def _readable(setup, table):
+    if setup.kind == "packed":
         ids, weights = table >> 16, table.to(torch.int16).view(torch.bfloat16)
         return torch.stack([ids * 1000.0, torch.where(ids >= 0, weights, 0).float()])
-    if route.logits == "bf16-in-fp32":
+    if setup.logits == "bf16-in-fp32":
         return table.view(torch.bfloat16).flatten()[: table.numel()]
     return table
 
 
-def assert_same_staging(fused, plain, route, case, device):
-    spec, pack, batch = staging_input(case, device)
-    got, expected = (module.stage(route, spec, pack, batch) for module in (fused, plain))
+def assert_same_staging(fused, plain, setup, case, device):
+    spec, tensors, batch = staging_input(case, device)
+    got, expected = (module.stage(setup, spec, tensors, batch) for module in (fused, plain))
     # A value on the edge between two numbers may round either way.
-    if route.kernel in problems.MICROSCALED:
+    if setup.kernel.format.name in problems.MICROSCALED:
         ours, theirs = (microscales.decoded(*each[:2]) for each in (got, expected))
         assert (ours != theirs).float().mean() < 0.01
         assert max(oracle.relative_errors(ours, theirs)) < 0.02
@@ -93,14 +98,14 @@ def assert_same_staging(fused, plain, route, case, device):
     assert got.quiet is None or got.quiet.bool().tolist() == expected.quiet.tolist()
     for ours, theirs in zip(got.tables, expected.tables, strict=True):
         assert (ours.dtype, ours.shape, ours.is_contiguous()) == (theirs.dtype, theirs.shape, True)
-        ours, theirs = _readable(route, ours), _readable(route, theirs)
-        if route.kind == "packed":
+        ours, theirs = _readable(setup, ours), _readable(setup, theirs)
+        if setup.kind == "packed":
             assert torch.equal(ours[0], theirs[0])
         torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5)
 
-    width = route.padded_hidden or case.hidden
-    partials = [problems.activations(len(got.x), width, device, n) for n in range(route.calls)]
-    partials[0][route.rows] = torch.nan
+    width = setup.padded_hidden or case.hidden
+    partials = [problems.activations(len(got.x), width, device, n) for n in range(setup.calls)]
+    partials[0][setup.rows] = torch.nan
     sums = torch.empty(2, case.tokens, case.hidden, dtype=torch.float16, device=device)
     fused.combine(partials, got, sums[0])
     plain.combine(partials, expected, sums[1])

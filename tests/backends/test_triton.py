@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import binding
-from fi_compat.backends import staging
+from fi_compat.backends.trtllm import staging
+from fi_compat.layer import binding
 from tests import cases, graphs, problems
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
@@ -53,11 +53,11 @@ def test_random_case(seed):
     assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
 
 
-@pytest.mark.parametrize(("route", "case"), STAGING_CASES, ids=lambda each: str(each)[:24])
-def test_fused_staging_is_the_pytorch_staging(route, case):
-    from fi_compat.backends.triton import staging as kernels
+@pytest.mark.parametrize(("setup", "case"), STAGING_CASES, ids=lambda each: str(each)[:24])
+def test_fused_staging_is_the_pytorch_staging(setup, case):
+    from fi_compat.backends.trtllm import fused_staging
 
-    assert_same_staging(kernels, staging, route, case, "cuda")
+    assert_same_staging(fused_staging, staging, setup, case, "cuda")
 
 
 @pytest.mark.parametrize("name", ENGINE_CALLS)
@@ -105,9 +105,9 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
 
     run, shorter = runner.TritonRunner.run, (16, 32)
 
-    def wrong_when_long(self, pack, batch, out, config):
+    def wrong_when_long(self, tensors, batch, out, config):
         long = isinstance(config, configs.Grouped) and config.gate_up.rows not in shorter
-        return run(self, pack, batch, out, config).mul_(1 + long)
+        return run(self, tensors, batch, out, config).mul_(1 + long)
 
     monkeypatch.setattr(runner.TritonRunner, "run", wrong_when_long)
     monkeypatch.setattr(binding, "_checked", {})

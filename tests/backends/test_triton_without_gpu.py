@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from fi_compat import gpus
+from fi_compat.spec import gpus
 from tests import cases
 from tests.backends.staging_cases import STAGING_CASES, staging_input
 from tests.rig.matrix import ROOT
@@ -19,14 +19,15 @@ LIMITS = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 def all_kernels():
     """By name, from the source, since an older Triton cannot import them all."""
-    sources = (ROOT / "src/fi_compat/backends/triton").glob("*.py")
+    sources = (ROOT / "src/fi_compat/backends").rglob("*.py")
     pattern = re.compile(r"^@kernel\(.*\ndef (\w+)", re.MULTILINE)
     return {name for path in sources for name in pattern.findall(path.read_text())}
 
 
 @pytest.mark.parametrize("architecture", LIMITS)
 def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
-    from fi_compat.backends.triton import configs, staging
+    from fi_compat.backends.triton import configs
+    from fi_compat.backends.trtllm import fused_staging
     from tests.backends.without_gpu import compiling_for
 
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named(f"sm_{architecture}"))
@@ -39,10 +40,10 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
             cases.run(
                 layer.but(tokens=100, format="per-channel"), backend="triton", self_check=False
             )
-        for route, case in STAGING_CASES[3::3]:
-            staged = staging.stage(route, *staging_input(case, "cpu"))
-            partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * route.calls
-            staging.combine(partials, staged, partials[0][: case.tokens])
+        for setup, case in STAGING_CASES[3::3]:
+            staged = fused_staging.stage(setup, *staging_input(case, "cpu"))
+            partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * setup.calls
+            fused_staging.combine(partials, staged, partials[0][: case.tokens])
 
     unused = set() if specialised else {"list_tiles", "gemm"}
     assert {kernel.name for kernel in compiled} == all_kernels() - unused

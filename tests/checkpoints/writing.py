@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 import fi_compat as fc
+from fi_compat.weights import format_of, sizes_of
 
 PREFIX = "model.layers.1.mlp."
 ALGORITHMS = {
@@ -99,8 +100,8 @@ def tensors(gate_up, down, layout):
 def quantized(weights, writer, layout="separate"):
     """Return a config and its tensors."""
     stored = tensors(_parts(weights, "gate_up", writer), _parts(weights, "down", writer), layout)
-    scheme = quantization(weights._format, writer)
-    return config(*weights._sizes(), quantization_config=scheme), stored
+    scheme = quantization(format_of(weights).name, writer)
+    return config(*sizes_of(weights), quantization_config=scheme), stored
 
 
 def floats(gate_up, down, layout="separate"):

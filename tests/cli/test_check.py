@@ -1,6 +1,6 @@
 import pytest
 
-from fi_compat import gpus
+from fi_compat.spec import gpus
 from tests.builds import copy_of
 from tests.rig.releases import release
 

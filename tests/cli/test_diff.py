@@ -7,12 +7,14 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
-from fi_compat import gpus, models
+from fi_compat import models
 from fi_compat.cli import document
 from fi_compat.cli.diff import changes, impact
+from fi_compat.spec import gpus
 from tests.builds import copy_of, features_of, stamped
 from tests.cli.samples import assert_same_keys, sample
 from tests.rig.releases import release
+from tests.test_plan import ids
 
 
 @pytest.fixture
@@ -30,7 +32,7 @@ def test_qwen3_next_becomes_native_in_0_5_0(diff):
     model = by_name["qwen3-next-80b"]
     assert (model["old"]["routing"], model["new"]["routing"]) == ("external", "native")
     assert (status, model["verdict"]) == (0, "better")
-    assert "last-experts-capped" in impact.ids(model["new"]["caveats"])
+    assert "last-experts-capped" in ids(model["new"]["caveats"])
     assert {"method": "Renormalize", "old": [[128, 8]], "new": [[512, 10]]} in printed["limits"]
 
 

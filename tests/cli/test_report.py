@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import fi_compat as fc
-from fi_compat import gpus, models
+from fi_compat import models
 from fi_compat.cli import main
 from fi_compat.plan import choose
+from fi_compat.spec import gpus
 from tests.builds import copy_of, stamped
 from tests.cli.samples import assert_same_keys, sample
 from tests.rig.releases import release

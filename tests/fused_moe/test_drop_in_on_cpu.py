@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.fused_moe import site
+from fi_compat.fused_moe import layers
 from tests import cases
 from tests.flashinfer_calls import call_for, finalized
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
@@ -83,17 +83,17 @@ def test_no_tokens(twists):
 
 
 def test_a_layer_is_planned_once_follows_updates_and_is_forgotten(monkeypatch):
-    monkeypatch.setattr(site, "_sites", {})
+    monkeypatch.setattr(layers, "_layers", {})
     call = call_for(cases.SMALL)
     first = call.through_drop_in()
-    ((planned,),) = site._sites.values()
+    ((planned,),) = layers._layers.values()
     fresh_view = call.arguments["gemm1_weights"].view(torch.uint8).view(torch.float8_e4m3fn)
     call.arguments["gemm2_weights_scale"] = call.arguments["gemm2_weights_scale"] * 2
     assert torch.equal(call.through_drop_in(gemm1_weights=fresh_view), first * 2)
-    assert list(site._sites.values()) == [[planned]]
+    assert list(layers._layers.values()) == [[planned]]
     del call, fresh_view
     gc.collect()
-    assert not site._sites
+    assert not layers._layers
 
 
 def test_a_known_layer_s_other_tensors_are_still_checked():

@@ -29,7 +29,7 @@ GatedActType = IntEnum("GatedActType", {"SwiGlu": 0, "GeGlu": 1})
         ({"hidden_states": torch.ones(7, 256).bfloat16()}, "for MXFP4 call FlashInfer"),
         ({"hidden_states_scale_layout": 0}, "reads only layout_linear"),
         ({"hidden_states_scale": torch.ones(128, 16).to(FP8)}, "expected [7, 16]"),
-        ({"gemm1_weights_scale": torch.ones(8, 256, 8).to(FP8)}, "NVFP4's scale per 16"),
+        ({"gemm1_weights_scale": torch.ones(8, 256, 8).to(FP8)}, "a scale per 1 x 16"),
         ({"output2_scale_scalar": None}, "output2_scale_scalar must be a torch.Tensor"),
         ({"output1_scale_scalar": torch.ones(1)}, "expected [8]"),
         ({"output": torch.ones(7, 128).bfloat16()}, "expected [7, 256]"),

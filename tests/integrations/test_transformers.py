@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import fi_compat as fc
-from fi_compat import fp8
 from fi_compat.integrations import transformers as integration
+from fi_compat.numerics import fp8
 from tests import oracle, problems, tiny_models
 from tests.tiny_models import EXPERTS, HIDDEN
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fi_compat import gpus
+from fi_compat.spec import gpus
 from tests.rig import releases
 from tests.rig.model import NativeModel
 from tests.rig.native.build import build

@@ -11,9 +11,10 @@ import torch
 import fi_compat as fc
 from fi_compat import features
 from fi_compat.features import Table
-from fi_compat.fused_moe import site
-from fi_compat.versions.defect import Action
+from fi_compat.fused_moe import layers
+from fi_compat.versions import NEWEST
 from fi_compat.versions.defects import DEFECTS
+from fi_compat.versions.remedies import Action
 from tests import problems
 from tests.flashinfer_calls import call_for
 from tests.rig import direct
@@ -71,8 +72,16 @@ def test_flashinfer_alone_fails_where_the_probe_says_so(computing_rig, outcomes,
     defect, verdict = DEFECTS[TRIGGERS[name].defect], outcomes[name][0]
     present = defect.present_in(fc.probe())
     assert present is not None
-    if present and computing_rig.version not in TRIGGERS[name].hidden_on:
+    if computing_rig.version in TRIGGERS[name].hidden_on:
+        pytest.skip("the trigger does not reach the defect on this build")
+    if not present and computing_rig.version != str(NEWEST):
+        pytest.skip("another defect or limit of an older build may spoil the same call")
+    if present:
         assert verdict != "ok"
+    elif name.endswith("sigmoid-nan"):  # `sigmoid-through-tanh` remains, and gives zeros.
+        assert not outcomes[name][1].startswith("inf")
+    else:
+        assert verdict == ("raises" if name == "missing-tier-unreported" else "ok")
 
 
 def through_us(rig, name):
@@ -135,7 +144,7 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
             monkeypatch.setitem(
                 DEFECTS, other.id, dataclasses.replace(other, spoils=lambda call: False)
             )
-    monkeypatch.setattr(site, "_sites", {})
+    monkeypatch.setattr(layers, "_layers", {})
 
     call = trigger.make("cpu")
     if defect.action is Action.ROUTE_OUTSIDE:

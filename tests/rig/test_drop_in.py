@@ -9,7 +9,7 @@ import torch
 import fi_compat as fc
 from fi_compat import features, fused_moe
 from fi_compat.features import Table
-from fi_compat.fused_moe import site
+from fi_compat.fused_moe import layers
 from fi_compat.fused_moe.positional import Reader
 from fi_compat.versions import NEWEST, library
 from tests import cases, problems
@@ -131,9 +131,27 @@ def test_a_build_that_moves_its_first_arguments_is_called_by_keyword(computing_r
     moved = Table({**build.parameters, call.name: build.parameters[call.name][::-1]})
     monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, parameters=moved))
     monkeypatch.setattr(library, "function", lambda name: lambda **arguments: real(**arguments))
-    monkeypatch.setattr(site, "_sites", {})
+    monkeypatch.setattr(layers, "_layers", {})
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
     assert_right(call.through_drop_in(), call.expected)
+
+
+def test_dead_blocks_are_looked_for_where_the_source_does_not_rule_the_defect_out(rig, monkeypatch):
+    build = fc.probe()
+    silent = Table({name: each for name, each in build.markers.items() if name != "zero-block-nan"})
+    monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=silent))
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
+    call = call_for(cases.SMALL, rig.device)
+    call.arguments["gemm1_weights"].view(torch.uint8)[3] = 0
+    with pytest.raises(
+        fc.FiCompatError, match="zero-block-nan: these weights have all-zero blocks"
+    ):
+        call.through_drop_in()
+
+
+@pytest.mark.parametrize("name", ["vllm-block-deepseek", "sglang-block-unfinalized", "fp4-replay"])
+def test_compiled(rig, name):
+    check_engine_call(name, rig.device, lambda call: call.compiled(), rig.computes)
 
 
 def test_a_clamp_is_applied_by_flashinfer(rig):
@@ -203,7 +221,7 @@ def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch)
 
 
 def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
-    monkeypatch.setattr("fi_compat.versions.assess._MAX_GRID_TILES", 48)
+    monkeypatch.setattr("fi_compat.backends.trtllm.support._MAX_GRID_TILES", 48)
     before = computing_rig.native.calls
     for twists in ("quantized out", "pre-routed"):
         assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import binding
 from fi_compat.fused_moe import ActivationType
+from fi_compat.layer import binding
+from fi_compat.layer.preparation import bind_weights
 from fi_compat.versions import NEWEST
 from tests import cases, graphs, oracle, problems
 from tests.flashinfer_calls import call_for, swizzled
@@ -131,8 +132,9 @@ def test_we_pack_as_this_build_s_own_helpers_do(rig, format):
     from flashinfer.fused_moe import core
 
     stored = problems.experts(8, 512, 128, format, rig.device)
-    pack = fc.prepare(stored.weights(), fc.SoftmaxRouter(4), "trtllm")._pack
-    for at, (theirs, ours) in enumerate(zip(stored.tensors[:4], pack[:4], strict=True)):
+    first, second, _ = bind_weights(stored.weights(), fc.SoftmaxRouter(4), "trtllm").tensors
+    packed = first.values, first.scale, second.values, second.scale
+    for at, (theirs, ours) in enumerate(zip(stored.tensors[:4], packed, strict=True)):
         theirs, ours = (each[3].cpu().view(len(each[3]), -1) for each in (theirs, ours))
         theirs, ours = theirs.view(torch.uint8), ours.view(torch.uint8)
         if at < 2:

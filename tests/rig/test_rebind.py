@@ -13,7 +13,7 @@ import torch
 import fi_compat as fc
 from fi_compat import features, fused_moe, plan
 from fi_compat.features import Table
-from fi_compat.fused_moe import site
+from fi_compat.fused_moe import layers
 from fi_compat.versions import library
 from tests import cases
 from tests.flashinfer_calls import call_for
@@ -30,8 +30,8 @@ def theirs(rig, monkeypatch):
     import flashinfer.fused_moe
 
     monkeypatch.setattr(library, "originals", {})
-    monkeypatch.setattr(site, "_sites", {})
-    monkeypatch.setattr(site, "_passed_on", {})
+    monkeypatch.setattr(layers, "_layers", {})
+    monkeypatch.setattr(layers, "_passed_on", {})
     modules = flashinfer, flashinfer.fused_moe, flashinfer.fused_moe.core
     saved = [(vars(module), dict(vars(module))) for module in modules]
     yield flashinfer.fused_moe
@@ -119,6 +119,12 @@ def test_positional_arguments_are_in_this_build_s_order(computing_rig, theirs, c
     fc.rebind()
     got = getattr(theirs, call.name)(*(values[n] for n in order[: order.index("enable_pdl") + 1]))
     assert_right(got[0] if case is NVFP4 else got, call.expected)
+
+
+def test_a_rebound_call_compiles_whole(computing_rig, theirs):
+    fc.rebind()
+    call = call_for(cases.SMALL, computing_rig.device)
+    assert_right(call.compiled(theirs), call.expected)
 
 
 def test_an_activation_s_number_is_this_build_s(rig, theirs):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import binding
+from fi_compat.layer import binding
 from tests import cases
 from tests.flashinfer_calls import call_for
 from tests.oracle import assert_right

@@ -68,3 +68,15 @@ def test_a_wrong_shape_or_type_gets_our_error(entry, name):
     for wrong in (call.arguments[name][:2], call.arguments[name].to(torch.float64)):
         with pytest.raises(fc.FiCompatError, match="expected"):
             run(**{name: wrong})
+
+
+@pytest.mark.parametrize(
+    "name", ["routing_bias", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"]
+)
+def test_a_known_layer_s_ready_call_is_checked_as_its_first_was(computing_rig, name):
+    call = call_for(cases.DEEPSEEK, computing_rig.device)
+    call.through_drop_in()
+    before = computing_rig.native.calls
+    with pytest.raises(fc.FiCompatError, match=f"{name} has shape"):
+        call.through_drop_in(**{name: call.arguments[name][:8]})
+    assert computing_rig.native.calls == before

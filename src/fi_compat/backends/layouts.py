@@ -45,6 +45,15 @@ def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int])
     return stored.view(matrices.dtype)
 
 
+def unwrite(stored: Tensor, layout: Layout, gated: bool, shape: tuple[int, int]) -> Tensor:
+    """Invert `write`, and drop the padding beyond `shape`."""
+    place = stored_rows(layout, stored.shape[1], gated, stored.device)
+    if gated:
+        place = place.view(2, -1)[:, : shape[0] // 2].flatten()
+    data = stored.view(torch.uint8) if stored.itemsize == 1 else stored
+    return data[:, :, : shape[1]].index_select(1, place[: shape[0]]).view(stored.dtype)
+
+
 def unshuffle(by_row: Tensor, group: int) -> Tensor:
     """Undo the shuffle of [E, N], which holds one value for each stored row."""
     return by_row.view(len(by_row), -1, group // 8, 8).transpose(2, 3).flatten(1)

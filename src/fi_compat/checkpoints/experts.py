@@ -6,29 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat import fp8, microscaling
 from fi_compat.checkpoints import matrix
 from fi_compat.checkpoints.matrix import Matrix
 from fi_compat.checkpoints.names import Block
 from fi_compat.models import ModelDescription
-from fi_compat.sharding import MXFP8_GROUP, NVFP4_GROUP, Share
-from fi_compat.spec import BLOCK, Format
+from fi_compat.numerics import codecs, fp8, microscaling
+from fi_compat.spec import Format
+from fi_compat.spec.sharding import Share
 from fi_compat.weights import KINDS, Weights, cutting
 
 _LEAST_BAND = 2**17
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
-    dtype: torch.dtype
-    stored: tuple[str, ...]
-
-
-_TILINGS: dict[Format, _Tiling] = {
-    "block": _Tiling(BLOCK, BLOCK, torch.float32, (*matrix.FLOATS, "F8_E8M0", "U8")),
-    "mxfp8": _Tiling(1, MXFP8_GROUP, torch.uint8, ("F8_E8M0", "U8")),
-    "nvfp4": _Tiling(1, NVFP4_GROUP, fp8.DTYPE, ("F8_E4M3",)),
+# The types that safetensors files give to values by their width, and to each type of scale.
+_STORED_VALUES = {1: "F8_E4M3", 2: "U8"}
+_STORED_SCALES = {
+    torch.float32: (*matrix.FLOATS, "F8_E8M0", "U8"),
+    torch.uint8: ("F8_E8M0", "U8"),
+    fp8.DTYPE: ("F8_E4M3",),
 }
 
 
@@ -64,7 +57,7 @@ def assemble(
     down, down_scale = _blank(format, (count,), hidden, share.width, device)
     band_size = max((gate_up.nbytes + down.nbytes) // 64, _LEAST_BAND)
 
-    sources = [block.matrices(expert, kind._per_byte) for expert in share.experts]
+    sources = [block.matrices(expert, format.values_per_byte) for expert in share.experts]
     inward, outward = (share.inner, range(hidden)), (range(hidden), share.inner)
     for index, (gate, up, out) in enumerate(sources):
         for job in (
@@ -79,16 +72,16 @@ def assemble(
         return torch.tensor(values, dtype=torch.float32, device=device)
 
     extra: dict[str, Tensor] = {}
-    if format == "nvfp4":
+    if format.global_scale:
         found = scalars(matrix.GLOBAL_SCALE)
         extra |= {"gate_up_global_scale": found[:, :2], "down_global_scale": found[:, 2]}
     if quantized and model.static_scales:
         found = scalars(matrix.INPUT_SCALE)
         extra |= {"input_scale": found[:, :2].amax(1), "down_input_scale": found[:, 2]}
     gate_up_scale = gate_up_scale.flatten(1, 2)
-    if format not in _TILINGS:
+    if format.weight_scale.columns is None:
         gate_up_scale = gate_up_scale[..., 0]
-        down_scale = down_scale[:, 0, 0] if format == "per-tensor" else down_scale[..., 0]
+        down_scale = down_scale[:, 0, 0] if format.weight_scale.is_whole else down_scale[..., 0]
     return kind(
         gate_up.flatten(1, 2),
         gate_up_scale,
@@ -100,60 +93,50 @@ def assemble(
     )
 
 
-def _tiling(format: Format, rows: int, columns: int) -> _Tiling:
-    whole = _Tiling(rows if format == "per-tensor" else 1, columns, torch.float32, matrix.FLOATS)
-    return _TILINGS.get(format, whole)
-
-
 def _blank(
     format: Format, leading: tuple[int, ...], rows: int, columns: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    kind, tiling = KINDS[format], _tiling(format, rows, columns)
-    grid = *leading, rows // tiling.rows, columns // tiling.columns
+    shape = *leading, rows, columns // format.values_per_byte
+    grid = *leading, *format.weight_scale.grid(rows, columns)
     return (
-        cutting.blank((*leading, rows, columns // kind._per_byte), kind._dtype, device, False),
-        cutting.blank(grid, tiling.dtype, device, scale=True),
+        cutting.blank(shape, codecs.value_type(format), device, scale=False),
+        cutting.blank(grid, codecs.scale_type(format), device, scale=True),
     )
 
 
 def _copy(job: _Job, format: Format) -> None:
-    dtype = "U8" if format == "nvfp4" else "F8_E4M3"
-    for rows, columns, band in job.bands(dtype, per_byte=KINDS[format]._per_byte):
+    per_byte, tile, held_as = format.values_per_byte, format.weight_scale, job.scales.dtype
+    for rows, columns, band in job.bands(_STORED_VALUES[per_byte], per_byte=per_byte):
         job.values.view(torch.uint8)[rows, columns] = band.view(torch.uint8)
-    if format == "per-tensor":
+    if tile.is_whole:
         job.scales.fill_(job.source.scalar(matrix.SCALE))
         return
-    tiling = _tiling(format, *job.source.shape)
-    name = job.source.name(matrix.SCALE, tiling.stored)
-    scales = job.source.scales(name, tiling[:2])[job.window(*tiling[:2])]
+    name = job.source.name(matrix.SCALE, _STORED_SCALES[held_as] if tile.columns else matrix.FLOATS)
+    size = tile.size(*job.source.shape)
+    scales = job.source.scales(name, size)[job.window(*size)]
     if scales.element_size() == 1:
-        scales = (
-            microscaling.decode_e8m0(scales) if format == "block" else scales.view(tiling.dtype)
-        )
+        scales = scales.view(held_as) if held_as.itemsize == 1 else microscaling.decode_e8m0(scales)
     job.scales[: len(scales), : scales.shape[1]] = scales
 
 
 def _quantize(job: _Job, format: Format) -> None:
     """Round as each format's `quantize` does, given this rank's window alone."""
     job.source.check_unscaled()
-    device = job.values.device
-    if format not in _TILINGS:
+    device, tile = job.values.device, format.weight_scale
+    high, wide = tile.rows, tile.columns
+    if high is None or wide is None:  # A scale spans bands, so they are read twice.
         largest = job.scales.new_zeros(len(job.values), 1)
         for rows, _, band in job.bands(*matrix.FLOATS):
             largest[rows] = largest[rows].maximum(band.to(device).abs().amax(1, keepdim=True))
-        job.scales[:] = fp8.scale_for(largest.max() if format == "per-tensor" else largest)
+        job.scales[:] = fp8.scale_for(largest.max() if tile.is_whole else largest)
         by_row = job.scales.expand(len(largest), 1)
         for rows, columns, band in job.bands(*matrix.FLOATS):
             job.values[rows, columns] = fp8.cast(band.to(device).float() / by_row[rows])
         return
-    high, wide = _TILINGS[format][:2]
     for rows, columns, band in job.bands(*matrix.FLOATS):
         height, width = band.shape
         padded = torch.nn.functional.pad(band.to(device), (0, -width % wide, 0, -height % high))
-        if format == "block":
-            values, scales = fp8.quantize(padded, high, wide)
-        else:
-            values, scales = microscaling.quantize_mxfp8(padded)
+        values, scales = codecs.quantize(format, tile, padded)
         job.values[rows, columns] = values[:height, :width]
         top, left = rows.start // high, columns.start // wide
         job.scales[top : top + len(scales), left : left + scales.shape[1]] = scales

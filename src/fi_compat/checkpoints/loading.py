@@ -9,12 +9,13 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.checkpoints import experts, matrix, names
 from fi_compat.checkpoints.tensors import Tensors
-from fi_compat.errors import InputError, unknown_name
+from fi_compat.errors import InputError
 from fi_compat.models import files
-from fi_compat.models.description import ModelDescription, default_format, describe_folder
+from fi_compat.models.description import ModelDescription, default_format, describe_folder, spec_of
 from fi_compat.routers import Router
-from fi_compat.sharding import UNITS, Ranks
-from fi_compat.spec import Format
+from fi_compat.spec import Format, formats
+from fi_compat.spec.formats import FormatName
+from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import KINDS, Weights
 
 
@@ -23,7 +24,7 @@ def load_layer(
     layer: int,
     *,
     device: torch.device | str | int = "cpu",
-    format: Format | None = None,
+    format: FormatName | None = None,
     tp_rank: int = 0,
     tp_size: int = 1,
     ep_rank: int = 0,
@@ -37,8 +38,7 @@ def load_layer(
     """
     layer = checks.integer("layer", layer, least=0)
     ranks, device = Ranks(tp_rank, tp_size, ep_rank, ep_size), _device(device)
-    if format is not None and format not in list(KINDS):
-        raise unknown_name("format", format, KINDS)
+    asked = None if format is None else formats.named(format)
     folder = files.locate(source, revision)
     model = describe_folder(folder)
     count, hidden, inner = model.num_experts, model.hidden_size, model.intermediate_size
@@ -48,18 +48,18 @@ def load_layer(
         # Other ranks' shards may not be here, so one of this rank's experts tells the dtype.
         first = block.gate_values(ranks.experts(count).start)
         quantized = tensors.dtype(first) not in matrix.FLOATS
-        format = _stored(model, format, tensors, first) if quantized else _target(model, format)
-        if format not in ("per-tensor", "per-channel") and hidden % UNITS[format]:
+        held = _stored(model, asked, tensors, first) if quantized else _target(model, asked)
+        if held.weight_scale.columns and hidden % held.unit:
             raise InputError(
-                f"{folder.name}: hidden_size is {hidden}; the {format} format needs a "
-                f'multiple of {UNITS[format]}. Float weights can take format="per-channel".'
+                f"{folder.name}: hidden_size is {hidden}; the {held.name} format needs a "
+                f'multiple of {held.unit}. Float weights can take format="per-channel".'
             )
-        share = ranks.share(format, count, inner)
+        share = ranks.share(held, count, inner)
         values = len(share.experts) * 3 * share.width * hidden
-        tensors.budget = values // KINDS[format]._per_byte // 4
+        tensors.budget = values // held.values_per_byte // 4
 
         router, gate = _routing(tensors, block, model, device)
-        return experts.assemble(block, model, share, format, quantized, device), router, gate
+        return experts.assemble(block, model, share, held, quantized, device), router, gate
 
 
 def _device(device: torch.device | str | int) -> torch.device:
@@ -75,22 +75,24 @@ def _stored(model: ModelDescription, asked: Format | None, tensors: Tensors, nam
             f"{tensors.origin}: {name} has dtype {tensors.dtype(name)}, but the config has no "
             "quantization_config, and there is no hf_quant_config.json. Restore the missing one."
         )
-    if asked not in (None, model.format):
+    if asked is not None and asked.name != model.format:
         raise InputError(
-            f"format is {asked!r}, but {tensors.origin} is already quantised as {model.format!r}, "
-            "and requantising would cost accuracy. Leave format out."
+            f"format is {asked.name!r}, but {tensors.origin} is already quantised as "
+            f"{model.format!r}, and requantising would cost accuracy. Leave format out."
         )
-    return model.format
+    return formats.named(model.format)
 
 
 def _target(model: ModelDescription, asked: Format | None) -> Format:
     """A quantised checkpoint, too, may keep some of its layers in float."""
-    if asked == "nvfp4":
+    if asked is not None and asked.needs_calibration:
         raise InputError(
-            "format is 'nvfp4', which needs calibrating, and these weights are floats. Choose an "
-            "FP8 format, or use Nvfp4Weights.quantize(gate_up, down, sample=x)."
+            f"format is {asked.name!r}, which needs calibrating, and these weights are floats. "
+            "Choose an FP8 format, or use "
+            f"{KINDS[asked].__name__}.quantize(gate_up, down, sample=x)."
         )
-    like_the_rest = None if model.format == "nvfp4" else model.format
+    rest = None if model.format is None else formats.named(model.format)
+    like_the_rest = None if rest is None or rest.needs_calibration else rest
     return asked or like_the_rest or default_format(model.hidden_size, model.intermediate_size)
 
 
@@ -106,7 +108,7 @@ def _routing(
             )
         return tensors.read(name).to(device, torch.float32, copy=True)
 
-    biased = model._routing.bias is not None
+    biased = spec_of(model).routing.bias is not None
     if extra := block.name(("gate.bias", "router.bias", *(() if biased else names.BIAS))):
         raise InputError(
             f"{tensors.origin} has {extra}, which the routing of its model_type, "

@@ -63,7 +63,7 @@ class Block:
         ]
         if halves[0] is None:
             return found
-        # One of gate_up and down may be square, but never both, and writers turn both or neither.
+        # A square matrix does not show whether it is transposed. The other one then does.
         turned = [dataclasses.replace(each, transposed=True) for each in found]
         names = [each.name(matrix.VALUES) for each in found]
         shapes = [self._tensors.shape(name) for name in names]

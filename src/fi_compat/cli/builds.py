@@ -4,7 +4,7 @@ from typing import Any
 
 from fi_compat import versions
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
+from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.defects import DEFECTS
 from fi_compat.versions.eras import era_of, reads_logits_as_known
 

@@ -4,18 +4,19 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from fi_compat import gpus, plan
+from fi_compat import plan
+from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli import builds, flags, sources
 from fi_compat.cli.text import printable
 from fi_compat.errors import unknown_name
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec.gpus import Gpu
 
 _REQUIREMENTS: dict[str | None, tuple[str, str]] = {
     None: ("auto", "auto"),
-    "native": ("trtllm", "native"),
-    **{backend: (backend, "auto") for backend in plan.BACKENDS},
+    "native": (next(name for name in BACKENDS if "native" in BACKENDS[name].routings), "native"),
+    **{backend: (backend, "auto") for backend in BACKENDS},
 }
 
 

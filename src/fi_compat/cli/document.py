@@ -31,7 +31,7 @@ Part = Facts | Grid | Section | Sentence
 
 _LABEL_WIDTH = 12
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
-# What would make a heading, a list or a rule of a line.
+# Characters that, at the start of a line, would make it a heading, a list or a rule.
 _OPENING = re.compile(r"^(\d+(?=[.)] )|(?=[-+#]))")
 # GitHub makes links of these even when they are escaped, though not inside code.
 _LINKED = re.compile(r"(\S*(?:://|www\.|@|#\d|GH-\d)\S*)", re.IGNORECASE)

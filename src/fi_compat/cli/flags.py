@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Callable
 
-from fi_compat import models, sharding
+from fi_compat import models
 from fi_compat.cli import sources
 from fi_compat.errors import InputError
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import LayerSpec, sharding
 
 AddParser = Callable[..., argparse.ArgumentParser]
 

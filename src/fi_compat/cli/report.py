@@ -5,15 +5,16 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fi_compat import __version__, gpus, plan
+from fi_compat import __version__, plan
+from fi_compat.backends.base import ids
 from fi_compat.cli import builds, document, flags, sources
 from fi_compat.cli.document import Facts, Grid, Part, by_model
 from fi_compat.cli.sources.saved import SCHEMA
 from fi_compat.cli.text import show
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
-from fi_compat.plan import Plan
-from fi_compat.spec import LayerSpec
+from fi_compat.plan import Choice
+from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec.gpus import Gpu
 
 
 def add_to(add_parser: flags.AddParser) -> None:
@@ -47,7 +48,7 @@ def _as_json(
     build: Features,
     gpu: Gpu | None,
     specs: Mapping[str, LayerSpec],
-    plans: Mapping[str, Plan],
+    plans: Mapping[str, Choice],
 ) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
@@ -60,7 +61,7 @@ def _as_json(
         "models": [
             {
                 "name": name,
-                "format": spec.format,
+                "format": spec.format.name,
                 "local_experts": spec.local_experts,
                 "intermediate": spec.intermediate,
                 **plans[name].to_dict(),
@@ -75,7 +76,7 @@ def _parts(
     build: Features,
     gpu: Gpu | None,
     specs: Mapping[str, LayerSpec],
-    plans: Mapping[str, Plan],
+    plans: Mapping[str, Choice],
 ) -> Iterator[Part]:
     where = f" at {build.location}" if build.location else ""
     ranks = flags.ranks_facts(options)
@@ -90,8 +91,8 @@ def _parts(
     rows = [("Model", *["Experts x width"] * bool(ranks), "Backend", "Routing", "Workarounds")]
     for name, each in plans.items():
         share = [f"{specs[name].local_experts} x {specs[name].intermediate}"] * bool(ranks)
-        ids = ", ".join(text.partition(":")[0] for text in each.workarounds)
-        rows.append((name, *share, each.backend or "none", each.routing or "-", ids or "-"))
+        names = ", ".join(ids(each.assessment.workarounds))
+        rows.append((name, *share, each.backend or "none", each.routing or "-", names or "-"))
     yield Grid(rows)
     yield by_model("Workarounds", {name: each.workarounds for name, each in plans.items()})
     yield by_model("Caveats", {name: each.caveats for name, each in plans.items()})

@@ -6,45 +6,105 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.pack import Pack
+from fi_compat.backends.tensors import Batch, ExpertTensors, Projection
 from fi_compat.errors import InputError, MisreadInputError
+from fi_compat.versions.kernels import Kernel
 
 Arguments = dict[str, Any]
+Inputs = Batch | tuple[Tensor, Tensor | None, Tensor]
+"""A `Batch`, or for a call from logits its first three fields, which cost less time."""
+Given = tuple[ExpertTensors, object]
+"""A call's tensors, and their outline: what must be the same for a check of them to stand."""
+
+# Builds a NamedTuple from all its fields in a third of the time that its constructor takes.
+_new = tuple.__new__
 
 
-def pack_of(
-    w1: Tensor,
-    s1: Tensor,
-    w2: Tensor,
-    s2: Tensor,
-    bias: Tensor | None,
-    s1_gate: Tensor | None = None,
-) -> Pack:
+def with_tile_scales(w1: Tensor, s1: Tensor, w2: Tensor, s2: Tensor, bias: Tensor | None) -> Given:
     try:
         if not (w1.is_contiguous() and w2.is_contiguous()):
-            raise MisreadInputError(
-                "gemm1_weights and gemm2_weights must be contiguous, since FlashInfer ignores "
-                "strides. Call .contiguous() on them once, at load."
-            )
-        if bias is not None:
-            bias = bias.float() if bias.dtype == torch.float16 else bias.contiguous()
-        gate = None if s1_gate is None else s1_gate.contiguous()
+            raise _strided()
         if not (s1.is_contiguous() and s2.is_contiguous()):  # Asking takes less host time.
             s1, s2 = s1.contiguous(), s2.contiguous()
-        return Pack(w1, s1, w2, s2, bias, gate)
+        outline: object = (
+            w1.shape,
+            w1.dtype,
+            s1.shape,
+            s1.dtype,
+            w2.shape,
+            w2.dtype,
+            s2.shape,
+            s2.dtype,
+        )
+        if bias is not None:
+            bias = _bias(bias)
+            outline = outline, bias.shape, bias.dtype, bias.device
     except AttributeError as error:
-        raise InputError(
-            f"Weights, their scales and routing_bias must be tensors: {error}."
-        ) from None
+        raise _no_tensor(error) from None
+    first = _new(Projection, (w1, s1, None, None, None, None, None))
+    second = _new(Projection, (w2, s2, None, None, None, None, None))
+    return _new(ExpertTensors, (first, second, bias)), outline
 
 
-def with_scalars(pack: Pack, given: Arguments) -> Pack:
-    """Add the three factors per expert that the per-channel and FP4 functions take."""
-    names = "output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"
-    up, gate, down = (
-        checks.tensor(name, given[name], (torch.float32,)).contiguous() for name in names
+def with_output_scales(kernel: Kernel, given: Arguments) -> Given:
+    """For the kernels that take three factors per expert, and perhaps scales by tile.
+
+    The input is then in units of its calibrated scale, so those factors are global scales too.
+    """
+    w1, w2 = given["gemm1_weights"], given["gemm2_weights"]
+    bias = None if "topk_ids" in given else given["routing_bias"]
+    scales: dict[str, Tensor] = {}
+    try:
+        if not (w1.is_contiguous() and w2.is_contiguous()):
+            raise _strided()
+        outline = [w1.shape, w1.dtype, w2.shape, w2.dtype]
+        if bias is not None:
+            bias = _bias(bias)
+            outline += bias.shape, bias.dtype, bias.device
+    except AttributeError as error:
+        raise _no_tensor(error) from None
+    for name, place in kernel.scales.items():
+        if not isinstance(scale := given[name], Tensor):
+            raise InputError(f"{name} must be a torch.Tensor, not {type(scale).__name__}.")
+        scales[place] = scale if scale.is_contiguous() else scale.contiguous()
+        outline += scale.shape, scale.dtype
+    up, gate = scales["first.output_scale"], scales["first.gate_output_scale"]
+    down = scales["second.output_scale"]
+    first = _new(Projection, (w1, scales.get("first.scale"), up, gate, None, up, gate))
+    second = _new(Projection, (w2, scales.get("second.scale"), down, None, None, down, None))
+    return _new(ExpertTensors, (first, second, bias)), outline
+
+
+def _bias(bias: Tensor) -> Tensor:
+    return bias.float() if bias.dtype == torch.float16 else bias.contiguous()
+
+
+def _strided() -> InputError:
+    return MisreadInputError(
+        "gemm1_weights and gemm2_weights must be contiguous, since FlashInfer ignores strides. "
+        "Call .contiguous() on them once, at load."
     )
-    return pack._replace(g1=up, g1_gate=gate, g2=down)
+
+
+def _no_tensor(error: AttributeError) -> InputError:
+    return InputError(f"Weights, their scales and routing_bias must be tensors: {error}.")
+
+
+def settings_of(kernel: Kernel, given: Arguments) -> tuple[object, ...]:
+    """The fields of `Settings`, for a kernel that has one layout."""
+    return (
+        "topk_ids" in given, given["num_experts"], given["top_k"], given["n_group"],
+        given["topk_group"], given["intermediate_size"], given["local_expert_offset"],
+        given["local_num_experts"], given["routed_scaling_factor"], given["routing_method_type"],
+        given.get("norm_topk_prob", True), given.get("use_routing_scales_on_input", False),
+        True, 0, kernel,
+    )  # fmt: skip
+
+
+def batch_of(given: Arguments, x_scale: Tensor | None) -> Inputs:
+    if "topk_ids" in given:
+        return Batch(given["hidden_states"], x_scale, None, *unpack_choice(given["topk_ids"]))
+    return given["hidden_states"], x_scale, given["routing_logits"]
 
 
 def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:

@@ -2,13 +2,19 @@
 
 from torch import Tensor
 
-from fi_compat.backends.pack import Batch
-from fi_compat.fused_moe import site
-from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
+from fi_compat.backends.tensors import Batch
+from fi_compat.fused_moe import layers
+from fi_compat.fused_moe.arguments import (
+    hints_of,
+    unpack_choice,
+    with_tile_scales,
+)
+from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import in_any_release_s_order
+from fi_compat.versions import kernels
 
+_KERNEL = kernels.BLOCK_FP8
 _EXTRAS = Extras(
     "do_finalize",
     "fp8_quantization_type",
@@ -36,7 +42,7 @@ _ROUTED_EXTRAS = Extras(
 )
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp8_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -76,14 +82,14 @@ def trtllm_fp8_block_scale_moe(
     gemm2_bias: Tensor | None = None,
     workspace_buffer: Tensor | None = None,
     tile_tokens_dim: int | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Route from logits and run block-scale FP8 experts, as FlashInfer 0.7.8 documents it."""
     settings = (
         False, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        norm_topk_prob, False, use_shuffled_weight, weight_layout, "block",
+        norm_topk_prob, False, use_shuffled_weight, weight_layout, _KERNEL,
     )  # fmt: skip
-    pack = pack_of(
+    given = with_tile_scales(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, routing_bias
     )
     batch = hidden_states, hidden_states_scale, routing_logits
@@ -102,9 +108,9 @@ def trtllm_fp8_block_scale_moe(
         gemm2_bias,
     )
     hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
-    return site.call(
+    return layers.call(
         settings,
-        pack,
+        given,
         batch,
         output,
         hints,
@@ -112,7 +118,7 @@ def trtllm_fp8_block_scale_moe(
     )
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp8_block_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -148,14 +154,16 @@ def trtllm_fp8_block_scale_routed_moe(
     workspace_buffer: Tensor | None = None,
     *,
     tile_tokens_dim: int | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Run block-scale FP8 experts on a given choice. The routing arguments play no part."""
     settings = (
         True, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
         local_num_experts, routed_scaling_factor, routing_method_type,
-        True, False, use_shuffled_weight, weight_layout, "block",
+        True, False, use_shuffled_weight, weight_layout, _KERNEL,
     )  # fmt: skip
-    pack = pack_of(gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None)
+    given = with_tile_scales(
+        gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None
+    )
     batch = Batch(hidden_states, hidden_states_scale, None, *unpack_choice(topk_ids))
     extras = (
         do_finalize,
@@ -169,9 +177,9 @@ def trtllm_fp8_block_scale_routed_moe(
         valid_intermediate_size,
     )
     hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
-    return site.call(
+    return layers.call(
         settings,
-        pack,
+        given,
         batch,
         output,
         hints,

@@ -1,25 +1,22 @@
-"""Reads a drop-in call's arguments into the planner's description of a layer."""
+"""Reads a drop-in call's arguments into the planner's description, and checks them."""
 
 import dataclasses
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from fi_compat import checks, selection
-from fi_compat.backends.pack import Pack
+from fi_compat import checks
+from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.errors import InputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
-from fi_compat.sharding import NVFP4_GROUP
-from fi_compat.spec import BLOCK, FLASHINFER_PER_TENSOR, Format, LayerSpec, Layout, Routing
-from fi_compat.versions import methods
+from fi_compat.numerics import codecs
+from fi_compat.routers import selection
+from fi_compat.spec import BLOCK, LayerSpec, Layout, Routing
+from fi_compat.versions import kernels, methods
+from fi_compat.versions.kernels import RESHAPING, Kernel
 
-# With these, weights have other shapes or types than we know, and FlashInfer checks them itself.
-_RESHAPING = {
-    "activation_type",
-    "fp8_quantization_type",
-    "num_fused_shared_experts",
-    "valid_hidden_size",
-}
+_FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
 
 
 class Settings(NamedTuple):
@@ -39,10 +36,12 @@ class Settings(NamedTuple):
     weight_on_input: bool
     use_shuffled_weight: bool
     weight_layout: int
-    format: Format
+    kernel: Kernel
 
 
-def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[str]) -> LayerSpec:
+def layer_spec(
+    settings: Settings, tensors: ExpertTensors, hidden: int, options: frozenset[str]
+) -> LayerSpec:
     experts = checks.integer("num_experts", settings.num_experts, least=1)
     local = checks.integer("local_num_experts", settings.local_num_experts, least=1)
     offset = checks.integer("local_expert_offset", settings.local_expert_offset, least=0)
@@ -51,41 +50,53 @@ def layer_spec(settings: Settings, pack: Pack, hidden: int, options: frozenset[s
             f"local_expert_offset={offset} and local_num_experts={local} reach past "
             f"num_experts={experts}."
         )
-    format = settings.format
+    kernel = settings.kernel
     spec = LayerSpec(
-        format,
+        kernel.format,
         experts,
         local,
         offset,
         hidden,
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
-        _routing(settings, has_bias=pack.bias is not None),
-        static_scales=format in ("per-tensor", "nvfp4"),
-        given_layout=_block_layout(settings) if format == "block" else FLASHINFER_PER_TENSOR,
+        _routing(settings, has_bias=tensors.router_bias is not None),
+        static_scales=kernel.format.calibrated,
+        given_layout=_block_layout(settings) if "weight_layout" in kernel.own else kernel.layout,
         options=options,
     )
     selection.check_fit(spec.routing, experts)
-    check_tensors(spec, pack)
+    if spec.routing.bias:
+        bias, device = tensors.router_bias, tensors.device
+        checks.tensor("routing_bias", bias, checks.FLOATS, (experts,), "[num_experts]", device)
+    if RESHAPING.isdisjoint(options):
+        _check_weights(spec, kernel, tensors)
     return spec
 
 
-def check_tensors(spec: LayerSpec, pack: Pack) -> None:
-    if spec.routing.bias:
-        meaning = "[num_experts]"
-        checks.tensor(
-            "routing_bias", pack.bias, checks.FLOATS, (spec.num_experts,), meaning, pack.w1.device
-        )
-    if has_known_shapes(spec):
-        (_check_fp4_weights if spec.format == "nvfp4" else _check_weights)(spec, pack)
-
-
-def has_known_shapes(spec: LayerSpec) -> bool:
-    return _RESHAPING.isdisjoint(spec.options)
+def check_batch(spec: LayerSpec, batch: Batch, output: Tensor | None, device: torch.device) -> None:
+    x, width = batch.x, spec.hidden // spec.format.values_per_byte
+    shape = checks.tensor(
+        "hidden_states", x, (codecs.value_type(spec.format),), device=device
+    ).shape
+    if len(shape) != 2 or shape[1] != width:
+        raise checks.wrong_shape("hidden_states", x, f"[tokens, {width}]")
+    tokens = shape[0]
+    if spec.routing.score == "custom":
+        wanted, ids = (tokens, spec.routing.top_k), (torch.int16, *checks.INTEGERS)
+        checks.tensor("topk_ids", batch.ids, ids, wanted, "[tokens, top_k]", device)
+        checks.tensor("topk_ids[1]", batch.weights, checks.FLOATS, wanted, "the same", device)
+    else:
+        wanted, meaning = (tokens, spec.num_experts), "[tokens, num_experts]"
+        checks.tensor("routing_logits", batch.logits, checks.FLOATS, wanted, meaning, device)
+    if kernels.for_layer(spec).block_scaled and "fp8_quantization_type" not in spec.options:
+        wanted, meaning = (spec.hidden // BLOCK, tokens), "[hidden / 128, tokens]"
+        checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
+    if output is not None and has_known_output(spec) and "do_finalize" not in spec.options:
+        checks.tensor("output", output, _BF16, (tokens, spec.hidden), "[tokens, hidden]", device)
 
 
 def has_known_output(spec: LayerSpec) -> bool:
     """Another activation changes the weights' shapes alone."""
-    return _RESHAPING.isdisjoint(spec.options - {"activation_type"})
+    return RESHAPING.isdisjoint(spec.options - {"activation_type"})
 
 
 def _block_layout(settings: Settings) -> Layout:
@@ -149,65 +160,28 @@ def _groups(settings: Settings, method: str) -> tuple[int, int]:
     return n_group, topk_group
 
 
-def _check_fp4_weights(spec: LayerSpec, pack: Pack) -> None:
-    experts, hidden, inner = spec.local_experts, spec.hidden, spec.intermediate
-    device = pack.w1.device
-    if hidden % BLOCK or inner % 64:
+def _check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> None:
+    experts, hidden, inner, format = spec.local_experts, spec.hidden, spec.intermediate, spec.format
+    across, within = kernel.layout_multiples
+    if hidden % across or inner % within:
         raise InputError(
-            f"hidden_states holds {hidden} values per token and intermediate_size is {inner}; "
-            f"swizzled scales expect multiples of {BLOCK} and 64. Pad the weights with zeros."
+            f"hidden_states holds {hidden} values per token and intermediate_size is {inner}; this "
+            f"layout expects multiples of {across} and {within}. Pad the weights with zeros."
         )
-    for name, weights, scales, rows, depth in (
-        ("gemm1_weights", pack.w1, pack.s1, 2 * inner, hidden),
-        ("gemm2_weights", pack.w2, pack.s2, hidden, inner),
-    ):
-        meaning = "two values per byte, by local_num_experts, intermediate_size and hidden_states"
-        checks.tensor(name, weights, (torch.uint8,), (experts, rows, depth // 2), meaning, device)
-        shape = experts, rows, depth // NVFP4_GROUP
-        meaning = f"NVFP4's scale per {NVFP4_GROUP} values"
-        checks.tensor(f"{name}_scale", scales, checks.FP8, shape, meaning, device)
-    _check_scalars(spec, pack)
-
-
-def _check_scalars(spec: LayerSpec, pack: Pack) -> None:
-    experts, device = spec.local_experts, pack.w1.device
-    for name, scalars in (
-        ("output1_scale_scalar", pack.g1),
-        ("output1_scale_gate_scalar", pack.g1_gate),
-        ("output2_scale_scalar", pack.g2),
-    ):
-        checks.tensor(name, scalars, (torch.float32,), (experts,), "[local_num_experts]", device)
-
-
-def _check_weights(spec: LayerSpec, pack: Pack) -> None:
-    experts, hidden, inner = spec.local_experts, spec.hidden, spec.intermediate
-    device, floats = pack.w1.device, (torch.float32,)
-    multiple = BLOCK if spec.format == "block" else 16
-    if hidden % max(multiple, 32) or inner % multiple:
-        raise InputError(
-            f"hidden_states is {hidden} wide and intermediate_size is {inner}; this layout expects "
-            f"multiples of {max(multiple, 32)} and {multiple}. Pad the weights with zeros."
-        )
-    for name, weights, scales, rows, depth in (
-        ("gemm1_weights", pack.w1, pack.s1, 2 * inner, hidden),
-        ("gemm2_weights", pack.w2, pack.s2, hidden, inner),
-    ):
-        blocked = spec.given_layout and spec.given_layout.blocked
-        shape = (experts, depth // BLOCK, rows, BLOCK) if blocked else (experts, rows, depth)
-        meaning = "from local_num_experts, intermediate_size, hidden_states and weight_layout"
-        checks.tensor(name, weights, checks.FP8, shape, meaning, device)
-        if spec.format == "block":
-            blocks = experts, rows // BLOCK, depth // BLOCK
-            checks.tensor(f"{name}_scale", scales, floats, blocks, "a scale per block", device)
-        elif spec.format == "per-channel":
-            name = name.replace("weights", "per_channel_weight_scale")
-            checks.tensor(name, scales, floats, (experts, rows), "a scale per row", device)
-    if spec.format == "per-channel":
-        _check_scalars(spec, pack)
-    if spec.format == "per-tensor":
-        for name, scalars in (
-            ("output1_scales_scalar", pack.s1),
-            ("output1_scales_gate_scalar", pack.s1_gate),
-            ("output2_scales_scalar", pack.s2),
-        ):
-            checks.tensor(name, scalars, floats, (experts,), "[local_num_experts]", device)
+    sizes = {"first": (2 * inner, hidden), "second": (hidden, inner)}
+    meaning = "from local_num_experts, intermediate_size, hidden_states and the layout"
+    for number, (side, (rows, columns)) in enumerate(sizes.items(), start=1):
+        depth, values = columns // format.values_per_byte, getattr(tensors, side).values
+        shape = (depth // BLOCK, rows, BLOCK) if spec.layout.blocked else (rows, depth)
+        types, name = (codecs.value_type(format),), f"gemm{number}_weights"
+        checks.tensor(name, values, types, (experts, *shape), meaning, tensors.device)
+    for name, place in kernel.scales.items():
+        (side, field), tile = place.split("."), format.weight_scale
+        scale = getattr(getattr(tensors, side), field)
+        if field != "scale":
+            checks.tensor(name, scale, _FP32, (experts,), "[local_num_experts]", tensors.device)
+            continue
+        grid = tile.grid(*sizes[side])[: 2 if tile.columns else 1]
+        per = f"{tile.rows} x {tile.columns} values" if tile.columns else "row"
+        types = (codecs.scale_type(format),)
+        checks.tensor(name, scale, types, (experts, *grid), f"a scale per {per}", tensors.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.pack import Batch
+from fi_compat.backends.tensors import Batch
 from fi_compat.spec import LayerSpec
 
 

@@ -39,8 +39,16 @@ class ActivationType(enum.IntEnum):
     PowLU = 13
 
 
+class GatedActType(enum.IntEnum):
+    """What the FP4 functions took up to 0.6.2, as `gated_act_type`."""
+
+    SwiGlu = 0
+    GeGlu = 1
+
+
 GATED_ACT_TYPES = {ActivationType.Swiglu: 0, ActivationType.Geglu: 1}
-"""What the FP4 functions took up to 0.6.2, as `gated_act_type`."""
+LINEAR_LAYOUT = 2
+"""`SfLayout.layout_linear`: scales that are not swizzled."""
 
 
 class WeightLayout(enum.IntEnum):
@@ -71,3 +79,15 @@ def by_name(kind: type[Member], argument: str, value: object) -> Member:
         pass
     known = ", ".join(f"{member.name} ({member.value})" for member in kind)
     raise InputError(f"{argument} is {value!r}; expected one of {known}.")
+
+
+def member(enum_name: str, name: str) -> enum.IntEnum | int:
+    """Our counterpart of a member of some build's or engine's enum."""
+    if enum_name == "GatedActType":
+        return GatedActType[name]
+    if enum_name == "SfLayout":
+        return LINEAR_LAYOUT if name == "layout_linear" else -1
+    for kind in (RoutingMethodType, ActivationType, WeightLayout, Fp8QuantizationType):
+        if name in kind.__members__:
+            return kind[name]
+    raise InputError(f"{enum_name}.{name} is unknown to fi_compat.")

@@ -1,18 +1,16 @@
 """The optional arguments that change what a drop-in call computes or returns."""
 
 import enum
-import operator
 from typing import Any
 
 from torch import Tensor
 
 from fi_compat import features
-from fi_compat.backends.pack import hidden_size
+from fi_compat.backends.tensors import hidden_size
 from fi_compat.errors import UnsupportedError
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, ActivationType, Fp8QuantizationType, by_name
 from fi_compat.spec import LayerSpec
-from fi_compat.versions import library
-from fi_compat.versions.route import FUNCTIONS
+from fi_compat.versions import kernels, library
 
 _ENUMS: dict[str, type[enum.IntEnum]] = {
     "activation_type": ActivationType,
@@ -37,8 +35,8 @@ class Extras:
         self, values: tuple[object, ...], x: Tensor, intermediate: int
     ) -> dict[str, Any] | None:
         """Return those that ask for something, by name."""
-        # Most callers pass the same unset values every time. Identity is the cheap test for that.
-        if self._unset and all(map(operator.is_, values, self._unset)):
+        # Most callers pass the same unset values every time. One comparison tells that.
+        if values == self._unset:
             return None
         neutral = _DEFAULTS | {"valid_intermediate_size": intermediate}
         if isinstance(x, Tensor) and x.ndim:
@@ -58,9 +56,9 @@ class Extras:
 def in_this_build(options: dict[str, Any], spec: LayerSpec) -> dict[str, Any]:
     """Give the options that are enum members this build's names and numbers."""
     spelled = dict(options)
-    if spec.format == "nvfp4" and "activation_type" in options:
+    if "activation_type" in options:
         build = features.probe()
-        if "gated_act_type" in build.parameters[FUNCTIONS["nvfp4", False]]:
+        if "gated_act_type" in build.parameters[kernels.for_layer(spec).function(False)]:
             activation = spelled.pop("activation_type")
             if activation not in GATED_ACT_TYPES:
                 raise UnsupportedError(

@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.pack import Batch, Pack
 from fi_compat.errors import InputError, UnsupportedError
-from fi_compat.fused_moe import site
-from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice, with_scalars
-from fi_compat.fused_moe.enums import GATED_ACT_TYPES, ActivationType, by_name
+from fi_compat.fused_moe import layers
+from fi_compat.fused_moe.arguments import (
+    Arguments,
+    batch_of,
+    hints_of,
+    settings_of,
+    with_output_scales,
+)
+from fi_compat.fused_moe.entry import drop_in
+from fi_compat.fused_moe.enums import GATED_ACT_TYPES, LINEAR_LAYOUT, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import in_any_release_s_order
-from fi_compat.sharding import NVFP4_GROUP
+from fi_compat.spec.formats import NVFP4_GROUP
+from fi_compat.versions import kernels
 from fi_compat.versions.kernels import FP4_EXTRAS
 
 _UNSET = object()
-_LINEAR = 2
 _OPTIONS = (
     *FP4_EXTRAS,
     *("do_finalize", "activation_type", "per_token_scale", "routing_replay_out"),
@@ -28,7 +33,7 @@ _OPTIONS = (
 _EXTRAS = Extras(*_OPTIONS)
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp4_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -81,7 +86,7 @@ def trtllm_fp4_block_scale_moe(
     return _run(locals())
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp4_block_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -135,26 +140,17 @@ def trtllm_fp4_block_scale_routed_moe(
 
 
 def _run(given: Arguments) -> list[Tensor]:
-    pre_routed, x = "topk_ids" in given, given["hidden_states"]
-    settings = (
-        pre_routed, given["num_experts"], given["top_k"], given["n_group"], given["topk_group"],
-        given["intermediate_size"], given["local_expert_offset"], given["local_num_experts"],
-        given["routed_scaling_factor"], given["routing_method_type"],
-        given.get("norm_topk_prob", True), False, True, 0, "nvfp4",
-    )  # fmt: skip
+    kernel, x = kernels.NVFP4, given["hidden_states"]
     x_scale = _input_scale(x, given["hidden_states_scale"], given["hidden_states_scale_layout"])
-    if pre_routed:
-        batch = Batch(x, x_scale, None, *unpack_choice(given["topk_ids"]))
-    else:
-        batch = Batch(x, x_scale, given["routing_logits"])
+    batch = batch_of(given, x_scale)
     hints = hints_of(
         given["enable_pdl"],
         given["tune_max_num_tokens"],
         given["workspace_buffer"],
         given["tile_tokens_dim"],
     )
-    pack = _pack(given, None if pre_routed else given["routing_bias"])
-    result = site.call(settings, pack, batch, given["output"], hints, _options(given))
+    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
+    result = layers.call(settings, tensors, batch, given["output"], hints, _options(given))
     if isinstance(result, Tensor):
         return [result]
     if not given["do_finalize"]:
@@ -171,7 +167,7 @@ def _input_scale(x: Tensor, scale: object, layout: object) -> Tensor:
         )
     if checks.tensor("hidden_states", x, (torch.uint8,)).ndim != 2:
         raise checks.wrong_shape("hidden_states", x, "[tokens, hidden / 2]")
-    if layout not in (None, _LINEAR):
+    if layout not in (None, LINEAR_LAYOUT):
         raise UnsupportedError(
             f"hidden_states_scale_layout is {layout!r}; the kernel reads only layout_linear. "
             "Quantise with is_sf_swizzled_layout=False."
@@ -182,12 +178,6 @@ def _input_scale(x: Tensor, scale: object, layout: object) -> Tensor:
         expected = f"{list(shape)}, that is [tokens, hidden / {NVFP4_GROUP}], not swizzled"
         raise checks.wrong_shape("hidden_states_scale", scale, expected)
     return scale.view(torch.uint8).reshape(shape).T
-
-
-def _pack(given: Arguments, bias: Tensor | None) -> Pack:
-    first = given["gemm1_weights"], given["gemm1_weights_scale"]
-    pack = pack_of(*first, given["gemm2_weights"], given["gemm2_weights_scale"], bias)
-    return with_scalars(pack, given)
 
 
 def _options(given: Arguments) -> Arguments | None:

@@ -4,15 +4,23 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.pack import Batch
-from fi_compat.fused_moe import site
-from fi_compat.fused_moe.arguments import Arguments, hints_of, pack_of, unpack_choice, with_scalars
+from fi_compat.fused_moe import layers
+from fi_compat.fused_moe.arguments import (
+    Arguments,
+    batch_of,
+    hints_of,
+    settings_of,
+    with_output_scales,
+)
+from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
+from fi_compat.versions import kernels
 
 _EXTRAS = Extras("do_finalize", "activation_type")
 
 
+@drop_in
 def trtllm_fp8_per_channel_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -41,11 +49,12 @@ def trtllm_fp8_per_channel_scale_moe(
     activation_type: int = ActivationType.Swiglu.value,
     norm_topk_prob: bool = True,
     workspace_buffer: Tensor | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Route from logits and run per-channel FP8 experts, as FlashInfer 0.7.8 documents it."""
     return _run(locals())
 
 
+@drop_in
 def trtllm_fp8_per_channel_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -73,20 +82,13 @@ def trtllm_fp8_per_channel_scale_routed_moe(
     tune_max_num_tokens: int = 8192,
     activation_type: int = ActivationType.Swiglu.value,
     workspace_buffer: Tensor | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Run per-channel FP8 experts on a given choice. The routing arguments play no part."""
     return _run(locals())
 
 
-def _run(given: Arguments) -> site.Result:
-    pre_routed = "topk_ids" in given
-    settings = (
-        pre_routed, given["num_experts"], given["top_k"], given["n_group"], given["topk_group"],
-        given["intermediate_size"], given["local_expert_offset"], given["local_num_experts"],
-        given["routed_scaling_factor"], given["routing_method_type"],
-        given.get("norm_topk_prob", True), given["use_routing_scales_on_input"], True, 0,
-        "per-channel",
-    )  # fmt: skip
+def _run(given: Arguments) -> layers.Result:
+    kernel = kernels.PER_CHANNEL_FP8
     x = checks.tensor("hidden_states", given["hidden_states"], checks.FP8)
     shape, meaning = (*x.shape[:1], 1), "[tokens, 1]"
     x_scale = checks.tensor(
@@ -97,20 +99,10 @@ def _run(given: Arguments) -> site.Result:
         meaning,
         x.device,
     )
-    if pre_routed:
-        batch = Batch(x, x_scale.T, None, *unpack_choice(given["topk_ids"]))
-    else:
-        batch = Batch(x, x_scale.T, given["routing_logits"])
-    pack = pack_of(
-        given["gemm1_weights"],
-        given["gemm1_per_channel_weight_scale"],
-        given["gemm2_weights"],
-        given["gemm2_per_channel_weight_scale"],
-        None if pre_routed else given["routing_bias"],
-    )
     hints = hints_of(
         given["enable_pdl"], given["tune_max_num_tokens"], given["workspace_buffer"], None
     )
     extras = given["do_finalize"], given["activation_type"]
     options = _EXTRAS.that_are_set(extras, x, given["intermediate_size"])
-    return site.call(settings, with_scalars(pack, given), batch, None, hints, options)
+    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
+    return layers.call(settings, tensors, batch_of(given, x_scale.T), None, hints, options)

@@ -2,17 +2,24 @@
 
 from torch import Tensor
 
-from fi_compat.backends.pack import Batch
-from fi_compat.fused_moe import site
-from fi_compat.fused_moe.arguments import hints_of, pack_of, unpack_choice
+from fi_compat.fused_moe import layers
+from fi_compat.fused_moe.arguments import (
+    Arguments,
+    batch_of,
+    hints_of,
+    settings_of,
+    with_output_scales,
+)
+from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.fused_moe.positional import in_any_release_s_order
+from fi_compat.versions import kernels
 
-_EXTRAS = Extras("do_finalize", "activation_type", "routing_replay_out", "gemm1_clamp_limit")
+_OPTIONS = "do_finalize", "activation_type", "routing_replay_out", "gemm1_clamp_limit"
+_EXTRAS = Extras(*_OPTIONS)
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp8_per_tensor_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -43,35 +50,12 @@ def trtllm_fp8_per_tensor_scale_moe(
     workspace_buffer: Tensor | None = None,
     *,
     tile_tokens_dim: int | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Route from logits and run per-tensor FP8 experts, as FlashInfer 0.7.8 documents it."""
-    settings = (
-        False, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
-        local_num_experts, routed_scaling_factor, routing_method_type,
-        norm_topk_prob, use_routing_scales_on_input, True, 0, "per-tensor",
-    )  # fmt: skip
-    pack = pack_of(
-        gemm1_weights,
-        output1_scales_scalar,
-        gemm2_weights,
-        output2_scales_scalar,
-        routing_bias,
-        output1_scales_gate_scalar,
-    )
-    batch = Batch(hidden_states, None, routing_logits)
-    extras = (do_finalize, activation_type, routing_replay_out, gemm1_clamp_limit)
-    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
-    return site.call(
-        settings,
-        pack,
-        batch,
-        output,
-        hints,
-        _EXTRAS.that_are_set(extras, hidden_states, intermediate_size),
-    )
+    return _run(locals())
 
 
-@in_any_release_s_order
+@drop_in
 def trtllm_fp8_per_tensor_scale_routed_moe(
     topk_ids: Tensor | tuple[Tensor, Tensor],
     routing_bias: Tensor | None,
@@ -101,29 +85,20 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     workspace_buffer: Tensor | None = None,
     *,
     tile_tokens_dim: int | None = None,
-) -> site.Result:
+) -> layers.Result:
     """Run per-tensor FP8 experts on a given choice. The routing arguments play no part."""
-    settings = (
-        True, num_experts, top_k, n_group, topk_group, intermediate_size, local_expert_offset,
-        local_num_experts, routed_scaling_factor, routing_method_type,
-        True, use_routing_scales_on_input, True, 0, "per-tensor",
-    )  # fmt: skip
-    pack = pack_of(
-        gemm1_weights,
-        output1_scales_scalar,
-        gemm2_weights,
-        output2_scales_scalar,
-        None,
-        output1_scales_gate_scalar,
+    return _run(locals())
+
+
+def _run(given: Arguments) -> layers.Result:
+    kernel = kernels.PER_TENSOR_FP8
+    hints = hints_of(
+        given["enable_pdl"],
+        given["tune_max_num_tokens"],
+        given["workspace_buffer"],
+        given["tile_tokens_dim"],
     )
-    batch = Batch(hidden_states, None, None, *unpack_choice(topk_ids))
-    extras = (do_finalize, activation_type, routing_replay_out, gemm1_clamp_limit)
-    hints = hints_of(enable_pdl, tune_max_num_tokens, workspace_buffer, tile_tokens_dim)
-    return site.call(
-        settings,
-        pack,
-        batch,
-        output,
-        hints,
-        _EXTRAS.that_are_set(extras, hidden_states, intermediate_size),
-    )
+    extras = tuple(map(given.get, _OPTIONS))
+    options = _EXTRAS.that_are_set(extras, given["hidden_states"], given["intermediate_size"])
+    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
+    return layers.call(settings, tensors, batch_of(given, None), given["output"], hints, options)

@@ -1,44 +1,30 @@
 """Reads a positional call in the order of whichever release it was written for.
 
 The values tell the orders apart: a tile size is no routing method, and a flag is no token count.
+torch.compile traces this code, so it keeps to plain dicts, tuples and comparisons.
 """
 
-import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fi_compat.errors import InputError
-from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType, RoutingMethodType
+from fi_compat.fused_moe.enums import Fp8QuantizationType, RoutingMethodType
 from fi_compat.fused_moe.orders import OLDER, Order
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 Named = Mapping[str, Any]
 
 _NEWEST = "the newest release"
 _SPEED_ONLY = {"tile_tokens_dim", "enable_pdl", "tune_max_num_tokens"}
 # An 8 may be Sigmoid or a tile size, and a False do_finalize or enable_pdl.
 _SETTLED_BY_THE_NEXT = {"routing_method_type", "do_finalize"}
-_METHODS, _QUANTIZATIONS = set(RoutingMethodType), set(Fp8QuantizationType)
-
-
-def in_any_release_s_order(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    reader = Reader(function)
-    stable = len(reader.stable)
-    by_name: Callable[..., Result] = function
-
-    @functools.wraps(function)
-    def reading(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if len(args) > stable:
-            return by_name(**reader.read(args, kwargs))
-        return function(*args, **kwargs)
-
-    return reading
+_METHODS, _QUANTIZATIONS = (
+    tuple(map(int, kind)) for kind in (RoutingMethodType, Fp8QuantizationType)
+)
 
 
 class Reader:
@@ -55,6 +41,8 @@ class Reader:
         self.orders = {_NEWEST: newest} | {k: self.stable + order for k, order in older.items()}
 
     def read(self, args: Sequence[object], kwargs: Named) -> Named:
+        if len(args) <= len(self.stable):
+            return dict(**dict(zip(self.stable, args, strict=False)), **kwargs)
         fitting = {
             releases: call
             for releases, order in self.orders.items()
@@ -85,7 +73,8 @@ class Reader:
         given = self._defaults | dict(call)
         return {
             name: id(given[name]) if isinstance(given[name], Tensor) else given[name]
-            for name in self._defaults.keys() - unused
+            for name in self._defaults
+            if name not in unused
         }
 
     def _refusal(self, args: Sequence[object], problem: str) -> InputError:
@@ -102,7 +91,8 @@ class Reader:
 def named(order: Order, args: Sequence[object], kwargs: Named) -> dict[str, Any] | None:
     """Return all arguments by name, or None where Python would not bind them to `order`."""
     call = dict(zip(order, args, strict=False))
-    return {**call, **kwargs} if len(call) == len(args) and call.keys().isdisjoint(kwargs) else None
+    binds = len(call) == len(args) and not any(name in call for name in kwargs)
+    return {**call, **kwargs} if binds else None
 
 
 def _can_be(name: str, call: Named, positional: Order) -> bool:
@@ -111,11 +101,13 @@ def _can_be(name: str, call: Named, positional: Order) -> bool:
     is_plain = type(value) is int  # Not a member of an enum, which says what it is.
     match name:
         case "tile_tokens_dim":
-            method_is_named = "routing_method_type" in call.keys() - positional
+            method_is_named = (
+                "routing_method_type" in call and "routing_method_type" not in positional
+            )
             is_tile = is_plain and (method_is_named or (value >= 8 and value % 8 == 0))
             return value is None or is_tile
         case "routing_method_type":
-            return value in _METHODS if is_plain else not isinstance(value, bool | None)
+            return value in _METHODS if is_plain else not (value is None or isinstance(value, bool))
         case "use_shuffled_weight" | "do_finalize":
             return isinstance(value, bool)
         case "weight_layout":
@@ -123,17 +115,21 @@ def _can_be(name: str, call: Named, positional: Order) -> bool:
         case "tune_max_num_tokens":
             return is_number
         case "enable_pdl":
-            return isinstance(value, bool | None)
+            return value is None or isinstance(value, bool)
         case "fp8_quantization_type":
-            return value in _QUANTIZATIONS if is_plain else not isinstance(value, bool | None)
+            return (
+                value in _QUANTIZATIONS
+                if is_plain
+                else not (value is None or isinstance(value, bool))
+            )
         case "activation_type":  # No release has a kernel for the two that GatedActType numbers.
-            return value >= ActivationType.Silu if is_plain else not isinstance(value, bool | None)
+            return value > 1 if is_plain else not (value is None or isinstance(value, bool))
         case "gated_act_type":
             return is_number and value in (0, 1)
         case "num_fused_shared_experts":
             return not value or (is_number and value == _spare_experts(call))
         case "output":
-            return isinstance(value, Tensor | None)
+            return value is None or isinstance(value, Tensor)
         case "gemm1_lora_delta":
             return value is None or (isinstance(value, Tensor) and value.ndim != 2)
         case "per_token_scale":

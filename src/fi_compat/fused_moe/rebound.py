@@ -9,25 +9,33 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 
+from torch.compiler import is_compiling
+
 from fi_compat import features
+from fi_compat.backends import registry
 from fi_compat.errors import FiCompatError, InputError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import positional, site
+from fi_compat.fused_moe import compiled, layers, positional
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.positional import Named
 from fi_compat.versions import kernels
 from fi_compat.versions.library import MoeFunction
 
 
-def standing_in(ours: Callable[..., site.Result], theirs: MoeFunction) -> Callable[..., object]:
+def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Callable[..., object]:
     """The result shows the signature of `theirs`, from which engines learn what a build can do."""
     build = _Build(ours, theirs)
 
     @functools.wraps(theirs)
     def rebound(*args: object, **kwargs: object) -> object:
+        if is_compiling():
+            arguments = build.named(args, kwargs)
+            if compiled.can_trace(arguments):
+                return compiled.call(ours.__name__, arguments, rebound=True)
         try:
             return build.run(args, kwargs)
         except FiCompatError as refusal:
-            may_use_flashinfer = site.chosen_backend() in ("auto", "trtllm")
+            allowed = registry.allowed(layers.chosen_backend())
+            may_use_flashinfer = any(each.calls_flashinfer for each in allowed)
             if isinstance(refusal, WrongIfDirect) or not may_use_flashinfer:
                 raise
             if not build.takes(args, kwargs):
@@ -45,7 +53,7 @@ def standing_in(ours: Callable[..., site.Result], theirs: MoeFunction) -> Callab
 class _Build:
     """Translates between one function of the installed build and ours."""
 
-    def __init__(self, ours: Callable[..., site.Result], theirs: MoeFunction) -> None:
+    def __init__(self, ours: Callable[..., layers.Result], theirs: MoeFunction) -> None:
         build, self._ours = features.probe(), inspect.unwrap(ours)
         self._reader, self._signature = positional.Reader(ours), inspect.signature(theirs)
         parameters = self._signature.parameters.values()
@@ -69,22 +77,22 @@ class _Build:
             return False
         return True
 
-    def run(self, args: Sequence[object], kwargs: Named) -> site.Result:
+    def run(self, args: Sequence[object], kwargs: Named) -> layers.Result:
         leading, call = (
-            (args, kwargs) if len(args) <= self._stable else ((), self._named(args, kwargs))
+            (args, kwargs) if len(args) <= self._stable else ((), self.named(args, kwargs))
         )
         if self._new_to_us:
             call = self._without_defaults(call)
         activation = call.get("activation_type")
         if type(activation) is int and activation in self._renumbered:
             call = {**call, "activation_type": self._renumbered[activation]}
-        result: site.Result = self._ours(*leading, **call)
+        result: layers.Result = self._ours(*leading, **call)
         is_triple = isinstance(result, list) and len(result) == 3
         if is_triple and self._index_by_token and self.takes(args, kwargs):
             result[2] = result[2].view(result[1].shape)
         return result
 
-    def _named(self, args: Sequence[object], kwargs: Named) -> Named:
+    def named(self, args: Sequence[object], kwargs: Named) -> Named:
         call = positional.named(self._order, args, kwargs)
         if call is None:
             return self._reader.read(args, kwargs)

@@ -3,10 +3,10 @@
 import os
 
 from fi_compat.models.built_in import MODELS, named
-from fi_compat.models.description import ModelDescription, describe_model
+from fi_compat.models.description import ModelDescription, describe_model, spec_of
 from fi_compat.spec import LayerSpec
 
-__all__ = ["MODELS", "ModelDescription", "describe_model", "named", "resolve"]
+__all__ = ["MODELS", "ModelDescription", "describe_model", "named", "resolve", "spec_of"]
 
 
 def resolve(text: str) -> tuple[str, LayerSpec]:
@@ -14,4 +14,4 @@ def resolve(text: str) -> tuple[str, LayerSpec]:
     looks_like_a_path = os.path.basename(text) != text or text.lower().endswith(".json")
     if text.lower() in MODELS or not (looks_like_a_path or os.path.exists(text)):
         return text.lower(), named(text)
-    return text, describe_model(text)._spec()
+    return text, spec_of(describe_model(text))

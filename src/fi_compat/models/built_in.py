@@ -2,12 +2,13 @@
 
 from fi_compat.errors import unknown_name
 from fi_compat.spec import Format, LayerSpec, Routing
+from fi_compat.spec.formats import BLOCK_FP8, PER_TENSOR_FP8
 
 
 def _model(
-    experts: int, hidden: int, intermediate: int, routing: Routing, format: Format = "block"
+    experts: int, hidden: int, intermediate: int, routing: Routing, format: Format = BLOCK_FP8
 ) -> LayerSpec:
-    static = format == "per-tensor"
+    static = format.calibrated
     return LayerSpec(format, experts, experts, 0, hidden, intermediate, routing, static)
 
 
@@ -22,10 +23,10 @@ MODELS = {
     "qwen3-vl-235b": _model(128, 4096, 1536, _QWEN3),
     "qwen3-omni-30b": _model(128, 2048, 768, _QWEN3),
     "deepseek-v3": _model(256, 7168, 2048, Routing("sigmoid", 8, True, 2.5, 8, 4, "scores")),
-    "deepseek-v2-lite": _model(64, 2048, 1408, Routing("softmax", 6), "per-tensor"),
+    "deepseek-v2-lite": _model(64, 2048, 1408, Routing("softmax", 6), PER_TENSOR_FP8),
     "kimi-k2": _model(384, 7168, 2048, Routing("sigmoid", 8, True, 2.827, bias="scores")),
-    "llama4-scout": _model(16, 5120, 8192, _LLAMA4, "per-tensor"),
-    "llama4-maverick": _model(128, 5120, 8192, _LLAMA4, "per-tensor"),
+    "llama4-scout": _model(16, 5120, 8192, _LLAMA4, PER_TENSOR_FP8),
+    "llama4-maverick": _model(128, 5120, 8192, _LLAMA4, PER_TENSOR_FP8),
 }
 
 

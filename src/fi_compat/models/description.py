@@ -10,7 +10,9 @@ from fi_compat.models import files
 from fi_compat.models.families import FAMILIES, routing_of
 from fi_compat.models.quantization import scheme_of
 from fi_compat.models.section import Section
-from fi_compat.spec import BLOCK, Format, LayerSpec, Routing
+from fi_compat.spec import BLOCK, Format, LayerSpec, Routing, formats
+from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.formats import FormatName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +39,7 @@ class ModelDescription:
     hidden_size: int
     intermediate_size: int
     moe_layers: tuple[int, ...]
-    format: Format | None
+    format: FormatName | None
     """None for a checkpoint that is not quantised."""
     static_scales: bool
     _routing: Routing = field(repr=False)
@@ -54,15 +56,16 @@ class ModelDescription:
             )
         return routers.build(self._routing, bias)
 
-    def _spec(self) -> LayerSpec:
-        experts, sizes = self.num_experts, (self.hidden_size, self.intermediate_size)
-        format = self.format or default_format(*sizes)
-        return LayerSpec(format, experts, experts, 0, *sizes, self._routing, self.static_scales)
+
+def spec_of(model: ModelDescription) -> LayerSpec:
+    experts, sizes = model.num_experts, (model.hidden_size, model.intermediate_size)
+    format = formats.named(model.format) if model.format else default_format(*sizes)
+    return LayerSpec(format, experts, experts, 0, *sizes, model._routing, model.static_scales)
 
 
 def default_format(hidden: int, intermediate: int) -> Format:
     """What float weights are quantised to, unless the caller says."""
-    return "per-channel" if hidden % BLOCK or intermediate % BLOCK else "block"
+    return formats.PER_CHANNEL_FP8 if hidden % BLOCK or intermediate % BLOCK else formats.BLOCK_FP8
 
 
 def describe_model(
@@ -90,7 +93,9 @@ def _describe(top: Section, folder: files.Folder | None) -> ModelDescription:
     experts = _expert_count(config)
     model_type = _model_type(nesting)
     for key in ("hidden_act", "hidden_activation"):
-        config.absent_or(key, "silu", "swish", because="only SwiGLU experts (silu) are supported")
+        config.absent_or(
+            key, *SWIGLU.config_names, because="only SwiGLU experts (silu) are supported"
+        )
     for key in OTHER_GATINGS:
         config.absent_or(key, because="only plain SwiGLU experts are supported")
 
@@ -104,7 +109,7 @@ def _describe(top: Section, folder: files.Folder | None) -> ModelDescription:
         config.integer("hidden_size"),
         config.integer(FAMILIES[model_type].width_key),
         layers,
-        scheme.format if scheme else None,
+        scheme.format.name if scheme else None,
         bool(scheme and scheme.static),
         routing,
     )

@@ -49,7 +49,7 @@ class Hub(Folder):
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self._revision))
         except EntryNotFoundError:
             return None
-        except Exception as error:  # The kinds depend on the release's HTTP client.
+        except Exception as error:  # Its errors vary with its HTTP client.
             raise InputError(
                 f"{self.name!r} is no file or folder here, and the hub did not give its {name}: "
                 f"{' '.join(str(error).split())[:400]}"

@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fi_compat.models.section import Section
-from fi_compat.sharding import MXFP8_GROUP, NVFP4_GROUP
 from fi_compat.spec import BLOCK, Format
+from fi_compat.spec.formats import (
+    BLOCK_FP8,
+    MXFP8,
+    MXFP8_GROUP,
+    NVFP4,
+    NVFP4_GROUP,
+    PER_CHANNEL_FP8,
+    PER_TENSOR_FP8,
+    Tile,
+)
 
 
 class Scheme(NamedTuple):
@@ -17,21 +26,21 @@ class Scheme(NamedTuple):
 
 
 _MODELOPT = {
-    "fp8": Scheme("per-tensor", static=True),
-    "fp8_per_channel_per_token": Scheme("per-channel"),
-    "fp8_pb_wo": Scheme("block"),
-    "fp8_block_scales": Scheme("block"),
-    "mxfp8": Scheme("mxfp8"),
-    "nvfp4": Scheme("nvfp4", static=True),
-    "w4a16_nvfp4": Scheme("nvfp4"),
+    "fp8": Scheme(PER_TENSOR_FP8, static=True),
+    "fp8_per_channel_per_token": Scheme(PER_CHANNEL_FP8),
+    "fp8_pb_wo": Scheme(BLOCK_FP8),
+    "fp8_block_scales": Scheme(BLOCK_FP8),
+    "mxfp8": Scheme(MXFP8),
+    "nvfp4": Scheme(NVFP4, static=True),
+    "w4a16_nvfp4": Scheme(NVFP4),
 }
 # By type, bits, strategy and group size.
 _COMPRESSED: dict[tuple[str, int, str, int], Format] = {
-    ("float", 8, "tensor", 0): "per-tensor",
-    ("float", 8, "channel", 0): "per-channel",
-    ("float", 8, "block", 0): "block",
-    ("float", 8, "group", MXFP8_GROUP): "mxfp8",
-    ("float", 4, "tensor_group", NVFP4_GROUP): "nvfp4",
+    ("float", 8, "tensor", 0): PER_TENSOR_FP8,
+    ("float", 8, "channel", 0): PER_CHANNEL_FP8,
+    ("float", 8, "block", 0): BLOCK_FP8,
+    ("float", 8, "group", MXFP8_GROUP): MXFP8,
+    ("float", 4, "tensor_group", NVFP4_GROUP): NVFP4,
 }
 _PREFIXES = ("model", "model.language_model", "language_model.model", "thinker.model")
 _PROJECTIONS = (
@@ -55,7 +64,7 @@ def scheme_of(config: Section, layers: Sequence[int]) -> Scheme:
     if method in ("compressed-tensors", "compressed_tensors"):
         return _compressed_tensors(config, layers)
     if method == "mxfp8":
-        return Scheme("mxfp8")
+        return Scheme(MXFP8)
     if method == "fp8":
         return _native(config)
     raise config.error("quant_method", "expected fp8, mxfp8, compressed-tensors or modelopt")
@@ -68,10 +77,10 @@ def _native(config: Section) -> Scheme:
     config.absent_or("activation_scheme", "dynamic", "static", because="expected dynamic or static")
     block = config.items("weight_block_size")
     if not block:
-        return Scheme("per-tensor", config.word("activation_scheme", "dynamic") == "static")
+        return Scheme(PER_TENSOR_FP8, config.word("activation_scheme", "dynamic") == "static")
     if block not in ([BLOCK, BLOCK], [1, MXFP8_GROUP]):
         raise config.error("weight_block_size", "expected [128, 128], or [1, 32] for MXFP8")
-    return Scheme("block" if block[0] == BLOCK else "mxfp8")
+    return Scheme(BLOCK_FP8 if block[0] == BLOCK else MXFP8)
 
 
 def _modelopt(config: Section) -> Scheme:
@@ -124,18 +133,18 @@ def _group(group: Section) -> Scheme:
     if format is None:
         expected = "expected FP8 by tensor, channel or block, MXFP8 or NVFP4"
         raise group.error("weights", f"that is {kind[0]}{kind[1]} by {kind[2]}, {expected}")
-    if format == "block":
+    if format.weight_scale == Tile(BLOCK, BLOCK):
         blocks = [BLOCK, BLOCK], (BLOCK, BLOCK), f"{BLOCK}x{BLOCK}"
         weights.absent_or("block_structure", *blocks, because="expected [128, 128]")
     if "input_activations" not in group:
         return Scheme(format)
     # NVFP4 says "local": its groups are scaled dynamically, under a calibrated global scale.
     calibrated = group.section("input_activations").values.get("dynamic") is not True
-    return Scheme(format, calibrated and format in ("per-tensor", "nvfp4"))
+    return Scheme(format, calibrated and format.calibrated)
 
 
 def _only(schemes: set[Scheme], config: Section, key: str) -> Scheme:
     if len(schemes) != 1:
-        found = ", ".join(sorted(scheme.format for scheme in schemes)) or "none"
+        found = ", ".join(sorted(scheme.format.name for scheme in schemes)) or "none"
         raise config.error(key, f"expected one format for all routed experts, and found {found}")
     return next(iter(schemes))

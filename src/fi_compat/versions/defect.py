@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.versions.route import Route
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.remedies import Action, Remedy
 
 UPSTREAM = "https://github.com/flashinfer-ai/flashinfer"
 
@@ -17,25 +18,10 @@ class Call(NamedTuple):
 
     features: Features
     spec: LayerSpec
-    route: Route
+    setup: CallSetup
 
     def native(self, *methods: str) -> bool:
-        return self.route.kind == "native" and (not methods or self.route.method in methods)
-
-
-class Action(enum.Enum):
-    ROUTE_OUTSIDE = enum.auto()
-    """Rules out native routing."""
-    AVOID_KERNEL = enum.auto()
-    """Rules out the kernel, whoever routes."""
-    MEND = enum.auto()
-    """The backend changes the call, and the plan lists a workaround."""
-    ROUTINE = enum.auto()
-    """Handled on every build at no cost, so plans do not mention it."""
-    NOTE = enum.auto()
-    """A loss of precision that the caller can opt out of. The plan lists a caveat."""
-    WARN = enum.auto()
-    """No remedy is applied. The plan lists a caveat, and the user is warned once."""
+        return self.setup.kind == "native" and (not methods or self.setup.method in methods)
 
 
 class Effect(enum.Enum):
@@ -57,17 +43,20 @@ class Defect:
     first_good: str | None
     trigger: str
     symptom: str
-    remedy: str
+    remedy: Remedy
     upstream: int | None
     """The number of the upstream issue or pull request, if there is one."""
     evidence: Literal["reported", "source", "python", "launcher", "hopper"]
-    action: Action
     effect: Effect
     spoils: Callable[[Call], object] = lambda call: True
     marker: str | None = None
     """The probe's marker that detects it. None: every build has it."""
     provided: Callable[[Features], object] = lambda features: True
     """A condition on the build that no marker shows."""
+
+    @property
+    def action(self) -> Action:
+        return self.remedy.action
 
     @property
     def link(self) -> str | None:

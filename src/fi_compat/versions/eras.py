@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import Routing
-from fi_compat.versions.route import Kernel, LogitsType
+from fi_compat.versions.call_setup import LogitsType
+from fi_compat.versions.kernels import BLOCK_FP8, Kernel
+from fi_compat.versions.silence import holds
 
 
 class Shape(NamedTuple):
@@ -29,7 +31,7 @@ class Bf16Era:
 
     features: Features
     name = "bf16 logits"
-    has_sigmoid_hand_over = False
+    takes_sigmoid_logits = False
 
     def logits_type(self, method: str) -> LogitsType:
         return "fp32" if method == "DeepSeekV3" else "bf16"
@@ -45,7 +47,7 @@ class Bf16Era:
     def top_k_shapes(self) -> list[Shape]:
         """What TopK can take as synthetic logits."""
         shapes = self.shapes("TopK")
-        if not self.features.markers.get("two-stage-top-k", True):
+        if not holds(self.features, "two-stage-top-k"):
             return shapes
         # Beyond 128 columns this kernel needs all ten picks; beyond 384 it can lose two of them.
         ten = [Shape(384, 10, exact=True) for shape in shapes if shape[:2] == (512, 10)]
@@ -57,7 +59,7 @@ class Fp32Era(Bf16Era):
     """0.4.1 and nightlies to 20251022: demands fp32 logits, and integers for the groups."""
 
     name = "fp32 logits"
-    has_sigmoid_hand_over = True
+    takes_sigmoid_logits = True
 
     def logits_type(self, method: str) -> LogitsType:
         if method == "Llama4":
@@ -83,18 +85,16 @@ class TieredEra(Bf16Era):
 class FirstFp4Era(Bf16Era):
     """The FP4 launcher of `Fp32Era`'s builds, which already takes bf16 logits and no groups."""
 
-    has_sigmoid_hand_over = True
+    takes_sigmoid_logits = True
 
 
 Era = Bf16Era
 
 
-def era_of(features: Features, kernel: Kernel = "block") -> Era:
-    if features.markers.get("fp32-logits-read-as-bf16"):
-        return FirstFp4Era(features) if kernel == "nvfp4" else Fp32Era(features)
-    return (
-        TieredEra(features) if features.markers.get("logits-read-as-given") else Bf16Era(features)
-    )
+def era_of(features: Features, kernel: Kernel = BLOCK_FP8) -> Era:
+    if holds(features, "fp32-logits-read-as-bf16"):
+        return FirstFp4Era(features) if kernel.has_own_launcher else Fp32Era(features)
+    return TieredEra(features) if holds(features, "logits-read-as-given") else Bf16Era(features)
 
 
 def reads_logits_as_known(features: Features) -> bool:

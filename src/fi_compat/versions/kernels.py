@@ -1,59 +1,187 @@
 """FlashInfer's kernel for each weight format: which builds have it, and what it is passed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from fi_compat.features import Features
-from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.route import FUNCTIONS, Kernel
-
-_BLOCK_SCALES = {"gemm1_weights_scale": "s1", "gemm2_weights_scale": "s2"}
-_SCALARS = {
-    "output1_scale_scalar": "g1",
-    "output1_scale_gate_scalar": "g1_gate",
-    "output2_scale_scalar": "g2",
-}
-SCALES: dict[Kernel, dict[str, str]] = {
-    "block": _BLOCK_SCALES,
-    "per-tensor": {
-        "output1_scales_scalar": "s1",
-        "output1_scales_gate_scalar": "s1_gate",
-        "output2_scales_scalar": "s2",
-    },
-    "per-channel": {
-        "gemm1_per_channel_weight_scale": "s1",
-        "gemm2_per_channel_weight_scale": "s2",
-        **_SCALARS,
-    },
-    "mxfp8": _BLOCK_SCALES,
-    "nvfp4": _BLOCK_SCALES | _SCALARS,
-}
-"""Each kernel's arguments for the weights' scales, and the field of a `Pack` that holds each."""
+from fi_compat.spec import BLOCK, Format, LayerSpec, Layout, formats
+from fi_compat.spec.layouts import FLASHINFER_BLOCK, FLASHINFER_INTERLEAVED
+from fi_compat.versions.silence import holds
 
 FP4_EXTRAS = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
 """Options that the FP4 functions give no default."""
-
 BY_EXPERT = frozenset(FP4_EXTRAS)
 """The options that hold something for each local expert, and do not depend on who routes."""
+RESHAPING = frozenset(
+    {"activation_type", "fp8_quantization_type", "num_fused_shared_experts", "valid_hidden_size"}
+)
+"""With these, weights have shapes or types that we do not know, and FlashInfer checks them."""
 
-_COMMON = {
+_COMMON = (
     *("routing_logits", "topk_ids", "routing_bias", "hidden_states", "gemm1_weights"),
     *("gemm2_weights", "num_experts", "top_k", "n_group", "topk_group", "intermediate_size"),
     *("local_expert_offset", "local_num_experts", "routed_scaling_factor", "routing_method_type"),
     "tile_tokens_dim",
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """There is one instance of each, so kernels compare by identity."""
+
+    format: Format
+    stem: str
+    """Its functions' names, up to `_moe` or `_routed_moe`."""
+    scales: Mapping[str, str]
+    """Its arguments for the weights' scales, and where `ExpertTensors` holds each."""
+    own: tuple[str, ...]
+    """Its other arguments that we fill, beyond those that all kernels have."""
+    layout: Layout = FLASHINFER_INTERLEAVED
+    layout_multiples: tuple[int, int] = (32, 16)
+    """What the hidden and intermediate sizes must divide by for weights to lie in that layout."""
+    depth: Callable[[Features], int] = lambda features: BLOCK
+    """The first GEMM reads its input in tiles of this depth, and cannot take part of one."""
+    narrowest: Callable[[Features], int] = lambda features: _narrowest_fp8(features)
+    """What the intermediate size must be a multiple of."""
+    members: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Arguments that get an enum's member, on the builds that have them."""
+    weights_the_input: bool = False
+    """Its own routing can put a weight on the expert's input."""
+    has_own_launcher: bool = False
+    """In 0.4.1 it already takes bf16 logits, and no groups."""
+    absence: Callable[[Features, LayerSpec], str | None] = lambda features, spec: None
+    """Says why this build cannot run these weights, whoever routes."""
+
+    def function(self, pre_routed: bool) -> str:
+        return f"{self.stem}_routed_moe" if pre_routed else f"{self.stem}_moe"
+
+    @property
+    def supplied(self) -> set[str]:
+        """The parameters that we know how to fill."""
+        return {*_COMMON, *self.scales, *self.own}
+
+    @property
+    def static_input(self) -> bool:
+        """Its input has no scale of its own, but is in units of the calibrated one."""
+        return self.format.input_scale.is_whole
+
+    @property
+    def row_scaled(self) -> bool:
+        """Its weights have scales in every row, and its input's scales lie token by token."""
+        return self.format.weight_scale.rows == 1
+
+    @property
+    def block_scaled(self) -> bool:
+        """Its input has a scale per 128 values, and those lie as [hidden / 128, tokens]."""
+        return self.format.input_scale.columns == BLOCK
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.format.name!r})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return for_format, (self.format,)
+
+
+def _narrowest_fp8(features: Features) -> int:
+    return BLOCK if holds(features, "per-tensor-weights-on-input") else 64
+
+
+def _no_per_channel(features: Features, spec: LayerSpec) -> str | None:
+    if holds(features, "per-channel-dynamic"):
+        return None
+    return (
+        "this build has no per-channel kernel that scales the intermediate values token by "
+        "token; FlashInfer 0.7.1 is the first"
+    )
+
+
+def _no_mxfp8(features: Features, spec: LayerSpec) -> str | None:
+    if "MxFp8" in features.enums.get("Fp8QuantizationType", {}):
+        return None
+    return "this build has no MXFP8 kernel; FlashInfer 0.6.4 is the first"
+
+
+def _uncalibrated(features: Features, spec: LayerSpec) -> str | None:
+    if spec.static_scales:
+        return None
+    return (
+        "the NVFP4 kernel needs calibrated activation scales; give Nvfp4Weights the "
+        "checkpoint's input_scale and down_input_scale, or make them with "
+        "Nvfp4Weights.quantize(..., sample=x)"
+    )
+
+
+_TILE_SCALES = {"gemm1_weights_scale": "first.scale", "gemm2_weights_scale": "second.scale"}
+_OUTPUT_SCALES = {
+    "output1_scale_scalar": "first.output_scale",
+    "output1_scale_gate_scalar": "first.gate_output_scale",
+    "output2_scale_scalar": "second.output_scale",
 }
 _BLOCK_OWN = "hidden_states_scale", "use_shuffled_weight", "weight_layout"
-_OWN: dict[Kernel, tuple[str, ...]] = {
-    "block": _BLOCK_OWN,
-    "per-tensor": ("use_routing_scales_on_input",),
-    "per-channel": ("hidden_states_scale", "use_routing_scales_on_input"),
-    "mxfp8": (*_BLOCK_OWN, "fp8_quantization_type"),
-    "nvfp4": ("hidden_states_scale", *FP4_EXTRAS),
-}
+
+BLOCK_FP8 = Kernel(
+    formats.BLOCK_FP8,
+    "trtllm_fp8_block_scale",
+    _TILE_SCALES,
+    _BLOCK_OWN,
+    layout=FLASHINFER_BLOCK,
+    layout_multiples=(BLOCK, BLOCK),
+)
+PER_TENSOR_FP8 = Kernel(
+    formats.PER_TENSOR_FP8,
+    "trtllm_fp8_per_tensor_scale",
+    {name.replace("_scale_", "_scales_"): place for name, place in _OUTPUT_SCALES.items()},
+    ("use_routing_scales_on_input",),
+    weights_the_input=True,
+)
+PER_CHANNEL_FP8 = Kernel(
+    formats.PER_CHANNEL_FP8,
+    "trtllm_fp8_per_channel_scale",
+    {
+        "gemm1_per_channel_weight_scale": "first.scale",
+        "gemm2_per_channel_weight_scale": "second.scale",
+        **_OUTPUT_SCALES,
+    },
+    ("hidden_states_scale", "use_routing_scales_on_input"),
+    absence=_no_per_channel,
+)
+MXFP8 = Kernel(
+    formats.MXFP8,
+    "trtllm_fp8_block_scale",
+    _TILE_SCALES,
+    (*_BLOCK_OWN, "fp8_quantization_type"),
+    depth=lambda features: 256,
+    members={"fp8_quantization_type": ("Fp8QuantizationType", "MxFp8")},
+    absence=_no_mxfp8,
+)
+NVFP4 = Kernel(
+    formats.NVFP4,
+    "trtllm_fp4_block_scale",
+    _TILE_SCALES | _OUTPUT_SCALES,
+    ("hidden_states_scale", *FP4_EXTRAS),
+    layout_multiples=(BLOCK, 64),
+    depth=lambda features: 512 if holds(features, "fp4-tiles-of-512") else 256,
+    narrowest=lambda features: 64,
+    members={"hidden_states_scale_layout": ("SfLayout", "layout_linear")},
+    has_own_launcher=True,
+    absence=_uncalibrated,
+)
+KERNELS = {each.format: each for each in (BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4)}
 
 
-def supplied(kernel: Kernel) -> set[str]:
-    """The parameters that we know how to fill."""
-    return {*_COMMON, *SCALES[kernel], *_OWN[kernel]}
+def for_format(format: Format) -> Kernel:
+    return KERNELS[format]
+
+
+def for_layer(spec: LayerSpec) -> Kernel:
+    """The block kernel runs per-tensor weights that come with no calibrated scale."""
+    kernel = KERNELS[spec.format]
+    return BLOCK_FP8 if kernel.static_input and not spec.static_scales else kernel
+
+
+def absences(features: Features, spec: LayerSpec) -> Iterator[str]:
+    if reason := KERNELS[spec.format].absence(features, spec):
+        yield reason
 
 
 def takes_choices(features: Features, kernel: Kernel) -> bool:
@@ -62,33 +190,9 @@ def takes_choices(features: Features, kernel: Kernel) -> bool:
     FP4 always had one. Until block FP8 got its own, in 0.6.3, some of the routing kernels behind
     it could not read packed choices.
     """
-    return all(FUNCTIONS[each, True] in features.parameters for each in (kernel, "block"))
-
-
-def hidden_multiple(features: Features, kernel: Kernel) -> int:
-    """The first GEMM reads its input in tiles of this depth, and cannot take part of one."""
-    if kernel == "nvfp4" and features.markers.get("fp4-tiles-of-512", True):
-        return 512
-    return 256 if kernel in ("mxfp8", "nvfp4") else BLOCK
+    return all(each.function(True) in features.parameters for each in (kernel, BLOCK_FP8))
 
 
 def returns_index_by_token(features: Features) -> bool:
     """Up to 0.5.2, the index of an unfinalized FP4 result is [tokens, top_k] and not flat."""
-    return features.markers.get("per-tensor-weights-on-input", False)
-
-
-def absences(features: Features, spec: LayerSpec) -> Iterator[str]:
-    """Say why this build has no kernel for these weights, whoever routes."""
-    if spec.format == "per-channel" and not features.markers.get("per-channel-dynamic"):
-        yield (
-            "this build has no per-channel kernel that scales the intermediate values token by "
-            "token; FlashInfer 0.7.1 is the first"
-        )
-    if spec.format == "mxfp8" and "MxFp8" not in features.enums.get("Fp8QuantizationType", {}):
-        yield "this build has no MXFP8 kernel; FlashInfer 0.6.4 is the first"
-    if spec.format == "nvfp4" and not spec.static_scales:
-        yield (
-            "the NVFP4 kernel needs calibrated activation scales; give Nvfp4Weights the "
-            "checkpoint's input_scale and down_input_scale, or make them with "
-            "Nvfp4Weights.quantize(..., sample=x)"
-        )
+    return features.markers.get("per-tensor-weights-on-input") is True

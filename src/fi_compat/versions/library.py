@@ -61,6 +61,11 @@ def function(name: str) -> MoeFunction:
     return originals.get(name) or cast(MoeFunction, _find(name, *_HOMES))
 
 
+def exported(name: str) -> MoeFunction:
+    """What a caller of `flashinfer.fused_moe` gets, which may be ours."""
+    return cast(MoeFunction, getattr(importlib.import_module("flashinfer.fused_moe"), name))
+
+
 def keep_original(name: str) -> MoeFunction | None:
     return originals.setdefault(name, cast(MoeFunction | None, _search(name, *_HOMES)))
 
@@ -95,4 +100,4 @@ def trim_tuner_cache() -> None:
     """Bound the memo of shape lookups. Tuned tactics live elsewhere and are kept."""
     if next(_calls) % _CALLS_BETWEEN_TRIMS == 0:
         with contextlib.suppress(AttributeError):  # A build that we cannot read may not have it.
-            _tuner()._find_nearest_profile.cache_clear()
+            _tuner()._find_nearest_profile.cache_clear()  # noqa: SLF001 (It has no other way.)

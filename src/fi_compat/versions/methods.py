@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fi_compat.features import Features
 from fi_compat.probing.limits import GROUPED
 from fi_compat.spec import LayerSpec, Routing
-from fi_compat.versions.route import Kernel
+from fi_compat.versions.kernels import Kernel
 
 SCALED = frozenset({"DeepSeekV3", "MiniMax2", "LogitBiasSigmoid", "LogitBiasSigmoidRenorm"})
 """The methods that apply routed_scaling_factor and routing_bias. The others ignore both."""
@@ -74,7 +74,7 @@ def objections(features: Features, spec: LayerSpec, kernel: Kernel, method: str)
         yield f"DeepSeekV3 routes at most top-8 of {experts} experts, not top-{routing.top_k}"
     if experts % 4 or experts <= routing.top_k:
         yield f"{method} needs more experts than top_k and a multiple of 4, not {experts}"
-    if method == "Llama4" and kernel != "per-tensor":
+    if method == "Llama4" and not kernel.weights_the_input:
         yield "only the per-tensor kernel can put the weight on the expert's input"
     if routing.grouped:
         size = experts // routing.n_group

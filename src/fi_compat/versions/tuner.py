@@ -24,7 +24,7 @@ def complete() -> None:
     autotuner = importlib.import_module("flashinfer.autotuner")
     vars(autotuner).setdefault("set_autotune_process_group", _tune_alone)
     if not hasattr(autotuner.AutoTuner.get(), "_dirty"):
-        autotuner.AutoTuner._dirty = False  # So that nobody asks it to save its tactics.
+        autotuner.AutoTuner._dirty = False  # noqa: SLF001 (vLLM reads it, to know whether to save.)
     utils = importlib.import_module("flashinfer.fused_moe.utils")
     if not hasattr(utils, "get_hybrid_num_tokens_buckets"):
         vars(utils)["get_hybrid_num_tokens_buckets"] = utils.get_last_power_of_2_num_tokens_buckets

@@ -1,7 +1,7 @@
 """Expert weights as checkpoints store them. Their type selects the kernel."""
 
 from fi_compat.spec import Format
-from fi_compat.weights.base import Weights
+from fi_compat.weights.base import Weights, format_of, scales_of, sizes_of
 from fi_compat.weights.block import BlockFp8Weights
 from fi_compat.weights.mxfp8 import Mxfp8Weights
 from fi_compat.weights.nvfp4 import Nvfp4Weights
@@ -16,10 +16,13 @@ __all__ = [
     "PerChannelFp8Weights",
     "PerTensorFp8Weights",
     "Weights",
+    "format_of",
+    "scales_of",
+    "sizes_of",
 ]
 
 KINDS: dict[Format, type[Weights]] = {
-    kind._format: kind
+    format_of(kind): kind
     for kind in (
         BlockFp8Weights,
         PerTensorFp8Weights,

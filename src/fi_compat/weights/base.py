@@ -7,10 +7,11 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from fi_compat import checks, microscaling
+from fi_compat import checks
 from fi_compat.errors import InputError
-from fi_compat.sharding import Ranks
+from fi_compat.numerics import codecs, microscaling
 from fi_compat.spec import Format
+from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import cutting
 
 _Self = TypeVar("_Self", bound="Weights")
@@ -32,15 +33,12 @@ class Weights:
     expert_offset: int = 0
 
     _format: ClassVar[Format]
-    _dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn
-    _per_byte: ClassVar[int] = 1
-    _scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
-    """Of `gate_up_scale` and `down_scale`."""
     _inner_scales: ClassVar[tuple[str, ...]] = ("gate_up_scale", "down_scale")
     """The scales that vary along the intermediate axis."""
 
     def __post_init__(self) -> None:
-        check_pair(self.gate_up, self.down, (self._dtype,), self._per_byte)
+        format = self._format
+        check_pair(self.gate_up, self.down, (codecs.value_type(format),), format.values_per_byte)
         offset = checks.integer("expert_offset", self.expert_offset, least=0)
         local = len(self.gate_up)
         total = local if self.num_experts is None else self.num_experts
@@ -51,9 +49,10 @@ class Weights:
                 "Set num_experts to the whole layer's count."
             )
         object.__setattr__(self, "num_experts", total)
-        for name, scale in self._scales().items():
-            own = name in ("gate_up_scale", "down_scale")
-            dtypes = self._scale_dtypes if own else checks.FLOATS
+        for name, scale in scales_of(self).items():
+            dtypes = codecs.accepted_scale_types(format)
+            if torch.float32 in dtypes or name not in ("gate_up_scale", "down_scale"):
+                dtypes = checks.FLOATS
             checks.tensor(name, scale, dtypes, device=self.gate_up.device)
         self._check_scale_shapes()
 
@@ -65,7 +64,7 @@ class Weights:
         Expert parallelism deals out experts, and tensor parallelism the intermediate size.
         Nothing is requantised: a rank gets whole scale blocks, or part of one padded with zeros.
         """
-        local, _, inner = self._sizes()
+        local, _, inner = sizes_of(self)
         share = Ranks(tp_rank, tp_size, ep_rank, ep_size).share(self._format, local, inner)
         if tp_size == ep_size == 1:
             return self
@@ -73,7 +72,7 @@ class Weights:
             "gate_up": cutting.gate_up(self.gate_up, share, inner),
             "down": cutting.down(self.down, share, inner),
         }
-        for name, scale in self._scales().items():
+        for name, scale in scales_of(self).items():
             if name in self._inner_scales:
                 cut = cutting.down if name == "down_scale" else cutting.gate_up
                 parts[name] = cut(scale, share, inner, scale=True)
@@ -85,27 +84,33 @@ class Weights:
     def _check_scale_shapes(self) -> None:
         raise NotImplementedError
 
-    def _scales(self) -> dict[str, Tensor]:
-        """The scale arguments that were given."""
-        fields = (field for field in dataclasses.fields(self) if field.name.endswith("_scale"))
-        return {
-            field.name: getattr(self, field.name)
-            for field in fields
-            if not (field.default is None and getattr(self, field.name) is None)
-        }
-
-    def _sizes(self) -> tuple[int, int, int]:
-        """Local experts, hidden size, intermediate size."""
-        experts, hidden, stored = self.down.shape
-        return experts, hidden, stored * self._per_byte
-
     def __repr__(self) -> str:
-        local, hidden, intermediate = self._sizes()
+        local, hidden, intermediate = sizes_of(self)
         return (
             f"{type(self).__name__}(experts {self.expert_offset} to "
             f"{self.expert_offset + local - 1} of {self.num_experts}, hidden={hidden}, "
             f"intermediate={intermediate}, device={self.gate_up.device})"
         )
+
+
+def format_of(weights: Weights | type[Weights]) -> Format:
+    return weights._format
+
+
+def scales_of(weights: Weights) -> dict[str, Tensor]:
+    """The scale arguments that were given."""
+    fields = (field for field in dataclasses.fields(weights) if field.name.endswith("_scale"))
+    return {
+        field.name: getattr(weights, field.name)
+        for field in fields
+        if not (field.default is None and getattr(weights, field.name) is None)
+    }
+
+
+def sizes_of(weights: Weights) -> tuple[int, int, int]:
+    """Local experts, hidden size, intermediate size."""
+    experts, hidden, stored = weights.down.shape
+    return experts, hidden, stored * format_of(weights).values_per_byte
 
 
 def check_pair(
@@ -121,21 +126,21 @@ def check_pair(
     checks.tensor("down", down, dtypes, shape, meaning, gate_up.device)
 
 
-def check_multiples(hidden: int, intermediate: int, multiple: int, format: str) -> None:
-    if hidden % multiple or intermediate % multiple:
+def check_multiples(hidden: int, intermediate: int, format: Format) -> None:
+    if hidden % format.unit or intermediate % format.unit:
         raise InputError(
             f"gate_up and down have hidden size {hidden} and intermediate size {intermediate}; "
-            f"{format} expects multiples of {multiple}. Pad them with zeros."
+            f"{format.title} expects multiples of {format.unit}. Pad them with zeros."
         )
 
 
-def check_tiled_scales(weights: Weights, rows: int, columns: int, format: str) -> None:
-    """Check that there is a scale for each tile of rows x columns."""
-    experts, hidden, inner = weights._sizes()
-    check_multiples(hidden, inner, columns, format)
+def check_tiled_scales(weights: Weights) -> None:
+    """Check that there is a scale for each of the format's tiles."""
+    (experts, hidden, inner), tile = sizes_of(weights), format_of(weights).weight_scale
+    check_multiples(hidden, inner, format_of(weights))
     for name, height, width in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
-        scale, shape = weights._scales()[f"{name}_scale"], (height // rows, width // columns)
-        meaning = f"one scale per {rows} x {columns} block of {name}"
+        scale, shape = scales_of(weights)[f"{name}_scale"], tile.grid(height, width)
+        meaning = f"one scale per {tile.rows} x {tile.columns} block of {name}"
         checks.tensor(f"{name}_scale", scale, (scale.dtype,), (experts, *shape), meaning)
 
 
@@ -156,7 +161,7 @@ def check_scales_by_expert(scales: dict[str, Tensor], experts: int) -> None:
 
 def check_scale_values(weights: Weights) -> None:
     """Refuse scales that no quantiser produces. Reads the device, so it belongs at load."""
-    for name, scale in weights._scales().items():
+    for name, scale in scales_of(weights).items():
         # Activations are divided by their scales, so those may not be zero either.
         divides = "input" in name
         if scale.dtype == torch.uint8:

@@ -4,16 +4,23 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fi_compat import checks, fp8
+from fi_compat import checks
+from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK
-from fi_compat.weights.base import Weights, check_multiples, check_pair, check_tiled_scales
+from fi_compat.spec.formats import BLOCK_FP8
+from fi_compat.weights.base import (
+    Weights,
+    check_multiples,
+    check_pair,
+    check_tiled_scales,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BlockFp8Weights(Weights):
     """Scales are [E, 2I / 128, H / 128] and [E, H / 128, I / 128]: Qwen3, DeepSeek-V3, Kimi-K2."""
 
-    _format = "block"
+    _format = BLOCK_FP8
 
     @classmethod
     def quantize(
@@ -26,7 +33,7 @@ class BlockFp8Weights(Weights):
     ) -> "BlockFp8Weights":
         """Quantise float weights."""
         check_pair(gate_up, down, checks.FLOATS)
-        check_multiples(down.shape[1], down.shape[2], BLOCK, "block FP8")
+        check_multiples(down.shape[1], down.shape[2], BLOCK_FP8)
         return cls(
             *fp8.quantize_experts(gate_up, BLOCK, BLOCK),
             *fp8.quantize_experts(down, BLOCK, BLOCK),
@@ -35,4 +42,4 @@ class BlockFp8Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        check_tiled_scales(self, BLOCK, BLOCK, "block FP8")
+        check_tiled_scales(self)

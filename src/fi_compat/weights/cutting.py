@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fi_compat.microscaling import E8M0_ONE
-from fi_compat.sharding import Share
+from fi_compat.numerics.microscaling import E8M0_ONE
+from fi_compat.spec.sharding import Share
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scale: bool) -> Tensor:

@@ -5,21 +5,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fi_compat import checks, fp8, microscaling
-from fi_compat.sharding import MXFP8_GROUP
-from fi_compat.weights.base import Weights, check_multiples, check_pair, check_tiled_scales
+from fi_compat import checks
+from fi_compat.numerics import fp8, microscaling
+from fi_compat.spec.formats import MXFP8, MXFP8_GROUP
+from fi_compat.weights.base import (
+    Weights,
+    check_multiples,
+    check_pair,
+    check_tiled_scales,
+    scales_of,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Mxfp8Weights(Weights):
     """Scales are E8M0, as uint8 or float8_e8m0fnu: [E, 2I, H / 32] and [E, H, I / 32]."""
 
-    _format = "mxfp8"
-    _scale_dtypes = (torch.uint8, torch.float8_e8m0fnu)
+    _format = MXFP8
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, scale in self._scales().items():
+        for name, scale in scales_of(self).items():
             object.__setattr__(self, name, scale.view(torch.uint8))
 
     @classmethod
@@ -33,7 +39,7 @@ class Mxfp8Weights(Weights):
     ) -> "Mxfp8Weights":
         """Quantise float weights."""
         check_pair(gate_up, down, checks.FLOATS)
-        check_multiples(down.shape[1], down.shape[2], MXFP8_GROUP, "MXFP8")
+        check_multiples(down.shape[1], down.shape[2], MXFP8)
         return cls(
             *_quantize(gate_up),
             *_quantize(down),
@@ -42,7 +48,7 @@ class Mxfp8Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        check_tiled_scales(self, 1, MXFP8_GROUP, "MXFP8")
+        check_tiled_scales(self)
 
 
 def _quantize(weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,15 +5,18 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from fi_compat import checks, fp8, microscaling
+from fi_compat import checks
 from fi_compat.errors import InputError
-from fi_compat.sharding import NVFP4_GROUP
+from fi_compat.numerics import activations, fp8, microscaling
+from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.formats import NVFP4, NVFP4_GROUP
 from fi_compat.weights.base import (
     Weights,
     check_multiples,
     check_pair,
     check_scales_by_expert,
     check_tiled_scales,
+    scales_of,
 )
 
 
@@ -32,10 +35,7 @@ class Nvfp4Weights(Weights):
     input_scale: Tensor | None = None
     down_input_scale: Tensor | None = None
 
-    _format = "nvfp4"
-    _dtype = torch.uint8
-    _per_byte = 2
-    _scale_dtypes = checks.FP8
+    _format = NVFP4
 
     @classmethod
     def quantize(
@@ -53,7 +53,7 @@ class Nvfp4Weights(Weights):
         [..., H]. Activations larger than the sample's saturate.
         """
         check_pair(gate_up, down, checks.FLOATS)
-        check_multiples(down.shape[1], down.shape[2], NVFP4_GROUP, "NVFP4")
+        check_multiples(down.shape[1], down.shape[2], NVFP4)
         input_scales = (None, None) if sample is None else _calibrate(gate_up.detach(), sample)
         gate_up, gate_up_scale, gate_up_global_scale = _quantize(gate_up, parts=2)
         down, down_scale, down_global_scale = _quantize(down, parts=1)
@@ -71,8 +71,8 @@ class Nvfp4Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        check_tiled_scales(self, 1, NVFP4_GROUP, "NVFP4")
-        scales = self._scales()
+        check_tiled_scales(self)
+        scales = scales_of(self)
         coarse = {name: scales[name] for name in scales if name not in self._inner_scales}
         check_scales_by_expert(coarse, len(self.gate_up))
 
@@ -89,7 +89,7 @@ def _calibrate(gate_up: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
     largest = []
     for matrix in gate_up:
         gate, up = (x @ matrix.float().T).chunk(2, dim=1)
-        largest.append((torch.nn.functional.silu(gate) * up).abs().max())
+        largest.append(activations.apply(SWIGLU, gate, up).abs().max())
     scale_for = microscaling.nvfp4_global_scale
     return scale_for(x.abs().max()), scale_for(torch.stack(largest))
 

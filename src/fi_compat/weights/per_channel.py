@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fi_compat import checks, fp8
-from fi_compat.weights.base import Weights, check_pair
+from fi_compat import checks
+from fi_compat.numerics import fp8
+from fi_compat.spec.formats import PER_CHANNEL_FP8
+from fi_compat.weights.base import Weights, check_pair, scales_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PerChannelFp8Weights(Weights):
     """Scales are [E, 2I] and [E, H]. Activations are scaled dynamically, token by token."""
 
-    _format = "per-channel"
+    _format = PER_CHANNEL_FP8
     _inner_scales = ("gate_up_scale",)
 
     @classmethod
@@ -39,7 +41,7 @@ class PerChannelFp8Weights(Weights):
 
     def _check_scale_shapes(self) -> None:
         for name, values in (("gate_up", self.gate_up), ("down", self.down)):
-            scale, shape = self._scales()[f"{name}_scale"], values.shape[:2]
+            scale, shape = scales_of(self)[f"{name}_scale"], values.shape[:2]
             if scale.shape not in (shape, (*shape, 1)):
                 expected = f"{list(shape)}, that is one scale per row of {name}"
                 raise checks.wrong_shape(f"{name}_scale", scale, expected)

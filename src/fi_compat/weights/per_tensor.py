@@ -4,8 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from fi_compat import checks, fp8
-from fi_compat.weights.base import Weights, check_pair, check_scales_by_expert
+from fi_compat import checks
+from fi_compat.numerics import fp8
+from fi_compat.spec.formats import PER_TENSOR_FP8
+from fi_compat.weights.base import Weights, check_pair, check_scales_by_expert, scales_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +22,7 @@ class PerTensorFp8Weights(Weights):
     input_scale: Tensor | None = None
     down_input_scale: Tensor | None = None
 
-    _format = "per-tensor"
+    _format = PER_TENSOR_FP8
     _inner_scales = ()
 
     @classmethod
@@ -47,4 +49,4 @@ class PerTensorFp8Weights(Weights):
         )
 
     def _check_scale_shapes(self) -> None:
-        check_scales_by_expert(self._scales(), len(self.gate_up))
+        check_scales_by_expert(scales_of(self), len(self.gate_up))

@@ -2,16 +2,16 @@
 
 import triton.language as tl
 
-from fi_compat import selection
-from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.triton.language import Value, constexpr, device_function, power_of_two
+from fi_compat.routers import selection
 from fi_compat.spec import LayerSpec
 
 _TAKEN = tl.constexpr(-(2**31))
 _SUM_FLOOR = tl.constexpr(selection.SUM_FLOOR)
 
 
-def arguments(spec: LayerSpec, pack: Pack, batch: Batch) -> dict[str, object]:
+def arguments(spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> dict[str, object]:
     """The arguments that a kernel passes on to `choose`."""
     routing, given = spec.routing, batch.logits is None
     source = batch.ids if given else batch.logits
@@ -19,7 +19,7 @@ def arguments(spec: LayerSpec, pack: Pack, batch: Batch) -> dict[str, object]:
     weights = source if batch.weights is None else batch.weights
     groups = routing.n_group if routing.grouped else 1
     return {
-        "inputs": (source, weights, source if pack.bias is None else pack.bias),
+        "inputs": (source, weights, source if tensors.router_bias is None else tensors.router_bias),
         "strides": (*source.stride(), *weights.stride()),
         "scale": routing.scale,
         "first_expert": spec.expert_offset,

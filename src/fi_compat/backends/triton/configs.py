@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from fi_compat.backends.pack import layout_of
 from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
 from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.spec.formats import Tile
 
 QUANTIZE_BLOCKS = 16
 """Blocks of one token that a program quantises."""
@@ -49,10 +49,10 @@ class FewTokens(NamedTuple):
 
 
 def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
-    layout = layout_of(spec)
+    layout = spec.layout
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
-    # An item is two blocks wide. Triton 3.6 crashes on the kernel for a layer of only one.
-    fits = spec.format == "block" and in_order and spec.hidden > BLOCK
+    # The kernel takes two blocks at a time, and crashes Triton 3.6 for a layer one block wide.
+    fits = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order and spec.hidden > BLOCK
     return fits and HAS_KNOWN_GLUON and capability == (9, 0)
 
 

@@ -1,7 +1,7 @@
 """The two GEMMs for a handful of tokens, as matrix-vector products.
 
 These wait on memory, not arithmetic. So they spread the weights over many small programs, and
-leave the activations unquantised.
+leave the activations unquantised. SCALE_ROWS is as in `grouped`.
 """
 
 import triton.language as tl
@@ -15,6 +15,7 @@ from fi_compat.backends.triton.language import (
     let_next_start,
     load_where,
     shuffled,
+    swiglu,
     wait_for_previous,
 )
 
@@ -53,7 +54,7 @@ def gate_up(
     ON_INPUT: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
-    FORMAT: constexpr,
+    SCALE_ROWS: constexpr,
     UP_FIRST: constexpr,
     INTERLEAVED: constexpr,
     SHUFFLE: constexpr,
@@ -76,7 +77,7 @@ def gate_up(
     weight = tl.load(weights + pair)
     w += expert * (2 * INNER * HIDDEN)
     scale_at = expert * scale_stride
-    if FORMAT == "block":
+    if SCALE_ROWS > 1:
         scale_at += first // 128 * (HIDDEN // 128)
 
     gate, up = tl.zeros((RUNS, WIDTH), tl.float32), tl.zeros((RUNS, WIDTH), tl.float32)
@@ -96,19 +97,19 @@ def gate_up(
             at_scale = x_scale + token * x_scale_stride + k // 128 * x_scale_step
             for_gate = load_where(at_scale, inside, RAGGED)
         for_up = for_gate
-        if FORMAT == "block":
+        if SCALE_ROWS > 1:
             for_gate *= load_where(gate_scale + scale_at + k // 128, inside, RAGGED)
             for_up *= load_where(up_scale + scale_at + k // 128, inside, RAGGED)
         gate += _dots(gate_weights, vector) * for_gate[:, None]
         up += _dots(up_weights, vector) * for_up[:, None]
 
     gate, up = tl.sum(gate, 0), tl.sum(up, 0)
-    if FORMAT != "block":
-        gate *= tl.load(gate_scale + scale_at + (row if FORMAT == "per-channel" else 0))
-        up *= tl.load(up_scale + scale_at + (row if FORMAT == "per-channel" else 0))
+    if SCALE_ROWS <= 1:
+        gate *= tl.load(gate_scale + scale_at + (row if SCALE_ROWS == 1 else 0))
+        up *= tl.load(up_scale + scale_at + (row if SCALE_ROWS == 1 else 0))
     if ON_INPUT:
         gate *= weight
-    tl.store(h + pair * INNER + row, weight * up * gate / (1 + tl.exp(-gate)))
+    tl.store(h + pair * INNER + row, swiglu(gate, weight * up))
 
 
 @kernel()
@@ -121,7 +122,7 @@ def down(
     K: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
-    FORMAT: constexpr,
+    SCALE_ROWS: constexpr,
     SHUFFLE: constexpr,
     BLOCKED: constexpr,
     WIDTH: constexpr,
@@ -143,10 +144,10 @@ def down(
         offset = expert * (HIDDEN * INNER) + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
         at = w + stored + tl.multiple_of(offset, 16)[:, None, None] + within
         weights = tl.load(at, live[:, None, None], 0.0)
-        if FORMAT == "block":
+        if SCALE_ROWS > 1:
             block = (expert * (HIDDEN // 128) + first // 128) * (INNER // 128) + k // 128
             scale = tl.load(w_scale + block, live, 0.0)[:, None]
-        elif FORMAT == "per-channel":
+        elif SCALE_ROWS == 1:
             scale = tl.load(w_scale + expert[:, None] * HIDDEN + row[None, :], live[:, None], 0.0)
         else:
             scale = tl.load(w_scale + expert, live, 0.0)[:, None]

@@ -1,7 +1,8 @@
 """The two GEMMs on FP8 tensor cores, over tiles of rows that share an expert.
 
 A *pair* is one token's one choice, numbered token * K + place. With SWAP the weights are the left
-operand, which lets Hopper's 64-row instruction serve tiles of only 16 or 32 pairs.
+operand, which lets Hopper's 64-row instruction serve tiles of only 16 or 32 pairs. SCALE_ROWS
+weight rows share a scale: 128 in a block, 1 for scales by row, and 0 stands for the whole matrix.
 """
 
 import triton.language as tl
@@ -34,9 +35,9 @@ def _load_rows(pointer: Value, pair: Value, inside: Value, RAGGED: constexpr) ->
 
 
 @device_function
-def _scale(of_rows: Value, of_weights: Value, FORMAT: constexpr) -> Value:
+def _scale(of_rows: Value, of_weights: Value, SCALE_ROWS: constexpr) -> Value:
     """Only block scales vary along the contraction. The others are applied at the end."""
-    return tl.load(of_rows) * tl.load(of_weights) if FORMAT == "block" else tl.load(of_rows)
+    return tl.load(of_rows) * tl.load(of_weights) if SCALE_ROWS > 1 else tl.load(of_rows)
 
 
 @device_function
@@ -112,7 +113,7 @@ def gate_up(
     LOCAL_WIDE: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
-    FORMAT: constexpr,
+    SCALE_ROWS: constexpr,
     UP_FIRST: constexpr,
     INTERLEAVED: constexpr,
     SHUFFLE: constexpr,
@@ -151,19 +152,19 @@ def gate_up(
     up_at = up_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
     x_scale += token * x_scale_stride
     scale_at = expert * scale_stride
-    if FORMAT == "block":
+    if SCALE_ROWS > 1:
         scale_at += part * WIDTH // 128 * STEPS
 
     gate = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
     up = tl.zeros_like(gate)
     # Each step's scales are loaded a step ahead, so that nothing waits for them.
-    for_gate = _scale(x_scale, gate_scale + scale_at, FORMAT)
-    for_up = _scale(x_scale, up_scale + scale_at, FORMAT)
+    for_gate = _scale(x_scale, gate_scale + scale_at, SCALE_ROWS)
+    for_up = _scale(x_scale, up_scale + scale_at, SCALE_ROWS)
     for step in range(STEPS):
         inside = depth < HIDDEN - step * 128
         ahead = tl.minimum(step + 1, STEPS - 1)
         upcoming = tl.load(x_scale + ahead * x_scale_step)
-        if FORMAT == "block":
+        if SCALE_ROWS > 1:
             gate_block = tl.load(gate_scale + scale_at + ahead)
             up_block = tl.load(up_scale + scale_at + ahead)
         rows = _load_rows(x + step * 128, pair, inside, RAGGED)
@@ -172,13 +173,13 @@ def gate_up(
         up_weights = load_where(slab + up_at, inside, RAGGED)
         gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
         up += _product(rows, up_weights, SWAP) * _by_pair(for_up, SWAP)
-        for_gate = upcoming * gate_block if FORMAT == "block" else upcoming
-        for_up = upcoming * up_block if FORMAT == "block" else upcoming
+        for_gate = upcoming * gate_block if SCALE_ROWS > 1 else upcoming
+        for_up = upcoming * up_block if SCALE_ROWS > 1 else upcoming
 
-    if FORMAT == "per-channel":
+    if SCALE_ROWS == 1:
         gate *= _by_column(tl.load(gate_scale + scale_at + row), SWAP)
         up *= _by_column(tl.load(up_scale + scale_at + row), SWAP)
-    elif FORMAT == "per-tensor":
+    elif SCALE_ROWS == 0:
         gate *= tl.load(gate_scale + scale_at)
         up *= tl.load(up_scale + scale_at)
     if ON_INPUT:
@@ -203,7 +204,7 @@ def down(
     parts: Value,
     HIDDEN: constexpr,
     INNER: constexpr,
-    FORMAT: constexpr,
+    SCALE_ROWS: constexpr,
     SHUFFLE: constexpr,
     BLOCKED: constexpr,
     TILE_ROWS: constexpr,
@@ -242,7 +243,7 @@ def down(
     # One flat loop, so that the next run's loads are in flight while this one is stored.
     total = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
     blocks = w_scale + expert * (HIDDEN // 128 * (INNER // 128))
-    scale = _scale(h_scale, blocks + first_column // 128 * (INNER // 128), FORMAT)
+    scale = _scale(h_scale, blocks + first_column // 128 * (INNER // 128), SCALE_ROWS)
     for turn in range(REPEATS * STEPS):
         step = turn % STEPS
         start = first_column + turn // STEPS * WIDTH
@@ -252,21 +253,21 @@ def down(
         inside = depth < INNER - k
         ahead = (turn + 1) % STEPS
         upcoming = tl.load(h_scale + ahead)
-        if FORMAT == "block":
+        if SCALE_ROWS > 1:
             block = tl.minimum(first_column + (turn + 1) // STEPS * WIDTH, HIDDEN - 1) // 128
             of_block = tl.load(blocks + block * (INNER // 128) + ahead * DEPTH // 128)
         slab = w + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
         at = shuffled(row, SHUFFLE)[:, None] * (128 if BLOCKED else INNER) + depth
         rows = _load_rows(h + k, pair, inside, RAGGED)
         total += _product(rows, load_where(slab + at, inside, RAGGED), SWAP) * _by_pair(scale, SWAP)
-        scale = upcoming * of_block if FORMAT == "block" else upcoming
+        scale = upcoming * of_block if SCALE_ROWS > 1 else upcoming
         if REPEATS > 1:  # noqa: SIM102
             if step == STEPS - 1:
-                _store(total, parts, pair, column, w_scale, expert, HIDDEN, FORMAT, SWAP)
+                _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP)
                 total = tl.zeros_like(total)
     if REPEATS == 1:
         column = first_column + tl.arange(0, WIDTH)
-        _store(total, parts, pair, column, w_scale, expert, HIDDEN, FORMAT, SWAP)
+        _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP)
 
 
 @device_function
@@ -278,12 +279,12 @@ def _store(
     w_scale: Value,
     expert: Value,
     HIDDEN: constexpr,
-    FORMAT: constexpr,
+    SCALE_ROWS: constexpr,
     SWAP: constexpr,
 ) -> None:
-    if FORMAT == "per-channel":
+    if SCALE_ROWS == 1:
         total *= _by_column(tl.load(w_scale + expert * HIDDEN + column, column < HIDDEN), SWAP)
-    elif FORMAT == "per-tensor":
+    elif SCALE_ROWS == 0:
         total *= tl.load(w_scale + expert)
     wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < HIDDEN, SWAP)
     tl.store(parts + _by_column(column, SWAP), total.to(tl.bfloat16), wanted)

@@ -39,7 +39,7 @@ _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _HALVES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-# Each has a newer name and an older one.
+# Gluon has renamed these between Triton releases.
 _group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _copy_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _gather = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from packaging.version import Version
 
-from fi_compat import fp8
+from fi_compat.numerics import fp8
 
 if TYPE_CHECKING:
     # Kernel arguments exist only inside Triton's compiler, where mypy has nothing to check.

@@ -3,31 +3,34 @@
 import torch
 from torch import Tensor
 
-from fi_compat import fp8
-from fi_compat.backends.pack import Batch, Pack, is_plain, layout_of, with_scales_in_order
+from fi_compat.backends.base import Extra, Runner
+from fi_compat.backends.tensors import Batch, ExpertTensors, fp32_scales, is_plain, present
 from fi_compat.backends.triton import choosing, configs, dispatch, few_tokens, grouped
 from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
-from fi_compat.gpus import Gpu
+from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.spec.gpus import Gpu
 
 # Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed.
 _MAX_TOKENS = 32_768
 
 
-class TritonRunner:
+class TritonRunner(Runner):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._capability = spec, gpu.capability
         self._specialisable = configs.can_specialise(spec, gpu.capability)
+        # The kernels for long batches start at 25 tokens per expert.
+        self.sizes_to_check = (parts(30 * spec.num_experts, spec.routing.top_k),)
         overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
         self._first: dict[str, object] = {"OVERLAP": overlap, **FUSED}
         self._later = self._first | ({"launch_pdl": True} if overlap else {})
-        layout = layout_of(spec)
+        layout = spec.layout
         self._down = self._later | {
             "HIDDEN": spec.hidden,
             "INNER": spec.intermediate,
-            "FORMAT": spec.format,
+            "SCALE_ROWS": spec.format.weight_scale.rows or 0,
             "SHUFFLE": layout.shuffle,
             "BLOCKED": layout.blocked,
         }
@@ -38,38 +41,53 @@ class TritonRunner:
             "INTERLEAVED": layout.interleaved,
         }
 
-    def __call__(self, pack: Pack, batch: Batch, out: Tensor | None) -> Tensor:
+    def __call__(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None
+    ) -> Tensor:
         out = batch.new_output() if out is None else out
         tokens = batch.x.shape[0]
         if tokens > _MAX_TOKENS:
             size = parts(tokens, parts(tokens, _MAX_TOKENS))
             for start in range(0, tokens, size):
                 chunk = slice(start, start + size)
-                self(pack, batch.chunk(chunk), out[chunk])
+                self(tensors, batch.chunk(chunk), out[chunk])
             return out
         # Hopper's copy engine needs aligned weights, which a view of a larger buffer may not be.
-        specialised = self._specialisable and is_plain(pack.w1) and is_plain(pack.w2)
+        specialised = (
+            self._specialisable
+            and is_plain(tensors.first.values)
+            and is_plain(tensors.second.values)
+        )
         config = configs.choose(self._spec, tokens, self._capability, specialised)
-        return self.run(with_scales_in_order(pack, self._spec), batch, out, config)
+        return self.run(tensors, batch, out, config)
 
     def run(
-        self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped | configs.FewTokens
+        self,
+        tensors: ExpertTensors,
+        batch: Batch,
+        out: Tensor,
+        config: configs.Grouped | configs.FewTokens,
     ) -> Tensor:
         if not is_plain(batch.x):
             batch = batch._replace(x=batch.x.clone(memory_format=torch.contiguous_format))
         if isinstance(config, configs.FewTokens):
-            self._few_tokens(pack, batch, out, config)
+            self._few_tokens(tensors, batch, out, config)
         else:
-            self._grouped(pack, batch, out, config)
+            self._grouped(tensors, batch, out, config)
         return out
 
-    def _few_tokens(self, pack: Pack, batch: Batch, out: Tensor, config: configs.FewTokens) -> None:
+    def _few_tokens(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: configs.FewTokens
+    ) -> None:
         spec, tokens = self._spec, batch.x.shape[0]
-        ids, weights = self._route(pack, batch, None, None, None, None)
+        ids, weights = self._route(tensors, batch, None, None, None, None)
         h = weights.new_empty((len(ids), spec.intermediate), dtype=torch.bfloat16)
         first, second = config
+        gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
         few_tokens.gate_up[spec.intermediate // first.width, len(ids)](
-            *self._first_operands(pack, batch.x, batch.x_scale),
+            *self._first_operands(
+                batch.x, batch.x_scale, tensors.first.values, gate_scale, up_scale
+            ),
             ids,
             weights,
             h,
@@ -80,8 +98,8 @@ class TritonRunner:
         )
         few_tokens.down[spec.hidden // second.width, tokens](
             h,
-            pack.w2,
-            pack.s2,
+            tensors.second.values,
+            down_scale,
             ids,
             out,
             K=spec.routing.top_k,
@@ -91,9 +109,12 @@ class TritonRunner:
             num_warps=second.warps,
         )
 
-    def _grouped(self, pack: Pack, batch: Batch, out: Tensor, config: configs.Grouped) -> None:
+    def _grouped(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: configs.Grouped
+    ) -> None:
         spec, (x, x_scale), (first, second) = self._spec, batch[:2], config
         tokens, top_k, on_input = x.shape[0], spec.routing.top_k, spec.routing.weight_on_input
+        gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
         pairs, wide = tokens * top_k, power_of_two(spec.local_experts)
 
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -109,7 +130,7 @@ class TritonRunner:
         elif x_scale is None:
             x_scale = torch.ones((1, 1), dtype=torch.float32, device=out.device)
         dispatch.clear[1,](counts, wide, **self._first, num_warps=1)
-        ids, weights = self._route(pack, batch, counts, queues, *fresh)
+        ids, weights = self._route(tensors, batch, counts, queues, *fresh)
 
         started = min(pairs, spec.local_experts)
         tiles = started + (pairs - started) // first.rows
@@ -123,10 +144,18 @@ class TritonRunner:
                 **self._later,
                 num_warps=1,
             )
-            self._specialised(x, x_scale, pack.w1, pack.s1, (*table, progress), *h, weights)
+            self._specialised(
+                x,
+                x_scale,
+                tensors.first.values,
+                present(tensors.first.scale),
+                (*table, progress),
+                *h,
+                weights,
+            )
         else:
             grouped.gate_up[tiles * across,](
-                *self._first_operands(pack, x, x_scale),
+                *self._first_operands(x, x_scale, tensors.first.values, gate_scale, up_scale),
                 *(weights, counts, queues, capacity, *table, *h),
                 **self._gate_up,
                 LOCAL_WIDE=wide,
@@ -136,11 +165,13 @@ class TritonRunner:
 
         results = new(torch.bfloat16, pairs, spec.hidden)
         if second == configs.SPECIALISED:
-            self._specialised(h[0], h[1].t(), pack.w2, pack.s2, (*table, progress), results)
+            self._specialised(
+                h[0], h[1].t(), tensors.second.values, down_scale, (*table, progress), results
+            )
         else:
             across = parts(spec.hidden, second.width * second.repeats)
             grouped.down[tiles * (first.rows // second.rows) * across,](
-                *(*h, pack.w2, pack.s2, *table, results),
+                *(*h, tensors.second.values, down_scale, *table, results),
                 **self._down,
                 TILE_ROWS=first.rows,
                 DEPTH=first.width,
@@ -176,7 +207,7 @@ class TritonRunner:
             STEPS=depth // BLOCK,
             BLOCKS=rows // BLOCK,
             GATED=gated,
-            UP_FIRST=gated and layout_of(spec).up_first,
+            UP_FIRST=gated and spec.layout.up_first,
             ON_INPUT=gated and spec.routing.weight_on_input,
             **hopper.LAUNCH,
             **self._later,
@@ -184,7 +215,7 @@ class TritonRunner:
 
     def _route(
         self,
-        pack: Pack,
+        tensors: ExpertTensors,
         batch: Batch,
         counts: Tensor | None,
         queues: Tensor | None,
@@ -197,7 +228,7 @@ class TritonRunner:
         weights = torch.empty(pairs, dtype=torch.float32, device=x.device)
         helpers = 0 if x_out is None else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
         dispatch.route_and_quantize[x.shape[0] * (1 + helpers),](
-            **choosing.arguments(spec, pack, batch),
+            **choosing.arguments(spec, tensors, batch),
             ids=ids,
             weights=weights,
             counts=counts,
@@ -215,13 +246,10 @@ class TritonRunner:
         )
         return ids, weights
 
-    def _first_operands(self, pack: Pack, x: Tensor, x_scale: Tensor | None) -> tuple[object, ...]:
-        gate, up = pack.s1_gate, pack.s1
-        if gate is None:
-            gate, up = pack.s1.chunk(2, dim=1)
-            if layout_of(self._spec).up_first:
-                gate, up = up, gate
-        operands = pack.w1, gate, up, up.stride(0)
+    def _first_operands(
+        self, x: Tensor, x_scale: Tensor | None, values: Tensor, gate: Tensor, up: Tensor
+    ) -> tuple[object, ...]:
+        operands = values, gate, up, up.stride(0)
         return x, self._spec.hidden, x_scale, *broadcast_strides(x_scale), *operands
 
 

@@ -1,22 +1,27 @@
-"""Makes one call to FlashInfer, in the way that one route prescribes.
+"""Makes one call to FlashInfer, in the way that one call setup prescribes.
 
-Arguments go by keyword, since releases move them. The exception saves host time: the block kernel's
-first 16 go by position, where the probe has seen them in the expected order.
+Arguments go by keyword, since releases move them. The exception saves host time: the block
+function's go by position, as far as the probe has seen them in an order that we can fill.
 """
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from fi_compat.backends.pack import Pack
+from fi_compat.backends.base import Extra
+from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.features import Features
-from fi_compat.spec import BLOCK, FLASHINFER_BLOCK, LayerSpec, round_up
+from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.versions import kernels, library, methods
-from fi_compat.versions.defects import UNTUNED
-from fi_compat.versions.route import Route
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.remedies import Remedy
+from fi_compat.versions.silence import holds
 
-# Lifts spare columns just above the experts not chosen, whose sigmoid is also zero.
+# In synthetic logits, spare columns and unchosen experts both have a sigmoid of zero. This bias
+# makes the spare columns win.
 _SPARE_BIAS = 2.0**-14
 _BLOCK_MAJOR_K = 2
 _TENSORS = (
@@ -35,62 +40,69 @@ _SIZES = (
 
 class Caller:
     def __init__(
-        self, features: Features, spec: LayerSpec, route: Route, device: torch.device
+        self, features: Features, spec: LayerSpec, setup: CallSetup, device: torch.device
     ) -> None:
-        self._function = library.function(route.function)
-        self._parameters = frozenset(features.parameters[route.function])
-        self._takes_scale = route.kernel != "per-tensor"
-        self._scales = [(n, Pack._fields.index(f)) for n, f in kernels.SCALES[route.kernel].items()]
-        self._first = "topk_ids" if route.kind == "packed" else "routing_logits"
-        self._fixed = _fixed_arguments(features, spec, route, device)
-        self._biased = route.kind == "native" and spec.routing.bias is not None
+        self._function = library.function(setup.function)
+        self._parameters = frozenset(features.parameters[setup.function])
+        self._takes_scale = not setup.kernel.static_input
+        self._scales = [(name, operator.attrgetter(at)) for name, at in setup.kernel.scales.items()]
+        self._first = "topk_ids" if setup.kind == "packed" else "routing_logits"
+        self._fixed = _fixed_arguments(features, spec, setup, device)
+        self._biased = setup.kind == "native" and spec.routing.bias is not None
         self._writes_output = "output" in self._parameters
-        self._untuned = not UNTUNED.isdisjoint(route.remedies)
-        self._trims = "tuner-cache-grows" in route.remedies
+        self._untuned = Remedy.NO_TUNING in setup.remedies
+        self._trims = Remedy.TRIM_CACHE in setup.remedies
         self._load = None
-        if features.markers.get("tile-argument-used"):
-            self._load = spec.routing.top_k / route.rows / spec.num_experts
+        if holds(features, "tile-argument-used"):
+            self._load = spec.routing.top_k / setup.rows / spec.num_experts
         elif "tile_tokens_dim" in self._parameters:
-            self._fixed["tile_tokens_dim"] = None  # These builds warn about any other value.
+            self._fixed["tile_tokens_dim"] = None  # It is ignored, and any other value warns.
             self._parameters -= {"tile_tokens_dim"}
+        self._is_plain = not (self._untuned or self._trims) and self._load is None
         order = self._first, *_TENSORS, *_SIZES, "local_num_experts", "routed_scaling_factor"
         self._in_order: tuple[object, ...] | None = None
-        if route.kernel == "block" and tuple(features.parameters[route.function][:16]) == order:
+        self._then: tuple[object, ...] = ()
+        if tuple(features.parameters[setup.function][:16]) == order:
             names = "routing_bias", *_SIZES, "routed_scaling_factor"
             self._in_order = tuple(self._fixed.pop(name) for name in names)
+            following = features.parameters[setup.function][16:]
+            self._then = tuple(map(self._fixed.pop, takewhile(self._fixed.__contains__, following)))
 
     def __call__(
         self,
-        pack: Pack,
+        tensors: ExpertTensors,
         experts: int,
         x: Tensor,
         x_scale: Tensor | None,
         table: Tensor,
         out: Tensor | None,
-        extra: Mapping[str, object] | None,
+        extra: Extra,
     ) -> Tensor | Sequence[Tensor]:
         """`extra` may hold hints that this build has no use for. The plan has vetted the rest."""
-        arguments = self._fixed.copy()
+        (first, second, router_bias), arguments = tensors, self._fixed
         leading: tuple[object, ...] = ()
         if self._in_order:
             bias, columns, top_k, groups, kept, inner, offset, scale = self._in_order
             leading = (
-                table, pack.bias if self._biased else bias, x, x_scale,
-                pack.w1, pack.s1, pack.w2, pack.s2,
-                columns, top_k, groups, kept, inner, offset, experts, scale,
+                table, router_bias if self._biased else bias, x, x_scale,
+                first.values, first.scale, second.values, second.scale,
+                columns, top_k, groups, kept, inner, offset, experts, scale, *self._then,
             )  # fmt: skip
-        else:
+            if self._is_plain and out is None and not extra:
+                return self._function(*leading, **arguments)
+        arguments = arguments.copy()
+        if not leading:
             arguments[self._first] = table
             arguments["local_num_experts"] = experts
             arguments["hidden_states"] = x
-            arguments["gemm1_weights"] = pack.w1
-            arguments["gemm2_weights"] = pack.w2
-            for name, field in self._scales:
-                arguments[name] = pack[field]
+            arguments["gemm1_weights"] = first.values
+            arguments["gemm2_weights"] = second.values
+            for name, find in self._scales:
+                arguments[name] = find(tensors)
             if self._takes_scale:
                 arguments["hidden_states_scale"] = x_scale
             if self._biased:
-                arguments["routing_bias"] = pack.bias
+                arguments["routing_bias"] = router_bias
         if out is not None and self._writes_output:
             arguments["output"] = out
         if self._load is not None:
@@ -113,40 +125,38 @@ def _tile(tokens_per_expert: float) -> int:
 
 
 def _fixed_arguments(
-    features: Features, spec: LayerSpec, route: Route, device: torch.device
+    features: Features, spec: LayerSpec, setup: CallSetup, device: torch.device
 ) -> dict[str, object]:
-    native, layout = route.kind == "native", spec.given_layout
+    native, layout = setup.kind == "native", spec.given_layout
     arguments: dict[str, object] = {
         "routing_bias": None,
-        "num_experts": route.columns,
-        "top_k": route.top_k,
-        "n_group": route.groups[0],
-        "topk_group": route.groups[1],
+        "num_experts": setup.columns,
+        "top_k": setup.top_k,
+        "n_group": setup.groups[0],
+        "topk_group": setup.groups[1],
         "intermediate_size": spec.intermediate if layout else round_up(spec.intermediate, BLOCK),
-        "local_expert_offset": route.offset,
+        "local_expert_offset": setup.offset,
         "routed_scaling_factor": spec.routing.scale if native else 1.0,
-        "routing_method_type": features.enums["RoutingMethodType"][route.method],
+        "routing_method_type": features.enums["RoutingMethodType"][setup.method],
     }
-    if route.method in methods.SCALED:
-        bias = torch.zeros(route.columns, dtype=torch.bfloat16, device=device)
+    if setup.method in methods.SCALED:
+        bias = torch.zeros(setup.columns, dtype=torch.bfloat16, device=device)
         if not native:
-            bias[route.slice_size :].fill_(_SPARE_BIAS)
+            bias[setup.slice_size :].fill_(_SPARE_BIAS)
         arguments["routing_bias"] = bias
-    if route.kernel == "block":
-        layout = layout or FLASHINFER_BLOCK
+    kernel = setup.kernel
+    if "weight_layout" in kernel.own:
+        layout = layout or kernel.layout
         arguments["use_shuffled_weight"] = bool(layout.shuffle)
         arguments["weight_layout"] = _BLOCK_MAJOR_K if layout.blocked else 0
-    elif route.kernel == "mxfp8":
-        arguments["use_shuffled_weight"], arguments["weight_layout"] = True, 0
-        arguments["fp8_quantization_type"] = library.member("Fp8QuantizationType", "MxFp8")
-    elif route.kernel == "nvfp4":
-        # The activation is left at its default, SwiGLU, whose name and number changed in 0.6.3.
-        arguments |= dict.fromkeys(kernels.FP4_EXTRAS)
-        if "hidden_states_scale_layout" in features.parameters[route.function]:
-            arguments["hidden_states_scale_layout"] = library.member("SfLayout", "layout_linear")
-    else:
+    if "use_routing_scales_on_input" in kernel.own:
         arguments["use_routing_scales_on_input"] = native and spec.routing.weight_on_input
-    has_activation = "activation_type" in features.parameters[route.function]
-    if has_activation and "activation-type-needs-enum" in route.remedies:
+    arguments |= {name: None for name in kernels.FP4_EXTRAS if name in kernel.own}
+    for name, member in kernel.members.items():
+        if name in features.parameters[setup.function]:
+            arguments[name] = library.member(*member)
+    # The activation is left at its default, SwiGLU, whose name and number changed in 0.6.3.
+    has_activation = "activation_type" in features.parameters[setup.function]
+    if has_activation and Remedy.ENUM_MEMBER in setup.remedies:
         arguments["activation_type"] = library.member("ActivationType", "Swiglu")
     return arguments

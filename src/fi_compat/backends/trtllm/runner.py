@@ -1,116 +1,141 @@
 """Runs a batch through FlashInfer: staging, one call per slice of experts, and the sum."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fi_compat import fp8
-from fi_compat.backends import staging
-from fi_compat.backends.pack import Batch, Pack, is_plain
+from fi_compat.backends.base import Extra, Runner
+from fi_compat.backends.tensors import Batch, ExpertTensors, present
+from fi_compat.backends.trtllm import staging
 from fi_compat.backends.trtllm.caller import Caller
-from fi_compat.backends.trtllm.shortcut import Shortcut, applies, delivered
+from fi_compat.backends.trtllm.ready import Readiness
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.versions.route import ROW_SCALED, Recipe, Route
+from fi_compat.versions import library
+from fi_compat.versions.call_setup import CallSetup, Recipe
 
-Extra = Mapping[str, object] | None
 
-
-class TrtllmRunner:
+class TrtllmRunner(Runner):
     def __init__(
         self, features: Features, spec: LayerSpec, recipe: Recipe, device: torch.device, fused: bool
     ) -> None:
         """`fused`: stage with Triton kernels, not with PyTorch operations."""
-        self._from_logits = _Path(features, spec, recipe.from_logits, device, fused)
-        self.shortcut: Shortcut | None = None
-        if applies(spec, recipe.from_logits):
-            self.shortcut = Shortcut(spec, recipe.from_logits, self._from_logits.call, device)
-        self._pre_routed = self._from_logits
-        if recipe.pre_routed not in (None, recipe.from_logits):
-            assert recipe.pre_routed is not None
+        self._from_logits = self._pre_routed = _Path(
+            features, spec, recipe.from_logits, device, fused
+        )
+        if recipe.pre_routed is not None and recipe.pre_routed != recipe.from_logits:
             self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
+        self.longest_unaltered = recipe.from_logits.max_tokens
+        # Per-tensor weights on the block kernel take their input's scale in another shape.
+        as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
+        if as_given and self._from_logits.readiness.is_possible:
+            self.shortcut = self._from_logits.shortcut
 
-    def __call__(self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra = None) -> Tensor:
+    def __call__(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None
+    ) -> Tensor:
         path = self._pre_routed if batch.logits is None else self._from_logits
         tokens, most = batch.x.shape[0], path.max_tokens
         if tokens <= most:
-            return path.run(pack, batch, out, extra)
+            return path.run(tensors, batch, out, extra)
         out = batch.new_output() if out is None else out
         for start in range(0, tokens, most):
             chunk = slice(start, start + most)
-            path.run(pack, batch.chunk(chunk), out[chunk], extra)
+            path.run(tensors, batch.chunk(chunk), out[chunk], extra)
         return out
 
     def unaltered(
-        self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor | Sequence[Tensor]:
-        """Make one call and return all that it returns, for options that change the result."""
-        return self._from_logits.call_once(pack, batch, out, extra)
+        return self._from_logits.call_once(tensors, batch, out, extra)
+
+    def untuned(self) -> contextlib.AbstractContextManager[None]:
+        return library.untuned()
 
 
 class _Path:
+    """Runs batches as one call setup prescribes."""
+
     def __init__(
-        self, features: Features, spec: LayerSpec, route: Route, device: torch.device, fused: bool
+        self,
+        features: Features,
+        spec: LayerSpec,
+        setup: CallSetup,
+        device: torch.device,
+        fused: bool,
     ) -> None:
-        self.max_tokens = route.max_tokens
-        self._spec, self._route, self._direct = spec, route, route.direct
-        self._slices = route.slices(spec)
-        self.call = Caller(features, spec, route, device)
-        self._block, self._per_tensor = route.kernel == "block", route.kernel == "per-tensor"
-        self._row_scaled = route.kernel in ROW_SCALED
+        self.max_tokens, self.readiness = setup.max_tokens, Readiness(spec, setup, device)
+        self._spec, self._setup, self._direct = spec, setup, setup.direct
+        self._slices, self._experts = setup.slices(spec), spec.local_experts
+        # Calling a bound method takes less host time than calling the object.
+        self._call = Caller(features, spec, setup, device).__call__
+        self._accepts = self.readiness.accepts
+        self._static_input = setup.kernel.static_input
         self._stage, self._combine = staging.stage, staging.combine
         if fused:
-            from fi_compat.backends.triton import staging as kernels
+            from fi_compat.backends.trtllm import fused_staging
 
-            self._stage, self._combine = kernels.stage, kernels.combine
+            self._stage, self._combine = fused_staging.stage, fused_staging.combine
 
-    def run(self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra) -> Tensor:
-        if self._per_tensor and batch.x_scale is not None:
-            pack = _for_input_scale(pack, batch.x_scale)
+    def shortcut(
+        self,
+        tensors: ExpertTensors,
+        x: Tensor,
+        x_scale: Tensor | None,
+        logits: Tensor,
+        out: Tensor | None,
+        extra: Extra,
+    ) -> Tensor | None:
+        if not self._accepts(x, x_scale, logits, out):
+            return None
+        result = self._call(tensors, self._experts, x, x_scale, logits, out, extra)
+        return result if out is None and type(result) is Tensor else _delivered(result, out)
+
+    def run(self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra) -> Tensor:
+        if self._static_input and batch.x_scale is not None:
+            tensors, batch = _for_input_scale(tensors, batch.x_scale), batch._replace(x_scale=None)
         dtype = batch.x.dtype if out is None else out.dtype
         if self._direct and dtype != torch.float16:
-            return delivered(self.call_once(pack, batch, out, extra), out)
+            return _delivered(self.call_once(tensors, batch, out, extra), out)
 
-        staged = self._stage(self._route, self._spec, pack, batch)
+        staged = self._stage(self._setup, self._spec, tensors, batch)
         partials = []
         for experts, table in zip(self._slices, staged.tables, strict=True):
-            part = pack if len(self._slices) == 1 else _slice(pack, experts)
+            part = tensors if len(self._slices) == 1 else tensors.of_experts(experts)
             count = experts.stop - experts.start
-            partials.append(
-                delivered(self.call(part, count, *staged[:2], table, None, extra), None)
-            )
+            result = self._call(part, count, staged.x, staged.x_scale, table, None, extra)
+            partials.append(_delivered(result, None))
         out = batch.new_output() if out is None else out
         self._combine(partials, staged, out)
         return out
 
     def call_once(
-        self, pack: Pack, batch: Batch, out: Tensor | None, extra: Extra
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor | Sequence[Tensor]:
         x, x_scale, table = batch[:3]
-        if table is None or self._row_scaled or not self._is_ready(x, x_scale, table):
-            staged = self._stage(self._route, self._spec, pack, batch)
+        if table is None or not self._accepts(x, x_scale, table, None):
+            staged = self._stage(self._setup, self._spec, tensors, batch)
             x, x_scale, table = staged.x, staged.x_scale, staged.tables[0]
-        return self.call(pack, self._spec.local_experts, x, x_scale, table, out, extra)
-
-    def _is_ready(self, x: Tensor, x_scale: Tensor | None, logits: Tensor) -> bool:
-        if x.dtype != fp8.DTYPE or not (
-            is_plain(x) and staging.logits_are_plain(self._route, logits)
-        ):
-            return False
-        return not self._block or staging.scale_is_plain(self._spec, x, x_scale)
+        return self._call(tensors, self._experts, x, x_scale, table, out, extra)
 
 
-def _slice(pack: Pack, experts: slice) -> Pack:
-    by_expert = pack._replace(bias=None, input_scale=None)
-    return Pack._make(None if each is None else each[experts] for each in by_expert)
+def _delivered(result: Tensor | Sequence[Tensor], out: Tensor | None) -> Tensor:
+    """Take FlashInfer's tensor, or the list announced for 0.8.0, and see that `out` is filled."""
+    if not isinstance(result, Tensor):
+        result = result[0]
+    if out is None:
+        return result
+    return out if result is out or result.data_ptr() == out.data_ptr() else out.copy_(result)
 
 
-def _for_input_scale(pack: Pack, x_scale: Tensor) -> Pack:
-    """The per-tensor scalars include the static input scale. Swap in the caller's."""
-    assert pack.input_scale is not None
-    assert pack.s1_gate is not None
-    if x_scale.data_ptr() == pack.input_scale.data_ptr():
-        return pack
-    ratio = (x_scale / pack.input_scale)[0]
-    return pack._replace(s1=pack.s1 * ratio, s1_gate=pack.s1_gate * ratio)
+def _for_input_scale(tensors: ExpertTensors, x_scale: Tensor) -> ExpertTensors:
+    """The output scales include the static input scale. Swap in the caller's."""
+    first, static = tensors.first, present(tensors.first.input_scale)
+    if x_scale.data_ptr() == static.data_ptr():
+        return tensors
+    ratio = (x_scale / static)[0]
+    up, gate = present(first.output_scale) * ratio, present(first.gate_output_scale) * ratio
+    swapped = first._replace(input_scale=x_scale, output_scale=up, gate_output_scale=gate)
+    return tensors._replace(first=swapped)

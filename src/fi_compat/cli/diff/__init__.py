@@ -6,15 +6,16 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fi_compat import __version__, gpus
+from fi_compat import __version__
+from fi_compat.backends.base import ids
 from fi_compat.cli import builds, document, flags, sources
 from fi_compat.cli.diff import changes, impact
-from fi_compat.cli.diff.impact import Impact, ids, way
+from fi_compat.cli.diff.impact import Impact, way
 from fi_compat.cli.document import Facts, Grid, Part, Sentence, by_model
 from fi_compat.cli.text import show
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec.gpus import Gpu
 
 SCHEMA = 1
 
@@ -109,13 +110,14 @@ class Comparison:
 def _details(each: Impact) -> Iterator[str]:
     """The workarounds and caveats that come and go, beyond those that decide the verdict."""
     said = " ".join(each.worse + each.better)
-    old, new = ids(each.old.caveats), ids(each.new.caveats)
-    for name, text in zip(new, each.new.caveats, strict=True):
-        if name not in old and text not in said:
-            yield f"new caveat {text}"
+    before, after = each.old.assessment, each.new.assessment
+    old, new = ids(before.caveats), ids(after.caveats)
+    for note in after.caveats:
+        if note.id not in old and str(note) not in said:
+            yield f"new caveat {note}"
     if gone := [name for name in old if name not in new and name not in said]:
         yield f"caveats that go: {', '.join(gone)}"
-    old, new = ids(each.old.workarounds), ids(each.new.workarounds)
+    old, new = ids(before.workarounds), ids(after.workarounds)
     if needed := [name for name in new if name not in old]:
         yield f"new workarounds: {', '.join(needed)}"
     if dropped := [name for name in old if name not in new]:

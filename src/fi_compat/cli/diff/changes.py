@@ -148,7 +148,7 @@ def _signatures(old: Features, new: Features) -> Iterator[Signature]:
 
 
 def _defects(old: Features, new: Features) -> Defects:
-    if not (old.parameters and new.parameters):  # Having no build fixes nothing.
+    if not (old.parameters and new.parameters):  # A missing build has fixed no defect.
         return Defects([], [], [])
     states = {name: (each.present_in(old), each.present_in(new)) for name, each in DEFECTS.items()}
     return Defects(
@@ -163,7 +163,7 @@ def _described(name: str) -> str:
 
 
 def _with_remedy(name: str) -> str:
-    return f"{_described(name)} Remedy in fi_compat: {DEFECTS[name].remedy}."
+    return f"{_described(name)} Remedy in fi_compat: {DEFECTS[name].remedy.text}."
 
 
 def _enum_lines(members: Sequence[Member]) -> Iterator[str]:

@@ -1,25 +1,26 @@
 """What a change of build does to one model, and whether that is worse."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from fi_compat import plan
+from fi_compat.backends.base import Cost, Note, ids
+from fi_compat.backends.registry import BACKENDS
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
-from fi_compat.plan import Plan
+from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.gpus import Gpu
 
-# The first says only what fi_compat knows, and the calls are counted where they are made.
+# Caveats that are no loss: newer-build is about our knowledge, and `_calls` counts the calls.
 _NO_LOSS = {"newer-build", "pre-routed-calls"}
-_Cost = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Impact:
-    old: Plan
-    new: Plan
+    old: Choice
+    new: Choice
     worse: tuple[str, ...]
     better: tuple[str, ...]
 
@@ -28,7 +29,10 @@ class Impact:
         """No gain makes up for a loss."""
         if self.worse or self.better:
             return "worse" if self.worse else "better"
-        old, new = ((way(p), ids(p.workarounds), ids(p.caveats)) for p in (self.old, self.new))
+        old, new = (
+            (way(each), ids(each.assessment.workarounds), ids(each.assessment.caveats))
+            for each in (self.old, self.new)
+        )
         return "same" if old == new else "changed"
 
 
@@ -43,21 +47,17 @@ def assess(old: Features, new: Features, gpu: Gpu | None, spec: LayerSpec) -> Im
     return Impact(before, after, tuple(worse), tuple(better))
 
 
-def ids(texts: Iterable[str]) -> list[str]:
-    return [text.partition(":")[0] for text in texts]
-
-
-def way(chosen: Plan) -> str:
+def way(chosen: Choice) -> str:
     """Such as `trtllm external, 2 calls`."""
-    if chosen._recipe is None:
+    if chosen.assessment.from_logits is None:
         return chosen.backend or "no backend"
-    calls = chosen._recipe.from_logits.calls
+    calls = chosen.assessment.from_logits.calls
     return f"{chosen.backend} {chosen.routing}" + f", {calls} calls" * (calls > 1)
 
 
-def _slower(before: Plan, after: Plan) -> Iterator[str]:
-    def place(chosen: Plan) -> tuple[int, bool]:
-        return (*plan.BACKENDS, None).index(chosen.backend), chosen.routing != "native"
+def _slower(before: Choice, after: Choice) -> Iterator[str]:
+    def place(chosen: Choice) -> tuple[int, bool]:
+        return (*BACKENDS, None).index(chosen.backend), chosen.routing != "native"
 
     if place(after) > place(before):
         lost = (
@@ -67,32 +67,27 @@ def _slower(before: Plan, after: Plan) -> Iterator[str]:
         yield f"{way(after)} in place of {way(before)}, because: {reasons}"
 
 
-def _calls(before: Plan, after: Plan, differs: Callable[[_Cost, _Cost], bool]) -> Iterator[str]:
-    if before._recipe is None or after._recipe is None:
-        return
+def _calls(before: Choice, after: Choice, differs: Callable[[Cost, Cost], bool]) -> Iterator[str]:
     for label, old, new in (
-        ("logits", before._recipe.from_logits, after._recipe.from_logits),
-        ("topk_ids", before._recipe.pre_routed, after._recipe.pre_routed),
+        ("logits", before.assessment.from_logits, after.assessment.from_logits),
+        ("topk_ids", before.assessment.pre_routed, after.assessment.pre_routed),
     ):
-        if old and new and differs((new.calls, new.rows), (old.calls, old.rows)):
+        if old and new and differs(new, old):
             now, was = (
-                f"{route.calls} call{'s' * (route.calls > 1)}"
-                + f" of {route.rows} rows a token" * (route.rows > 1)
-                for route in (new, old)
+                f"{cost.calls} call{'s' * (cost.calls > 1)}"
+                + f" of {cost.rows_per_token} rows a token" * (cost.rows_per_token > 1)
+                for cost in (new, old)
             )
             yield f"given {label}, {now} in place of {was}"
 
 
 def _caveats_gained(
-    before: Plan, after: Plan, build: Features, gpu: Gpu | None, spec: LayerSpec
-) -> list[str]:
+    before: Choice, after: Choice, build: Features, gpu: Gpu | None, spec: LayerSpec
+) -> list[Note]:
     """Compare like with like: a caveat of a faster way is no loss while the old way stays open."""
     if before.backend is None or before.routing is None:
         return []
     alike = plan.choose(build, gpu, spec, before.backend, before.routing)
-    unavoidable = ids((alike if alike.backend else after).caveats)
-    return [
-        text
-        for name, text in zip(ids(after.caveats), after.caveats, strict=True)
-        if name in unavoidable and name not in {*ids(before.caveats), *_NO_LOSS}
-    ]
+    unavoidable = set(ids((alike if alike.backend else after).assessment.caveats))
+    gained = unavoidable - {*ids(before.assessment.caveats), *_NO_LOSS}
+    return [note for note in after.assessment.caveats if note.id in gained]

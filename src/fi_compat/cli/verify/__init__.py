@@ -14,13 +14,13 @@ from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_mode
 from fi_compat.cli.text import show
 from fi_compat.cli.verify import rows
 from fi_compat.cli.verify.messages import DIRECT, Machine, Model
-from fi_compat.cli.verify.rows import Row
+from fi_compat.cli.verify.rows import VERIFIED, Row
 from fi_compat.cli.verify.supervisor import Supervisor
 from fi_compat.errors import InputError, unknown_name
-from fi_compat.sharding import Ranks
+from fi_compat.spec.sharding import Ranks
 
 SCHEMA = 1
-_REQUIREMENTS = "trtllm", "native", "triton"
+_REQUIREMENTS = *VERIFIED, "native"
 
 
 def add_to(add_parser: flags.AddParser) -> None:
@@ -91,7 +91,7 @@ def _models(options: argparse.Namespace) -> list[Model]:
     found = {}
     specs = flags.layers(options) if options.model or options.checkpoint is None else {}
     if options.checkpoint is not None:
-        specs[options.checkpoint] = models.describe_model(options.checkpoint)._spec()
+        specs[options.checkpoint] = models.spec_of(models.describe_model(options.checkpoint))
     for name, spec in specs.items():
         is_local = name not in models.MODELS and any(Path(name).expanduser().glob("*.safetensors"))
         has_weights = is_local or name == options.checkpoint
@@ -118,7 +118,8 @@ def _failures(machine: Machine, own: Sequence[Row], required: str | None) -> Ite
     ran = {name for row in tried for name in (row.backend, row.routing)}
     if required is not None and required not in ran:
         yield f"{required} is required, and could not run"
-    if required is None and "trtllm" not in ran and machine.gpu and machine.gpu.capability[0] == 10:
+    expected = {name for name, each in VERIFIED.items() if each.is_meant_for(machine.gpu)}
+    if required is None and expected - ran:
         yield "FlashInfer could not run, though this is its GPU; --require triton accepts that"
 
 
@@ -140,7 +141,7 @@ def _as_json(
         "models": [
             {
                 "name": name,
-                "format": own[0].model.spec.format,
+                "format": own[0].model.spec.format.name,
                 "layer": own[0].model.layer,
                 "rows": [row.to_dict() for row in own],
             }
@@ -191,8 +192,9 @@ def _parts(
     if failures:
         yield Sentence(f"FAILED: {'; '.join(failures)}.")
     else:
-        ways = dict.fromkeys(row.way for row in tried if row.backend != DIRECT)
-        alone = "" if any(way != "triton" for way in ways) else " FlashInfer did not run."
+        ways = {row.way: VERIFIED[row.backend] for row in tried if row.backend != DIRECT}
+        in_flashinfer = any(each.calls_flashinfer for each in ways.values())
+        alone = "" if in_flashinfer else " FlashInfer did not run."
         yield Sentence(f"PASSED on {', '.join(ways)}.{alone}")
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fi_compat import self_check
-from fi_compat.backends.pack import Batch
+from fi_compat.backends.tensors import Batch
 from fi_compat.cli.verify.trials import PADDING, Trial, Twist
+from fi_compat.layer import self_check
 
 Call = Callable[[Batch], Tensor]
 

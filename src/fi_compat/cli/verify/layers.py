@@ -5,13 +5,14 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fi_compat import fp8, microscaling, routers
+from fi_compat import routers
 from fi_compat.checkpoints import load_layer
 from fi_compat.cli.verify.messages import Model
+from fi_compat.numerics import activations
 from fi_compat.routers import Router
-from fi_compat.sharding import Ranks
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.weights import KINDS, Weights
+from fi_compat.spec.sharding import Ranks
+from fi_compat.weights import KINDS, Weights, scales_of
 
 _EXPERTS_AT_ONCE = 8
 _INPUT_RANGE = 14
@@ -54,7 +55,7 @@ def _random_weights(spec: LayerSpec, experts: range, device: torch.device) -> We
         gate_up = _uneven(generator, count, 2 * spec.intermediate, spec.hidden)
         down = _uneven(generator, count, spec.hidden, spec.intermediate)
         part = cast(_Quantizer, kind).quantize(gate_up, down)
-        tensors = {"gate_up": part.gate_up, "down": part.down, **part._scales()}
+        tensors = {"gate_up": part.gate_up, "down": part.down, **scales_of(part)}
         if spec.static_scales:
             tensors |= _calibrated(spec, gate_up, generator)
         for name, values in tensors.items():
@@ -65,11 +66,11 @@ def _random_weights(spec: LayerSpec, experts: range, device: torch.device) -> We
 
 
 def _calibrated(spec: LayerSpec, gate_up: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    """The hard tokens follow the input scale. With this one their values are near 1."""
-    largest = fp8.LARGEST * (microscaling.FP4_LARGEST if spec.format == "nvfp4" else 1)
+    """The trials' tokens are sized by the input scale. With this one their values are near 1."""
+    largest = spec.format.largest
     x = 1.5 * torch.randn(spec.hidden, 32, generator=generator, device=generator.device)
     gate, up = (gate_up @ x).chunk(2, dim=1)
-    widest = (torch.nn.functional.silu(gate) * up).abs().amax((1, 2))
+    widest = activations.apply(spec.activation, gate, up).abs().amax((1, 2))
     return {
         "input_scale": torch.full_like(widest, _INPUT_RANGE / largest),
         "down_input_scale": widest / largest,

@@ -3,9 +3,9 @@
 from typing import Literal, NamedTuple
 
 from fi_compat.features import Features
-from fi_compat.gpus import Gpu
-from fi_compat.sharding import Ranks
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.gpus import Gpu
+from fi_compat.spec.sharding import Ranks
 
 DIRECT = "direct"
 """In place of a backend's name: FlashInfer's function, called without fi_compat's remedies."""

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli.text import printable
 from fi_compat.cli.verify.messages import DIRECT, Measure, Model, Step, Task
 from fi_compat.cli.verify.supervisor import Supervisor
 from fi_compat.errors import InputError
-from fi_compat.sharding import Ranks
+from fi_compat.spec.sharding import Ranks
 
-_BACKENDS = ("trtllm", "native"), ("trtllm", "external"), ("triton", "external")
+VERIFIED = {name: each for name, each in BACKENDS.items() if not each.is_reference}
+_WAYS = [(name, routing) for name, each in VERIFIED.items() for routing in each.routings]
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Row:
 
     @property
     def way(self) -> str:
-        return f"trtllm {self.routing}" if self.backend == "trtllm" else self.backend
+        has_several = self.backend != DIRECT and len(BACKENDS[self.backend].routings) > 1
+        return f"{self.backend} {self.routing}" if has_several else self.backend
 
     def errors(self) -> tuple[float, float] | None:
         """The worst over all inputs and ranks."""
@@ -78,7 +81,7 @@ def gather(
     tokens: tuple[int, ...],
     direct: bool,
 ) -> list[Row]:
-    groups = [[Row(model, *backend) for backend in _BACKENDS] for model in models]
+    groups = [[Row(model, *way) for way in _WAYS] for model in models]
     # Direct calls come last, so that what they may overwrite cannot spoil another row.
     groups += [[Row(model, DIRECT, "native")] for model in models if direct]
     try:

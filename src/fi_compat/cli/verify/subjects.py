@@ -5,21 +5,23 @@ import sys
 from typing import NamedTuple
 
 from fi_compat import plan
-from fi_compat.backends.trtllm import packing
+from fi_compat.backends.reference.runner import ReferenceRunner
+from fi_compat.backends.tensors import ExpertTensors
+from fi_compat.backends.trtllm import packing, support
 from fi_compat.backends.trtllm.runner import TrtllmRunner
 from fi_compat.cli.verify.calling import Call
 from fi_compat.cli.verify.messages import DIRECT, Machine, Task
-from fi_compat.layer import Layer, fp8_moe, prepare
+from fi_compat.layer import Layer, fp8_moe, self_check
+from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
-from fi_compat.versions import assess
-from fi_compat.versions.route import Recipe, Route
+from fi_compat.versions.call_setup import Recipe
 from fi_compat.weights import Weights
 
 
 class Subject(NamedTuple):
     call: Call
-    route: Route | None
+    reference: ReferenceRunner
     caveats: tuple[str, ...] = ()
 
 
@@ -27,17 +29,17 @@ def objections(machine: Machine, task: Task, spec: LayerSpec) -> tuple[str, ...]
     if task.backend != DIRECT:
         rejected = plan.choose(*machine, spec, task.backend, task.routing).rejected
         return tuple(text for each in rejected for text in each.objections)
-    if unfit := tuple(assess.machine_objections(*machine)):
+    if unfit := tuple(support.machine_objections(*machine)):
         return unfit
-    if assess.plain_route(machine.build, spec) is None:
+    if support.plain_setup(machine.build, spec) is None:
         return ("this build has no kernel for these weights, or no method for this router",)
     return ()
 
 
 def backend(task: Task, weights: Weights, router: Router) -> Subject:
-    """Through the public calls, and without the self-check, which would hide the numbers."""
-    layer = prepare(weights, router, task.backend, routing=task.routing, self_check=False)
-    recipe = layer.plan._recipe
+    """As `fp8_moe` runs it, but without the self-check, which would hide the numbers."""
+    bound = bind_weights(weights, router, task.backend, task.routing, check=False)
+    layer = Layer(bound, router)
     return Subject(
         lambda batch: fp8_moe(
             batch.x,
@@ -46,20 +48,20 @@ def backend(task: Task, weights: Weights, router: Router) -> Subject:
             topk_ids=batch.ids,
             topk_weights=batch.weights,
         ),
-        recipe.from_logits if recipe else None,
+        self_check.reference_for(bound.executor),
         layer.plan.caveats,
     )
 
 
-def direct(machine: Machine, stored: Layer) -> Subject:
+def direct(machine: Machine, spec: LayerSpec, stored: ExpertTensors) -> Subject:
     """Meet the demands that the build makes of types and layouts, and apply no remedy."""
-    spec, source = stored._spec, stored._pack
-    route = assess.plain_route(machine.build, spec)
-    assert route is not None
-    logits = "fp32" if route.logits == "bf16-in-fp32" else route.logits
-    route = dataclasses.replace(route, logits=logits, max_tokens=sys.maxsize)
+    setup = support.plain_setup(machine.build, spec)
+    assert setup is not None
+    logits = "fp32" if setup.logits == "bf16-in-fp32" else setup.logits
+    setup = dataclasses.replace(setup, logits=logits, max_tokens=sys.maxsize)
     assert machine.gpu is not None
-    recipe, fused = Recipe(route, None), machine.gpu.triton
-    runner = TrtllmRunner(machine.build, spec, recipe, source.w1.device, fused)
-    pack = packing.repack(source, spec, route)
-    return Subject(lambda batch: runner(pack, batch, None), route)
+    recipe, fused = Recipe(setup, None), machine.gpu.triton
+    runner = TrtllmRunner(machine.build, spec, recipe, stored.device, fused)
+    loaded, rounds = packing.repack(stored, spec, setup), setup.kernel.format.calibrated
+    reference = ReferenceRunner(spec, rounds, native=rounds)
+    return Subject(lambda batch: runner(loaded, batch, None), reference)

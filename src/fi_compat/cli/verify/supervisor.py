@@ -51,7 +51,9 @@ class _Process:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         tail = self._log.read().decode(errors="replace")
-        lines = [line for line in tail.splitlines() if line[:1].strip()]  # Not a stack's frames.
+        lines = [
+            line for line in tail.splitlines() if line[:1].strip()
+        ]  # Skip a traceback's frames.
         return f"the process ended ({cause})" + "".join(f" after: {line}" for line in lines[-1:])
 
     def stop(self) -> None:

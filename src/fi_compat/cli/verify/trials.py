@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat import self_check
-from fi_compat.backends.pack import Batch, Pack
+from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.layer import self_check
 from fi_compat.spec import LayerSpec
 
 _DISTINCT_TOKENS = 144
@@ -35,8 +35,8 @@ class Trial(NamedTuple):
         return self.pool.logits is not None and self.twist in (None, "timed")
 
 
-def for_layer(spec: LayerSpec, pack: Pack, sizes: Sequence[int]) -> Iterator[Trial]:
-    pools = dict(self_check.hard_batches(spec, pack, True, _DISTINCT_TOKENS))
+def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> Iterator[Trial]:
+    pools = dict(self_check.hard_batches(spec, stored, True, _DISTINCT_TOKENS))
     hard, pre_routed = pools["from logits"], pools["pre-routed"]
     assert hard.logits is not None
     everyone = torch.arange(_DISTINCT_TOKENS, device=hard.x.device)
@@ -53,7 +53,7 @@ def for_layer(spec: LayerSpec, pack: Pack, sizes: Sequence[int]) -> Iterator[Tri
         plain = hard._replace(logits=(hard.logits + 3).bfloat16().float())
         low = trial("negative logits", hard, _MANY)
     else:
-        # Where it leaves the choice alone, give each token a weight of its own.
+        # Shift each token's logits, so that their weights differ, unless that changes the choice.
         shift = 0 if spec.routing.ranks_by_sigmoid else everyone[:, None] % 17 / 16
         plain = hard._replace(logits=(hard.logits + shift).bfloat16().float())
         assert plain.logits is not None

@@ -7,14 +7,17 @@ from multiprocessing.connection import Connection
 import torch
 from torch import Tensor
 
-from fi_compat import features, gpus, self_check, sharding
-from fi_compat.backends.pack import Batch
-from fi_compat.backends.reference import ReferenceRunner
+from fi_compat import features
+from fi_compat.backends.reference.runner import ReferenceRunner
+from fi_compat.backends.registry import REFERENCE
+from fi_compat.backends.tensors import Batch
 from fi_compat.cli.verify import calling, subjects, trials
 from fi_compat.cli.verify.layers import Layers
 from fi_compat.cli.verify.messages import DIRECT, End, Machine, Measure, Step, Task
 from fi_compat.errors import InputError
-from fi_compat.layer import prepare
+from fi_compat.layer import self_check
+from fi_compat.layer.preparation import bind_weights
+from fi_compat.spec import gpus, sharding
 
 _LONGEST_DETAIL = 400
 
@@ -25,14 +28,15 @@ class _Share:
     def __init__(self, layers: Layers, task: Task) -> None:
         self.key = task.model, task.ranks
         self.weights, self.router = layers.of(task.model, task.ranks)
-        self.stored = prepare(self.weights, self.router, "reference")
-        self.trials = [*trials.for_layer(self.stored._spec, self.stored._pack, task.tokens)]
+        executor, self.stored = bind_weights(self.weights, self.router, REFERENCE.name)
+        self.spec = executor.spec
+        self.trials = [*trials.for_layer(self.spec, self.stored, task.tokens)]
         self._expected: dict[tuple[ReferenceRunner, int], Tensor] = {}
 
     def expected(self, reference: ReferenceRunner, pool: Batch) -> Tensor:
         key = reference, id(pool)
         if key not in self._expected:
-            self._expected[key] = reference(self.stored._pack, pool, None)
+            self._expected[key] = reference(self.stored, pool, None)
         return self._expected[key]
 
 
@@ -72,12 +76,12 @@ class _Worker:
             yield End("bad input", (str(error),))
             return
         # The values of a checkpoint, such as a large bias, can rule out more than its shapes do.
-        if objections := subjects.objections(self.machine, task, share.stored._spec):
+        if objections := subjects.objections(self.machine, task, share.spec):
             yield End("unusable", objections)
             return
         yield Step("preparing")
         if task.backend == DIRECT:
-            subject = subjects.direct(self.machine, share.stored)
+            subject = subjects.direct(self.machine, share.spec, share.stored)
             yield from _measure(share, subject, [each for each in share.trials if each.is_plain])
         else:
             subject = subjects.backend(task, share.weights, share.router)
@@ -86,7 +90,7 @@ class _Worker:
     def _load(self, task: Task) -> _Share:
         is_loaded = self._share is not None and self._share.key == (task.model, task.ranks)
         self._share = self._share if is_loaded else None
-        if self._device.type == "cuda":  # Make room: the last task's layer may be in a cycle.
+        if self._device.type == "cuda":  # A reference cycle may keep the last layer on the GPU.
             gc.collect()
         self._share = self._share or _Share(self._layers, task)
         return self._share
@@ -95,8 +99,7 @@ class _Worker:
 def _measure(
     share: _Share, subject: subjects.Subject, chosen: list[trials.Trial]
 ) -> Iterator[Step | Measure | End]:
-    spec = share.stored._spec
-    reference, allowed = self_check.reference_for(spec, subject.route), self_check.tolerance(spec)
+    reference, allowed = subject.reference, share.spec.format.tolerance
     conclusive = False
     for trial in chosen:
         yield Step(trial.name)

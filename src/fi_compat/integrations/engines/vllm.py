@@ -95,7 +95,7 @@ def _lacking(config: _MoeConfig, schemes: set[str]) -> str | None:
     if "kNvfp4DynamicToken" in schemes:
         return "NVFP4 scales per token"
     padded = round_up(config.hidden_dim, 256)  # As vLLM pads it.
-    if "kNvfp4Static" in schemes and padded % kernels.hidden_multiple(features.probe(), "nvfp4"):
+    if "kNvfp4Static" in schemes and padded % kernels.NVFP4.depth(features.probe()):
         return f"NVFP4 kernel for a hidden size of {padded}"
     return None
 

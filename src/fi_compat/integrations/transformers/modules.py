@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from fi_compat import checks, fp8
+from fi_compat import checks
 from fi_compat.errors import UnsupportedError
-from fi_compat.integrations.transformers import spread
+from fi_compat.integrations.transformers import expert_parallel
 from fi_compat.models.description import default_format
-from fi_compat.sharding import MXFP8_GROUP
+from fi_compat.numerics import activations, fp8
 from fi_compat.spec import BLOCK, Format
+from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.formats import MXFP8_GROUP
 from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
 
 MATRICES = ("gate_up_proj", "down_proj")
@@ -70,7 +72,7 @@ def _objection(module: nn.Module) -> str | None:
             return f"{name} is offloaded or not loaded, and the experts must stay on their device"
         if not isinstance(tensor, nn.Parameter):  # As in the forward of a sharded module.
             return "sharded experts must be given experts_implementation in from_pretrained"
-        if type(tensor) is not nn.Parameter and not spread.of(module):
+        if type(tensor) is not nn.Parameter and not expert_parallel.of(module):
             return f"{name} is a {type(tensor).__name__}, and is not simply sharded by expert"
         if tensor.dtype not in (*checks.FLOATS, fp8.DTYPE):
             return f"{name} has dtype {tensor.dtype}; expected floats or {fp8.DTYPE}"
@@ -96,7 +98,7 @@ def _is_swiglu(module: nn.Module, intermediate: int) -> bool:
     sizes = torch.tensor([-3e4, -3.0, -0.5, 1.0, 2.5, 3e4], dtype=torch.float32, device="cpu")
     gate, up = torch.cartesian_prod(sizes, sizes).T[..., None].expand(2, -1, intermediate)
     got = getattr(module, "_apply_gate")(torch.cat([gate, up], dim=1))  # noqa: B009
-    expected = nn.functional.silu(gate) * up
+    expected = activations.apply(SWIGLU, gate, up)
     return got.shape == expected.shape and torch.allclose(got.float(), expected, 1e-4, 1e-6)
 
 
@@ -106,13 +108,13 @@ def _block(module: nn.Module) -> tuple[int, ...]:
 
 def weights_of(module: nn.Module, format: Format | None) -> Weights:
     """Share the memory of FP8 experts, or quantise float ones to `format`."""
-    gate_up, down = (spread.local(module, name) for name in MATRICES)
+    gate_up, down = (expert_parallel.local(module, name) for name in MATRICES)
     if down.dtype != fp8.DTYPE:
         kind = KINDS[format or default_format(*down.shape[1:])]
         quantized: Weights = getattr(kind, "quantize")(gate_up, down)  # noqa: B009
         return quantized
 
-    first, second = (spread.local(module, f"{name}_scale_inv") for name in MATRICES)
+    first, second = (expert_parallel.local(module, f"{name}_scale_inv") for name in MATRICES)
     if _block(module) == (1, MXFP8_GROUP):
         return Mxfp8Weights(gate_up, first, down, second)
     if _block(module):
@@ -120,7 +122,7 @@ def weights_of(module: nn.Module, format: Format | None) -> Weights:
     static = {}
     if getattr(module, "activation_scheme", None) == "static":
         for key, name in zip(("input_scale", "down_input_scale"), MATRICES, strict=True):
-            static[key] = spread.local(module, f"{name}_activation_scale")
+            static[key] = expert_parallel.local(module, f"{name}_activation_scale")
     return PerTensorFp8Weights(
         gate_up,
         _as_float(first),

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat import fp8, microscaling
 from fi_compat.checkpoints import matrix, names
 from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import FiCompatError, InputError, warn_once
-from fi_compat.integrations.transformers.spread import Spread
+from fi_compat.integrations.transformers.expert_parallel import ExpertMesh
 from fi_compat.models import files
-from fi_compat.weights import Mxfp8Weights, Weights
+from fi_compat.numerics import codecs
+from fi_compat.weights import Weights, format_of, sizes_of
 
 _BUDGET = 2**28
 
@@ -27,9 +27,9 @@ class Originals:
     """Holds no weights: only where they came from, and checksums to know them by."""
 
     def __init__(
-        self, gate_up: Tensor, down: Tensor, origin: Origin | None, spread: Spread | None
+        self, gate_up: Tensor, down: Tensor, origin: Origin | None, parallel: ExpertMesh | None
     ) -> None:
-        mesh = spread.mesh if spread else None
+        mesh = parallel.mesh if parallel else None
         self._rank, self._ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
         self._origin, self._dtype = origin, down.dtype
         self._checksums = _checksums(gate_up, down)
@@ -37,7 +37,7 @@ class Originals:
     def restore(self, weights: Weights) -> tuple[Tensor, Tensor]:
         """Return `gate_up` and `down` on the host: the checkpoint's, or else dequantised."""
         try:
-            return self._reread(*weights._sizes())
+            return self._reread(*sizes_of(weights))
         except FiCompatError:
             source = self._origin.source if self._origin else "a checkpoint"
             warn_once(
@@ -83,9 +83,7 @@ def _checksums(gate_up: Tensor, down: Tensor) -> Tensor:
 
 
 def _dequantized(weights: Weights, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if isinstance(weights, Mxfp8Weights):
-        scales = microscaling.decode_e8m0(scales)
     result = torch.empty(values.shape, dtype=dtype, device="cpu")
     for expert, tiles in enumerate(scales.reshape((*scales.shape, 1, 1)[:3])):
-        result[expert] = fp8.dequantize(values[expert], tiles)
+        result[expert] = codecs.dequantize(format_of(weights), values[expert], tiles)
     return result

@@ -11,32 +11,32 @@ import torch
 from torch import Tensor, nn
 
 from fi_compat import optional
-from fi_compat.errors import InputError, UnsupportedError, unknown_name
-from fi_compat.integrations.transformers import modules, spread
+from fi_compat.backends import registry
+from fi_compat.errors import InputError, UnsupportedError
+from fi_compat.integrations.transformers import expert_parallel, modules
 from fi_compat.integrations.transformers.originals import Origin
 from fi_compat.integrations.transformers.resident import NAME, Resident
-from fi_compat.plan import BACKENDS, Plan
-from fi_compat.spec import Format
+from fi_compat.plan import Plan
+from fi_compat.spec import Format, formats
+from fi_compat.spec.formats import FormatName
 
-_FP8_FORMATS = ("block", "per-tensor", "per-channel", "mxfp8")
+_UNCALIBRATED = tuple(each for each in formats.FORMATS if not each.needs_calibration)
 _origins: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 _format: Format | None = None
 _backend = "auto"
 _registered = False
 
 
-def register(*, format: Format | None = None, backend: str = "auto") -> None:
+def register(*, format: FormatName | None = None, backend: str = "auto") -> None:
     """Make `experts_implementation="fi_compat"` available. Models that do not ask are unaffected.
 
     Float experts are quantised to `format`, and `backend` is `prepare`'s. Both apply to models
     that are converted from now on.
     """
     global _format, _backend, _registered
-    if format not in (None, *_FP8_FORMATS):
-        raise unknown_name("format", format, _FP8_FORMATS)
-    if backend not in ("auto", *BACKENDS):
-        raise unknown_name("backend", backend, ("auto", *BACKENDS))
-    _format, _backend = format, backend
+    chosen = None if format is None else formats.named(format, _UNCALIBRATED)
+    registry.allowed(backend)
+    _format, _backend = chosen, backend
     if _registered:
         return
 
@@ -122,7 +122,7 @@ def _after_loading(model: nn.Module, revision: object) -> None:
     for name, module in ours.items():
         # A model on the CPU of a GPU machine is about to be moved, and converts at its first call.
         on_cpu = module.get_parameter("down_proj").is_cpu
-        if on_cpu and torch.cuda.is_available() and not spread.of(module):
+        if on_cpu and torch.cuda.is_available() and not expert_parallel.of(module):
             continue
         resident, top_k = _convert(module, name), modules.setting(module, "num_experts_per_tok")
         if isinstance(top_k, int):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fi_compat import checks, fp8
+from fi_compat import checks
 from fi_compat.integrations.recoverable import RecoverableLayer
-from fi_compat.integrations.transformers import modules, spread
+from fi_compat.integrations.transformers import expert_parallel, modules
 from fi_compat.integrations.transformers.modules import MATRICES
 from fi_compat.integrations.transformers.originals import Origin, Originals
 from fi_compat.layer import fp8_moe
+from fi_compat.numerics import fp8
 from fi_compat.plan import Plan
 from fi_compat.routers import Router
 from fi_compat.spec import Format
@@ -32,18 +33,18 @@ class Resident(nn.Module):
         self, experts: nn.Module, format: Format | None, backend: str, origin: Origin | None
     ) -> None:
         super().__init__()
-        gate_up, down = (spread.local(experts, name) for name in MATRICES)
-        self._spread = spread.of(experts)
+        gate_up, down = (expert_parallel.local(experts, name) for name in MATRICES)
+        self._parallel = expert_parallel.of(experts)
         with torch.inference_mode(False):
             self._held: Weights | RecoverableLayer = modules.weights_of(experts, format)
         floats = down.dtype != fp8.DTYPE
-        self._originals = Originals(gate_up, down, origin, self._spread) if floats else None
+        self._originals = Originals(gate_up, down, origin, self._parallel) if floats else None
         self._backend, self._top_k = backend, 0
         self._trainable = experts.get_parameter("down_proj").requires_grad
         self._device, self._dtype = down.device, down.dtype
 
         for name in MATRICES:
-            # What remains shows the shape. It is not registered, so nothing moves or saves it.
+            # A meta tensor keeps the shape readable. Unregistered, it is never moved or saved.
             whole = experts.get_parameter(name)
             shape_only = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
             delattr(experts, name)
@@ -56,7 +57,7 @@ class Resident(nn.Module):
 
     @staticmethod
     def of(experts: nn.Module) -> "Resident | None":
-        child = experts._modules.get(NAME)
+        child = getattr(experts, NAME, None)
         return child if isinstance(child, Resident) else None
 
     @property
@@ -81,7 +82,7 @@ class Resident(nn.Module):
                 del vars(experts)[name]
                 parameter = nn.Parameter(self._whole(matrix.to(self._device)), self._trainable)
                 experts.register_parameter(name, parameter)
-        del experts._modules[NAME]
+        delattr(experts, NAME)
         for hook in self._hooks:
             hook.remove()
 
@@ -92,7 +93,7 @@ class Resident(nn.Module):
         return self._held if isinstance(self._held, Weights) else self._held.weights()
 
     def _whole(self, mine: Tensor) -> Tensor:
-        return self._spread.whole(mine) if self._spread else mine
+        return self._parallel.whole(mine) if self._parallel else mine
 
     def _matrices(self) -> tuple[Tensor, Tensor]:
         weights = self._weights()
@@ -104,10 +105,11 @@ class Resident(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        shared = self._originals is None and (self.plan is None or self.plan.backend != "trtllm")
+        repacked = isinstance(self._held, RecoverableLayer) and self._held.is_repacked
+        shared = self._originals is None and not repacked
         for name, matrix in zip(MATRICES, self._matrices(), strict=True):
             # Copies go to the host: the device may have no room for those of every layer.
-            saved = self._whole(matrix if shared or self._spread else matrix.cpu())
+            saved = self._whole(matrix if shared or self._parallel else matrix.cpu())
             destination[prefix.removesuffix(f"{NAME}.") + name] = saved
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Resident":

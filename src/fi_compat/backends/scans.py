@@ -1,0 +1,55 @@
+"""What a plan depends on beyond shapes: facts about a layer's values. These read the device."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fi_compat.backends import layouts
+from fi_compat.backends.tensors import ExpertTensors, fp32_scales
+from fi_compat.features import Features
+from fi_compat.numerics import fp8
+from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.versions.kernels import RESHAPING, for_layer
+from fi_compat.versions.silence import holds
+
+# A block whose largest gate weight times up weight is below this can underflow to all zeros.
+_DEAD = 1e-22
+
+
+def with_values(spec: LayerSpec, tensors: ExpertTensors, build: Features) -> LayerSpec:
+    bias = tensors.router_bias
+    # Weights that can be repacked get their dead blocks muted then, whatever the plan.
+    in_place = spec.given_layout is not None and RESHAPING.isdisjoint(spec.options)
+    find_dead_blocks = in_place and for_layer(spec).block_scaled and holds(build, "zero-block-nan")
+    return dataclasses.replace(
+        spec,
+        large_bias=bias is not None and bool((bias.abs() > 1).any()),
+        tiny_scales=_has_tiny_scales(tensors),
+        dead_blocks=find_dead_blocks and bool(dead_blocks(tensors, spec).any()),
+    )
+
+
+def dead_blocks(tensors: ExpertTensors, spec: LayerSpec) -> Tensor:
+    """Flag [E, I / 128]: the blocks of intermediate values that are zero for every token."""
+    gate_scale, up_scale, _ = fp32_scales(tensors, spec)
+    padding = -spec.intermediate % BLOCK
+    flags = []
+    for expert, stored in enumerate(tensors.first.values):
+        # Without its sign bit, an FP8 byte orders as its magnitude does.
+        magnitudes = layouts.read(stored, spec.layout, gated=True).view(torch.uint8) & 0x7F
+        largest = magnitudes.view(len(magnitudes), -1, BLOCK).amax(-1).view(fp8.DTYPE)
+        gate, up = (
+            fp8.dequantize(half, scale[expert].abs()).amax(-1)
+            for half, scale in zip(largest.chunk(2), (gate_scale, up_scale), strict=True)
+        )
+        products = torch.nn.functional.pad(gate * up, (0, padding))
+        flags.append(products.view(-1, BLOCK).amax(-1) < _DEAD)
+    return torch.stack(flags)
+
+
+def _has_tiny_scales(tensors: ExpertTensors) -> bool:
+    """Are there scales in the range reported to cost accuracy? Far smaller ones are dead."""
+    scales = (each.global_scale if each.scale is None else each.scale for each in tensors[:2])
+    floats = (scale for scale in scales if scale is not None and scale.dtype == torch.float32)
+    return any(bool(((scale > 1e-12) & (scale < 1e-7)).any()) for scale in floats)

@@ -1,0 +1,171 @@
+"""What a backend runs on: a layer's tensors, and one batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fi_compat.backends import layouts
+from fi_compat.numerics import codecs, fp8
+from fi_compat.routers import selection
+from fi_compat.spec import LayerSpec
+from fi_compat.weights import Weights, format_of, scales_of
+
+
+class Projection(NamedTuple):
+    """One of the two matrices of every local expert. All tensors are contiguous.
+
+    A weight is its value, times its tile's `scale`, times its matrix's `global_scale`. In the
+    first projection the gate's rows and the up rows count as two matrices.
+    """
+
+    values: Tensor
+    """[E, rows, columns], in the layer's or the kernel's layout."""
+    scale: Tensor | None = None
+    """By tile, in the order of the rows. None where a matrix has only a global scale."""
+    global_scale: Tensor | None = None
+    """[E], in fp32. In the first projection, that of the up rows."""
+    gate_global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+    """The calibrated scale of this GEMM's input: [1, 1] for the first, and [E] for the second."""
+    output_scale: Tensor | None = None
+    """[E], for FlashInfer: `global_scale` x `input_scale`, over the next GEMM's `input_scale`."""
+    gate_output_scale: Tensor | None = None
+    """[E], for FlashInfer: `gate_global_scale` x `input_scale`."""
+
+
+class ExpertTensors(NamedTuple):
+    first: Projection
+    second: Projection
+    router_bias: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.values.device
+
+    def flat(self) -> list[Tensor | None]:
+        return [*self.first, *self.second, self.router_bias]
+
+    @classmethod
+    def from_flat(cls, tensors: Sequence[Tensor | None]) -> "ExpertTensors":
+        count = len(Projection._fields)
+        first, second = Projection._make(tensors[:count]), Projection._make(tensors[count:-1])
+        return cls(first, second, tensors[-1])
+
+    def of_experts(self, experts: slice) -> "ExpertTensors":
+        """Views of some of the experts. The router's bias and the input's scale stay whole."""
+        first, second = (
+            Projection._make(None if each is None else each[experts] for each in projection)
+            for projection in (self.first, self.second)
+        )
+        return ExpertTensors(first._replace(input_scale=self.first.input_scale), second, self[2])
+
+
+class Batch(NamedTuple):
+    """One call's input, with at least one token: either `logits`, or `ids` and `weights`."""
+
+    x: Tensor
+    """[T, H], any strides. NVFP4 bytes are [T, H / 2]."""
+    x_scale: Tensor | None = None
+    """Broadcasts to [H / 128, T], FlashInfer's order. None for an FP8 `x` means 1.
+
+    For MXFP8 and NVFP4 it is uint8, [H / 32, T] or [H / 16, T].
+    """
+    logits: Tensor | None = None
+    ids: Tensor | None = None
+    weights: Tensor | None = None
+
+    def chunk(self, tokens: slice) -> "Batch":
+        x_scale = self.x_scale
+        if x_scale is not None and x_scale.shape[1] > 1:
+            x_scale = x_scale[:, tokens]
+        logits, ids, weights = (None if each is None else each[tokens] for each in self[2:])
+        return Batch(self.x[tokens], x_scale, logits, ids, weights)
+
+    def detached(self) -> "Batch":
+        if not any(each is not None and each.requires_grad for each in self):
+            return self
+        return Batch._make(None if each is None else each.detach() for each in self)
+
+    def new_output(self) -> Tensor:
+        if self.x.dtype == torch.uint8:
+            return self.x.new_empty((len(self.x), hidden_size(self.x)), dtype=torch.bfloat16)
+        dtype = torch.bfloat16 if self.x.dtype == fp8.DTYPE else self.x.dtype
+        return torch.empty(self.x.shape, dtype=dtype, device=self.x.device)
+
+    def choice(self, spec: LayerSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the weights and ids, routing the logits if there are none."""
+        if self.logits is not None:
+            return selection.select(spec.routing, self.logits, bias)
+        assert self.weights is not None
+        assert self.ids is not None
+        return self.weights, self.ids
+
+
+def as_stored(weights: Weights, bias: Tensor | None) -> ExpertTensors:
+    """Take weights in the checkpoint's layout, sharing their memory where it is contiguous."""
+    format, scales, experts = format_of(weights), scales_of(weights), len(weights.gate_up)
+
+    def by_expert(name: str, column: int = 0) -> Tensor:
+        scale = scales[name].detach().float()
+        table = scale.reshape(min(experts, scale.numel()), -1).expand(experts, -1)
+        return table[:, column].contiguous()
+
+    def projection(name: str, values: Tensor, gated: bool) -> Projection:
+        made, whole = Projection(values.detach().contiguous()), f"{name}_scale"
+        if not format.weight_scale.is_whole:
+            tiles = scales[whole].detach().to(codecs.scale_type(format))
+            made, whole = made._replace(scale=tiles.contiguous()), f"{name}_global_scale"
+        if whole not in scales:
+            return made
+        gate = by_expert(whole, 0) if gated else None
+        return made._replace(global_scale=by_expert(whole, -1), gate_global_scale=gate)
+
+    first = projection("gate_up", weights.gate_up, gated=True)
+    second = projection("down", weights.down, gated=False)
+    if "input_scale" in scales:
+        # All experts read one quantised input, so it takes the widest of their ranges.
+        given = scales["input_scale"].detach().float()
+        widest = given if given.numel() == 1 else given.max()
+        first = first._replace(input_scale=widest.reshape(1, 1))
+        second = second._replace(input_scale=by_expert("down_input_scale"))
+    return ExpertTensors(first, second, bias)
+
+
+def present(tensor: Tensor | None) -> Tensor:
+    """Narrow the type of a field that the layer's format always has."""
+    assert tensor is not None
+    return tensor
+
+
+def hidden_size(x: Tensor) -> int:
+    """A byte of NVFP4 holds two values."""
+    return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Can FlashInfer read it? It takes the bare pointer, whatever the strides."""
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
+def fp32_scales(tensors: ExpertTensors, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """The gate, up and down scales of a format with fp32 scales, as [E, down, across].
+
+    They are views, except for scales by row that a drop-in call's layout has shuffled.
+    """
+    first, second, layout = tensors.first, tensors.second, spec.layout
+    factors = first.gate_global_scale, first.global_scale, second.global_scale
+    if first.scale is None or second.scale is None:
+        gate, up, down = (present(each)[:, None, None] for each in factors)
+    elif layout.interleaved:
+        both, down = (layouts.unshuffle(s, layout.shuffle) for s in (first.scale, second.scale))
+        by_row = both[:, 1::2], both[:, 0::2], down
+        gate, up, down = (
+            (rows * present(factor)[:, None])[..., None]
+            for rows, factor in zip(by_row, factors, strict=True)
+        )
+    else:
+        both, down = (s if s.ndim == 3 else s[..., None] for s in (first.scale, second.scale))
+        gate, up = both.chunk(2, dim=1)[:: -1 if layout.up_first else 1]
+    return gate, up, down

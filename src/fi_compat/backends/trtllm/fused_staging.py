@@ -1,0 +1,352 @@
+"""`staging` in one launch before FlashInfer's calls and one after them."""
+
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain
+from fi_compat.backends.triton import choosing
+from fi_compat.backends.triton.choosing import choose
+from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
+from fi_compat.backends.triton.language import (
+    FUSED,
+    Value,
+    constexpr,
+    device_function,
+    kernel,
+    power_of_two,
+    quantize,
+)
+from fi_compat.backends.triton.runner import broadcast_strides
+from fi_compat.backends.trtllm import row_scaled, staging
+from fi_compat.backends.trtllm.fused_row_scaled import write_part
+from fi_compat.backends.trtllm.staging import Staged
+from fi_compat.numerics import fp8
+from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.remedies import Remedy
+
+_QUIET = tl.constexpr(staging.QUIET)
+_SPARE = tl.constexpr(staging.SPARE)
+_NEVER = tl.constexpr(staging.NEVER)
+
+
+def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> Staged:
+    (x, x_scale, logits), device = batch[:3], batch.x.device
+    tokens, block = x.shape[0], setup.kernel.block_scaled
+    rows = tokens * setup.rows
+    weighted = spec.routing.weight_on_input and setup.kind != "native"
+    x_out = scale_out = quiet = factors = table = None
+
+    if staging.is_foreign(spec) and x_scale is not None:
+        x, x_scale = x.contiguous(), x_scale.contiguous()
+    width = setup.padded_hidden or spec.hidden
+    if setup.kernel.row_scaled:
+        if x_scale is None:
+            x_out, scale_out = row_scaled.empty(spec.format, rows, width, device)
+        elif weighted:  # Too rare to be worth a kernel.
+            return staging.stage(setup, spec, tensors, batch)
+        else:
+            x, x_scale = row_scaled.as_given(setup, spec, batch)
+    elif x.dtype != fp8.DTYPE or setup.rows > 1 or not is_plain(x) or (weighted and not block):
+        x_out = torch.empty((rows, spec.hidden), dtype=fp8.DTYPE, device=device)
+    if block and (setup.rows > 1 or weighted or not staging.scale_is_plain(spec, x, x_scale)):
+        scale_out = torch.empty((spec.hidden // BLOCK, rows), dtype=torch.float32, device=device)
+    if Remedy.CLEAR_ZEROS in setup.remedies:
+        quiet = torch.empty(rows, dtype=torch.int8, device=device)
+    if setup.kind == "sigmoid-logits":
+        factors = torch.empty((setup.calls, rows), dtype=torch.float32, device=device)
+
+    given = logits.dtype if logits is not None and setup.kind == "native" else torch.bfloat16
+    dtype = staging.logits_dtype(setup, given)
+    tables: Sequence[Tensor]
+    if setup.kind == "packed":
+        table = torch.empty((setup.calls, rows, setup.top_k), dtype=torch.int32, device=device)
+        tables = table.unbind()
+    elif logits is not None and staging.logits_are_plain(setup, logits):
+        tables = (logits,)
+    else:
+        table, tables = staging.new_tables(setup, rows, dtype, device)
+
+    # Whether a row is all zeros depends on all of it, so for `quiet` one program takes a row.
+    chunks = parts(width, BLOCK * QUANTIZE_BLOCKS)
+    idle = x_out is None and scale_out is None and quiet is None
+    programs = 0 if idle else 1 if quiet is not None else chunks
+    if programs or table is not None:
+        scale_in = x_scale if block else tensors.first.input_scale
+        step, stride = broadcast_strides(scale_in)
+        _stage[tokens * (1 + programs),](
+            **choosing.arguments(spec, tensors, batch),
+            table=table,
+            table_stride=0 if table is None else table.stride(0),
+            factors=factors,
+            rows=rows,
+            x=x,
+            x_strides=x.stride(),
+            scale_in=scale_in,
+            scale_step=step,
+            scale_stride=stride,
+            x_out=x_out,
+            scale_out=scale_out,
+            quiet=quiet,
+            KIND=setup.kind,
+            SHAPE=(
+                setup.calls,
+                setup.slice_size,
+                setup.offset,
+                setup.choices,
+                setup.columns,
+                width,
+            ),
+            COLUMNS_WIDE=power_of_two(setup.columns),
+            ROWS=setup.rows,
+            ROW_SCALED=setup.kernel.row_scaled,
+            GROUP=setup.kernel.format.input_scale.columns or 0,
+            HIDDEN=spec.hidden,
+            PARTS=programs,
+            CHUNKS=chunks // max(programs, 1),
+            BLOCKS=QUANTIZE_BLOCKS,
+            num_warps=1,
+            **FUSED,
+        )
+    x_scale = None if setup.kernel.static_input else x_scale if scale_out is None else scale_out
+    return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet)
+
+
+@kernel("first_expert", "table_stride", "rows", "scale_step", "scale_stride")
+def _stage(
+    inputs: Value,
+    strides: Value,
+    scale: Value,
+    first_expert: Value,
+    table: Value,
+    table_stride: Value,
+    factors: Value,
+    rows: Value,
+    x: Value,
+    x_strides: Value,
+    scale_in: Value,
+    scale_step: Value,
+    scale_stride: Value,
+    x_out: Value,
+    scale_out: Value,
+    quiet: Value,
+    ROUTER: constexpr,
+    LOCAL: constexpr,
+    K: constexpr,
+    K_WIDE: constexpr,
+    ON_INPUT: constexpr,
+    KIND: constexpr,
+    SHAPE: constexpr,
+    COLUMNS_WIDE: constexpr,
+    ROWS: constexpr,
+    ROW_SCALED: constexpr,
+    GROUP: constexpr,
+    HIDDEN: constexpr,
+    PARTS: constexpr,
+    CHUNKS: constexpr,
+    BLOCKS: constexpr,
+) -> None:
+    """Of each token's 1 + PARTS programs the first writes its routing, the others its rows.
+
+    GROUP input values share a scale. With 0, all of a token's do.
+    """
+    WEIGHTED: constexpr = ON_INPUT and KIND != "native"
+    token = (tl.program_id(0) // (1 + PARTS)).to(tl.int64)
+    role = tl.program_id(0) % (1 + PARTS)
+    if role == 0:
+        if KIND != "native":
+            local, weights = choose(
+                token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
+            )
+            if WEIGHTED:
+                weights = tl.full((K_WIDE,), 1.0, tl.float32)
+            _encode(
+                local,
+                weights,
+                token,
+                table,
+                table_stride,
+                factors,
+                rows,
+                KIND,
+                SHAPE,
+                COLUMNS_WIDE,
+                ROWS,
+            )
+        elif table is not None:
+            expert = tl.arange(0, COLUMNS_WIDE)
+            logits = tl.load(
+                inputs[0] + token * strides[0] + expert * strides[1], expert < SHAPE[4]
+            )
+            tl.store(table + token * SHAPE[4] + expert, logits.to(tl.float32), expert < SHAPE[4])
+    elif PARTS > 0:
+        row_weights = tl.full((K_WIDE,), 1.0, tl.float32)
+        if WEIGHTED:
+            _, row_weights = choose(
+                token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
+            )
+        for copy in range(ROWS):
+            row = token * ROWS + copy
+            weight = (
+                tl.sum(tl.where(tl.arange(0, K_WIDE) == copy, row_weights, 0.0), 0)
+                if WEIGHTED
+                else 1.0
+            )
+            if not ROW_SCALED:
+                _write_fp8(
+                    x, x_strides, token, row, rows, role - 1, weight, scale_in, scale_step,
+                    scale_stride, x_out, scale_out, quiet, GROUP == 0, HIDDEN, CHUNKS, BLOCKS,
+                )  # fmt: skip
+            else:
+                write_part(
+                    x + token * x_strides[0], x_strides[1], weight, scale_in, x_out, scale_out,
+                    row, role - 1, GROUP, HIDDEN, SHAPE[5], BLOCKS * 128,
+                )  # fmt: skip
+
+
+@device_function
+def _write_fp8(
+    x: Value,
+    x_strides: Value,
+    token: Value,
+    row: Value,
+    rows: Value,
+    part: Value,
+    weight: Value,
+    scale_in: Value,
+    scale_step: Value,
+    scale_stride: Value,
+    x_out: Value,
+    scale_out: Value,
+    quiet: Value,
+    STATIC: constexpr,
+    HIDDEN: constexpr,
+    CHUNKS: constexpr,
+    BLOCKS: constexpr,
+) -> None:
+    IS_FP8: constexpr = x.dtype.element_ty == tl.float8e4nv
+    loud = 0
+    for chunk in range(CHUNKS):
+        block = (part * CHUNKS + chunk) * BLOCKS + tl.arange(0, BLOCKS)
+        column = block[:, None] * 128 + tl.arange(0, 128)[None, :]
+        values = tl.load(x + token * x_strides[0] + column * x_strides[1], column < HIDDEN, 0.0)
+        if STATIC:
+            factor = weight if IS_FP8 else weight / tl.load(scale_in)
+            values = tl.clamp(values.to(tl.float32) * factor, -448.0, 448.0, tl.PropagateNan.ALL)
+            values = values.to(tl.float8e4nv)
+        else:
+            # Sizes come from the values as loaded. ptxas 12.8 can read the wrong register
+            # when a value is converted to FP8 and back within one kernel.
+            sizes = tl.abs(values.to(tl.float32) * weight)
+            if IS_FP8:
+                at = scale_in + token * scale_stride + block * scale_step
+                scales = tl.load(at, block * 128 < HIDDEN, 0.0)
+                sizes *= tl.abs(scales)[:, None]
+            else:
+                values, scales = quantize(values.to(tl.float32), 1)
+            if scale_out is not None:
+                tl.store(scale_out + block * rows + row, scales * weight, block * 128 < HIDDEN)
+            if quiet is not None:
+                loud |= tl.max(tl.where(sizes < _QUIET, 0, 1))
+        if x_out is not None:
+            tl.store(x_out + row * HIDDEN + column, values, column < HIDDEN)
+    if quiet is not None:
+        tl.store(quiet + row, loud == 0)
+
+
+@device_function
+def _encode(
+    local: Value,
+    weights: Value,
+    token: Value,
+    table: Value,
+    table_stride: Value,
+    factors: Value,
+    rows: Value,
+    KIND: constexpr,
+    SHAPE: constexpr,
+    COLUMNS_WIDE: constexpr,
+    ROWS: constexpr,
+) -> None:
+    CALLS: constexpr = SHAPE[0]
+    SLICE: constexpr = SHAPE[1]
+    OFFSET: constexpr = SHAPE[2]
+    CHOICES: constexpr = SHAPE[3]
+    COLUMNS: constexpr = SHAPE[4]
+    place = tl.arange(0, local.shape[0])
+    for call in range(CALLS):
+        base = table + call * table_stride.to(tl.int64)
+        column = local - call * SLICE
+        mine = (column >= 0) & (column < SLICE)
+        if KIND == "packed":
+            bits = tl.where(mine, weights, 0.0).to(tl.bfloat16).to(tl.uint16, bitcast=True)
+            packed = tl.where(mine, column + OFFSET, -1) << 16 | bits.to(tl.int32)
+            first = base + token * (ROWS * CHOICES)
+            tl.store(first + place, packed, place < ROWS * CHOICES)
+            if local.shape[0] < ROWS * CHOICES:
+                beyond = local.shape[0] + place
+                tl.store(first + beyond, -1 << 16, beyond < ROWS * CHOICES)
+        else:
+            for copy in range(ROWS):
+                row = token * ROWS + copy
+                here = mine & (place // CHOICES == copy)
+                every = tl.arange(0, COLUMNS_WIDE)
+                if KIND == "sigmoid-logits":
+                    total = tl.sum(tl.where(here, weights, 0.0), 0)
+                    tl.store(factors + call * rows + row, total)
+                    share = weights / tl.maximum(2 * total, 1e-30)
+                    values = tl.maximum(tl.log(share / (1 - share)), _NEVER)
+                    background = tl.full((COLUMNS_WIDE,), _NEVER, tl.float32)
+                else:
+                    values = weights
+                    background = tl.where(every < SLICE, -float("inf"), _SPARE)
+                tl.store(base + row * COLUMNS + every, background, every < COLUMNS)
+                tl.debug_barrier()  # The chosen columns are written over the background.
+                tl.store(base + row * COLUMNS + column, values, here)
+
+
+def combine(partials: Sequence[Tensor], staged: Staged, out: Tensor) -> None:
+    tokens, hidden = out.shape
+    rows, pitch = partials[0].shape
+    _combine[tokens, parts(hidden, SUM_WIDTH)](
+        tuple(partials),
+        staged.factors,
+        staged.quiet,
+        rows,
+        out,
+        rows // tokens,
+        hidden,
+        pitch,
+        SUM_WIDTH,
+        **FUSED,
+    )
+
+
+@kernel("rows")
+def _combine(
+    partials: Value,
+    factors: Value,
+    quiet: Value,
+    rows: Value,
+    out: Value,
+    ROWS: constexpr,
+    HIDDEN: constexpr,
+    PITCH: constexpr,
+    WIDTH: constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for call in tl.static_range(len(partials)):
+        for copy in tl.static_range(ROWS):
+            row = token * ROWS + copy
+            part = tl.load(partials[call] + row * PITCH + column, column < HIDDEN).to(tl.float32)
+            if quiet is not None:
+                part = tl.where((tl.load(quiet + row) != 0) & (part != part), 0.0, part)
+            if factors is not None:
+                part *= tl.load(factors + call * rows + row)
+            total += part
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

@@ -1,0 +1,68 @@
+"""What a plan says of a call setup: its workarounds, its caveats and its warnings."""
+
+from collections.abc import Iterable, Iterator
+
+from fi_compat import versions
+from fi_compat.backends.base import Note
+from fi_compat.spec import BLOCK, round_up
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.defect import Call, Defect
+from fi_compat.versions.defects import affecting
+from fi_compat.versions.remedies import Action
+
+
+def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
+    """`avoided` are the defects that ruled out a more direct way."""
+    _, spec, setup = call
+    for defect in (*avoided, *affecting(call, Action.MEND)):
+        yield Note(defect.id, defect.remedy.text)
+    if setup.kind in ("topk-logits", "sigmoid-logits"):
+        yield Note(
+            "synthetic-logits", f"the choice is written as logits for {setup.method} routing"
+        )
+    if setup.calls > 1:
+        text = f"{setup.calls} calls of up to {setup.slice_size} experts are summed"
+        yield Note("expert-slices", text)
+    if setup.rows > 1:
+        yield Note("split-rows", f"each token becomes {setup.rows} rows of {setup.choices} choices")
+    if setup.kernel.format is not spec.format and not spec.static_scales:
+        text = "the block kernel runs these weights; the per-tensor one is static"
+        yield Note("dynamic-scales", text)
+    if spec.intermediate % BLOCK and spec.given_layout is None:
+        sizes = f"from {spec.intermediate} to {round_up(spec.intermediate, BLOCK)}"
+        yield Note("padding", f"the intermediate size is padded {sizes}")
+    if setup.padded_hidden:
+        sizes = f"from {spec.hidden} to {setup.padded_hidden}"
+        yield Note("padding", f"the hidden size is padded {sizes}")
+
+
+def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
+    features, spec, setup = call
+    if call.native() and setup.logits in ("bf16", "bf16-in-fp32"):
+        yield Note(
+            "logits-rounded",
+            "logits are rounded to bf16, which can change a near-tied choice; "
+            'routing="external" keeps fp32',
+        )
+    for defect in affecting(call, Action.NOTE):
+        yield Note(defect.id, _account(defect))
+    if pre_routed and pre_routed.calls > setup.calls:
+        yield Note("pre-routed-calls", f"topk_ids input takes {pre_routed.calls} FlashInfer calls")
+    if spec.static_scales and not setup.kernel.format.calibrated:
+        yield Note("static-scales-unused", "activations get dynamic scales, one per 128 values")
+    if versions.is_newer(features):
+        yield Note(
+            "newer-build",
+            f"FlashInfer {features.version} is newer than {versions.NEWEST}, "
+            "the newest that fi_compat knows; leave the self-check on",
+        )
+
+
+def warnings(call: Call) -> Iterator[Note]:
+    for defect in affecting(call, Action.WARN):
+        way_out = f" First good release: {defect.first_good}." if defect.first_good else ""
+        yield Note(defect.id, f"on FlashInfer {call.features.version}, {_account(defect)}{way_out}")
+
+
+def _account(defect: Defect) -> str:
+    return f"for {defect.trigger}, {defect.symptom}. Remedy: {defect.remedy.text}."

@@ -1,0 +1,275 @@
+"""Whether, and how, one FlashInfer build can run one layer."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import fi_compat.features
+from fi_compat import versions
+from fi_compat.backends.base import Assessment, Backend, Cost, Runner
+from fi_compat.backends.trtllm import notes
+from fi_compat.features import Features
+from fi_compat.spec import BLOCK, LayerSpec, gpus, round_up
+from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.gpus import Gpu
+from fi_compat.versions import kernels, methods, pre_routing
+from fi_compat.versions.call_setup import CallSetup, Recipe
+from fi_compat.versions.defect import Call, Defect, Effect
+from fi_compat.versions.defects import affecting
+from fi_compat.versions.eras import era_of, reads_logits_as_known
+from fi_compat.versions.kernels import Kernel
+from fi_compat.versions.remedies import Action, Remedy
+from fi_compat.versions.silence import holds
+
+if TYPE_CHECKING:
+    import torch
+
+    from fi_compat.backends.tensors import ExpertTensors
+
+_MAX_GRID_TILES = 65_535
+_SMALLEST_TILE, _LARGEST_TILE = 8, 128
+
+
+class _Way(NamedTuple):
+    setup: CallSetup | None
+    objections: list[str]
+    avoided: list[Defect]
+    """The defects among the objections."""
+
+
+class TrtllmBackend(Backend):
+    name = "trtllm"
+    formats = tuple(kernels.KERNELS)
+    activations = (SWIGLU,)
+    routings = "native", "external"
+    calls_flashinfer = True
+
+    def is_meant_for(self, gpu: Gpu | None) -> bool:
+        return gpu is not None and gpu.capability[0] == 10
+
+    def assess(
+        self, features: Features, gpu: Gpu | None, spec: LayerSpec, routing: str
+    ) -> Assessment:
+        objections = tuple(machine_objections(features, gpu))
+        if not features.parameters or spec.format not in self.formats:
+            return Assessment(objections)
+        if absent := tuple(kernels.absences(features, spec)):
+            return Assessment(objections + absent)
+        return _assess(features, spec, routing == "native", [*objections])
+
+    def runner(self, assessment: Assessment, spec: LayerSpec, device: "torch.device") -> Runner:
+        from fi_compat.backends.trtllm.runner import TrtllmRunner
+
+        gpu = gpus.of_device(device)
+        assert gpu is not None
+        build = fi_compat.features.probe()
+        return TrtllmRunner(build, spec, recipe_of(assessment), device, fused=gpu.triton)
+
+    def load(
+        self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
+    ) -> "ExpertTensors":
+        from fi_compat.backends.trtllm import packing
+
+        return packing.repack(stored, spec, recipe_of(assessment).from_logits)
+
+    def unload(
+        self, assessment: Assessment, spec: LayerSpec, loaded: "ExpertTensors"
+    ) -> "ExpertTensors":
+        from fi_compat.backends.trtllm import packing
+
+        return packing.unpack(loaded, spec, recipe_of(assessment).from_logits)
+
+
+def recipe_of(assessment: Assessment) -> Recipe:
+    assert isinstance(assessment.instructions, Recipe)
+    return assessment.instructions
+
+
+def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[str]) -> Assessment:
+    kernel, avoided = _kernel(features, spec)
+    objections += _shapes(features, spec, kernel, avoided)
+    inside = _native(features, spec, kernel)
+    outside = _external(features, spec, kernel, own_router=True)
+    pre_routed = _external(features, spec, kernel, own_router=False)
+    way = inside if native else outside
+    objections += way.objections
+    if not spec.options:
+        objections += [text for text in pre_routed.objections if text not in objections]
+    if objections or way.setup is None:
+        return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
+
+    call = Call(features, spec, way.setup)
+    avoided += [] if native else inside.avoided
+    warnings = tuple(notes.warnings(call))
+    second = None if pre_routed.objections else pre_routed.setup
+    return Assessment(
+        workarounds=tuple(notes.workarounds(call, avoided)),
+        caveats=(*notes.caveats(call, pre_routed.setup), *warnings),
+        warnings=warnings,
+        rounds_statically=kernel.format.calibrated,
+        from_logits=Cost(way.setup.calls, way.setup.rows),
+        pre_routed=None if second is None else Cost(second.calls, second.rows),
+        instructions=Recipe(way.setup, second),
+    )
+
+
+def plain_setup(features: Features, spec: LayerSpec) -> CallSetup | None:
+    """The call that a user would make: FlashInfer's routing, with no remedy and no limit minded.
+
+    None where the build has no kernel for the weights, or no method for the router.
+    """
+    known = set(features.enums.get("RoutingMethodType", ()))
+    method = next((each for each in methods.methods_for(spec.routing) if each in known), None)
+    if method is None or any(kernels.absences(features, spec)):
+        return None
+    return _as_given(features, spec, kernels.for_layer(spec), method)
+
+
+def _is_wrong_if_direct(features: Features, spec: LayerSpec) -> bool:
+    """Would the plain call give a wrong result for ordinary input, and no error?"""
+    setup = plain_setup(features, spec)
+    if setup is None:
+        return False
+    actions = [Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL]
+    if spec.hidden % setup.kernel.depth(features):
+        # Otherwise a mended defect may spare a direct call: that depends on its logits' type.
+        actions.append(Action.MEND)
+    defects = affecting(Call(features, spec, setup), *actions)
+    return any(each.effect is Effect.WRONG and each.present_in(features) for each in defects)
+
+
+def machine_objections(features: Features, gpu: Gpu | None) -> Iterator[str]:
+    if gpu is None or gpu.capability[0] != 10:
+        here = f"{gpu.name} is {gpu.architecture}" if gpu else "this is a CPU"
+        yield f"FlashInfer's trtllm kernels need sm_100, sm_103 or sm_107; {here}"
+    elif gpu.capability[1] > 3 and features.parameters and not holds(features, "sm107-module"):
+        yield f"this build has no module for {gpu.architecture}; FlashInfer 0.6.16 is the first"
+    if features.status == "missing":
+        yield "FlashInfer is not installed; run `pip install flashinfer-python`"
+    elif features.status == "broken":
+        yield f"the FlashInfer installation is broken: {' '.join(features.problems)}"
+    elif versions.is_older(features):
+        yield f"FlashInfer {features.version} is older than {versions.OLDEST}; upgrade it"
+
+
+def _kernel(features: Features, spec: LayerSpec) -> tuple[Kernel, list[Defect]]:
+    """Choose the kernel, and name the defects that rule out the format's own."""
+    own = kernels.for_layer(spec)
+    any_call = Call(features, spec, _as_given(features, spec, own, ""))
+    defects = affecting(any_call, Action.AVOID_KERNEL)
+    return kernels.BLOCK_FP8 if defects and spec.given_layout is None else own, defects
+
+
+def _shapes(
+    features: Features, spec: LayerSpec, kernel: Kernel, avoided: list[Defect]
+) -> Iterator[str]:
+    depth = kernel.depth(features)
+    if spec.hidden % depth and (not kernel.row_scaled or spec.given_layout):
+        way_out = "; fi_compat.prepare pads it" if kernel.row_scaled else ""
+        yield f"the hidden size must be a multiple of {depth}, not {spec.hidden}{way_out}"
+    if spec.given_layout is None:
+        return
+    # What follows could be mended by repacking the weights, which a drop-in call must not do.
+    yield from (_objection(defect) for defect in avoided)
+    if spec.dead_blocks and holds(features, "zero-block-nan"):
+        yield "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2"
+    multiple = kernel.narrowest(features)
+    if spec.intermediate % multiple:
+        yield f"the intermediate size must be a multiple of {multiple}, not {spec.intermediate}"
+
+
+def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) -> CallSetup:
+    era, top_k = era_of(features, kernel), spec.routing.top_k
+    return CallSetup(
+        "native",
+        kernel,
+        method,
+        columns=spec.num_experts,
+        top_k=top_k,
+        choices=top_k,
+        rows=1,
+        slice_size=spec.local_experts,
+        offset=spec.expert_offset,
+        logits=era.logits_type(method),
+        groups=era.groups(method, spec.routing),
+        padded_hidden=_padded_hidden(features, spec, kernel),
+    )
+
+
+def _padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:
+    padded = round_up(spec.hidden, kernel.depth(features))
+    can_pad = kernel.row_scaled and spec.given_layout is None
+    return padded if can_pad and padded > spec.hidden else 0
+
+
+def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
+    if not reads_logits_as_known(features):
+        return _Way(None, ["this build's source does not show how it reads logits"], [])
+    objections: list[str] = []
+    avoided: list[Defect] = []
+    for method in methods.methods_for(spec.routing):
+        setup = _as_given(features, spec, kernel, method)
+        found = [*methods.objections(features, spec, kernel, method)]
+        defects = affecting(Call(features, spec, setup), Action.ROUTE_OUTSIDE)
+        if method not in features.limits:
+            defects = []
+        found += [*_signature(features, spec, setup), *map(_objection, defects)]
+        if not found:
+            return _Way(_mended(features, spec, setup), [], [])
+        objections += found
+        avoided += [defect for defect in defects if defect not in avoided]
+    unique = list(dict.fromkeys(objections))
+    return _Way(None, unique or ["no FlashInfer routing method computes this router"], avoided)
+
+
+def _external(features: Features, spec: LayerSpec, kernel: Kernel, own_router: bool) -> _Way:
+    setup = pre_routing.cheapest(features, spec, kernel, own_router)
+    if setup is None:
+        return _Way(None, ["this build's source shows no safe way to take chosen experts"], [])
+    setup = _mended(features, spec, setup)
+    objections = [*_signature(features, spec, setup)]
+    if setup.kind != "packed" or not setup.direct or spec.routing.weight_on_input:
+        # Synthetic logits renumber the experts, and sums of calls mix per-call results.
+        needs = "needs FlashInfer's routing, or its pre-routed function in one call"
+        harmless = {"activation_type", *(kernels.BY_EXPERT if setup.calls == 1 else ())}
+        objections += [f"{option} {needs}" for option in sorted(spec.options - harmless)]
+    elif "routing_replay_out" in spec.options:
+        objections.append("routing_replay_out is written only by FlashInfer's own routing")
+    return _Way(setup, objections, [])
+
+
+def _signature(features: Features, spec: LayerSpec, setup: CallSetup) -> Iterator[str]:
+    name = setup.function
+    if name not in features.parameters:
+        yield f"this build has no {name}"
+        return
+    parameters, supplied = features.parameters[name], setup.kernel.supplied
+    renamed = {"activation_type"} if "gated_act_type" in parameters else set()
+    for option in sorted(spec.options.difference(parameters, renamed)):
+        yield f"this build's {name} has no {option}"
+    for unknown in sorted(set(features.required[name]) - supplied):
+        yield f"this build's {name} requires {unknown}, which is new to fi_compat"
+    first = "routing_logits" if setup.kind == "packed" else "topk_ids"
+    for gone in sorted(supplied - {first, "tile_tokens_dim", *parameters}):
+        yield f"this build's {name} no longer takes {gone}"
+    if setup.kind != "native" and setup.method not in features.enums.get("RoutingMethodType", {}):
+        yield f"this build's source does not show {setup.method} routing"
+
+
+def _mended(features: Features, spec: LayerSpec, setup: CallSetup) -> CallSetup:
+    remedies = tuple(each.remedy for each in affecting(Call(features, spec, setup), Action.MEND))
+    rows = (_MAX_GRID_TILES - setup.columns) * _SMALLEST_TILE
+    if Remedy.CHUNK_BY_ROWS in remedies:
+        widest = max(2 * round_up(spec.intermediate, BLOCK), spec.hidden)
+        rows = min(rows, 2**31 // widest - _LARGEST_TILE * setup.slice_size)
+    max_tokens = max(1, rows // (setup.top_k * setup.rows))
+    padded = _padded_hidden(features, spec, setup.kernel)
+    if Remedy.CHUNK_BY_INPUT in remedies:
+        max_tokens = min(max_tokens, (2**31 - 1) // ((padded or spec.hidden) * setup.rows))
+    return dataclasses.replace(
+        setup, remedies=remedies, max_tokens=max_tokens, padded_hidden=padded
+    )
+
+
+def _objection(defect: Defect) -> str:
+    return f"{defect.id}: {defect.symptom}"

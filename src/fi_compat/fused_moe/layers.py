@@ -1,0 +1,196 @@
+"""The layers behind the drop-in functions: each is planned on first sight, and then only launched.
+
+A layer here keeps no tensor of the caller's, so weights that are updated in place are read afresh.
+"""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fi_compat import checks
+from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size
+from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
+from fi_compat.fused_moe import describe, emulation
+from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
+from fi_compat.fused_moe.describe import Settings
+from fi_compat.fused_moe.extras import in_this_build
+from fi_compat.layer import binding
+from fi_compat.layer.executor import Executor, is_capturing, is_writable, on_device
+from fi_compat.numerics import codecs
+from fi_compat.spec import LayerSpec, Routing
+from fi_compat.versions import library
+
+Result = Tensor | list[Tensor]
+
+_EMULATED = frozenset({"do_finalize", "routing_replay_out"})
+# These hold something for each token, so the batch must reach FlashInfer as it is.
+_BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "routing_metadata"})
+# By the weights' address. Comparing the rest of a key costs less than hashing it.
+_layers: dict[int, list[tuple[object, "CachedLayer"]]] = {}
+# Under rebind() a refused layer is called again and again, and must not be planned each time.
+_passed_on: dict[object, str] = {}
+
+
+def chosen_backend() -> str:
+    return os.environ.get("FI_COMPAT_BACKEND", "auto")
+
+
+def call(
+    settings: tuple[Any, ...],
+    given: Given,
+    inputs: Inputs,
+    output: Tensor | None,
+    hints: Arguments,
+    options: Arguments | None,
+) -> Result:
+    """`settings` has the fields of `Settings`, since a plain tuple costs less time.
+
+    A call with other settings, or another outline of its tensors, is another layer, and is checked
+    as one. `options` are the extras that the caller has set.
+    """
+    (tensors, outline), x, x_scale, logits = given, inputs[0], inputs[1], inputs[2]
+    weights = tensors.first.values
+    names = frozenset(options) if options else None
+    # Members of different enums compare equal by number, so their types are part of the key.
+    key = (settings, type(settings[9]), outline, names)
+    for known, layer in _layers.get(weights.data_ptr(), ()):  # noqa: B007
+        if known == key:
+            break
+    else:
+        layer = _new_layer(Settings(*settings), tensors, x, names or frozenset())
+        # A layer made during graph capture is unchecked, and its constants are not yet filled.
+        if not is_capturing(weights.device):
+            _layers.setdefault(weights.data_ptr(), []).append((key, layer))
+            weakref.finalize(weights.untyped_storage(), _layers.pop, weights.data_ptr(), None)
+    if layer.shortcut is not None and logits is not None:
+        result = layer.shortcut(tensors, x, x_scale, logits, output, hints)
+        if result is not None:
+            return result
+    batch = Batch(*inputs)
+    describe.check_batch(layer.spec, batch, output, weights.device)
+    return layer.run(tensors, batch, output, hints, options)
+
+
+def _new_layer(
+    settings: Settings, tensors: ExpertTensors, x: Tensor, options: frozenset[str]
+) -> "CachedLayer":
+    if checks.tensor("hidden_states", x, (codecs.value_type(settings.kernel.format),)).ndim != 2:
+        raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
+    return CachedLayer(describe.layer_spec(settings, tensors, hidden_size(x), options), tensors)
+
+
+class CachedLayer:
+    """An ordinary layer's executor, and the handling of FlashInfer's options around it."""
+
+    def __init__(self, spec: LayerSpec, tensors: ExpertTensors) -> None:
+        self.spec = spec
+        self._executor = _bound(spec, self._used(tensors))
+        self._stand_in: CachedLayer | None = None
+        self.shortcut = self._executor.runner.shortcut if self._executor else None
+        if library.originals and self._executor and (unchecked := spec.options - binding.CHECKABLE):
+            warn_once(
+                f"{', '.join(sorted(unchecked))} is passed on to FlashInfer unchecked. The routing "
+                "workarounds apply, but the self-check lacks that arithmetic."
+            )
+
+    def _used(self, tensors: ExpertTensors) -> ExpertTensors:
+        is_ignored = tensors.router_bias is not None and not self.spec.routing.bias
+        return tensors._replace(router_bias=None) if is_ignored else tensors
+
+    def run(
+        self,
+        tensors: ExpertTensors,
+        batch: Batch,
+        output: Tensor | None,
+        hints: Arguments,
+        options: Arguments | None,
+    ) -> Result:
+        executor, tensors, tokens = self._executor, self._used(tensors), len(batch.x)
+        if not options:
+            assert executor is not None
+            return executor.launch(tensors, batch, output, hints)
+        fits = executor is not None and 0 < tokens <= executor.runner.longest_unaltered
+        if executor is None or not (fits or _EMULATED.isdisjoint(options)):
+            return self._emulate(tensors, batch, output, hints, options)
+        if not tokens:
+            return (
+                batch.new_output()[:, : options.get("valid_hidden_size")]
+                if output is None
+                else output
+            )
+        has_usual_result = describe.has_known_output(self.spec)
+        if not (fits or (has_usual_result and _BY_TOKEN.isdisjoint(options))):
+            raise UnsupportedError(
+                f"{tokens} tokens are more than one FlashInfer call can take, and a call with "
+                f"{', '.join(options)} cannot be split here. Pass a shorter batch."
+            )
+        extra, finalize = hints | in_this_build(options, self.spec), "do_finalize" not in options
+        if finalize and has_usual_result and "gemm1_lora_delta" not in options:
+            return executor.launch(tensors, batch, output, extra)
+
+        target = output if finalize and output is not None and is_writable(output) else None
+        with on_device(executor.device):
+            result = executor.runner.unaltered(tensors, batch.detached(), target, extra)
+        if not finalize:
+            return list(result)
+        first, *rest = result if isinstance(result, Sequence) else [result]
+        if output is not None and first is not output:
+            first = output.detach().copy_(first)
+        return [first, *rest] if "gemm1_lora_delta" in options and rest else first
+
+    def _emulate(
+        self,
+        tensors: ExpertTensors,
+        batch: Batch,
+        output: Tensor | None,
+        hints: Arguments,
+        options: Arguments,
+    ) -> Result:
+        """Route here, so that the choice can be reported, and run the experts pre-routed."""
+        spec, finalize = self.spec, "do_finalize" not in options
+        rest = {name: value for name, value in options.items() if name not in _EMULATED}
+        stand_in = self._stand_in
+        if stand_in is None:
+            if not finalize and not (
+                describe.has_known_output(spec) and _BY_TOKEN.isdisjoint(rest)
+            ):
+                raise UnsupportedError(
+                    f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
+                    "Upgrade FlashInfer, or finalize."
+                )
+            top_k, on_input = spec.routing.top_k, spec.routing.weight_on_input
+            routing = Routing("custom", top_k if finalize else 1, weight_on_input=on_input)
+            pre_routed = dataclasses.replace(spec, routing=routing, options=frozenset(rest))
+            stand_in = CachedLayer(pre_routed, tensors)
+            if not is_capturing(tensors.device):
+                self._stand_in = stand_in
+
+        weights, ids = batch.detached().choice(spec, tensors.router_bias)
+        if (replay := options.get("routing_replay_out")) is not None:
+            emulation.write_replay(replay, ids)
+        if finalize:
+            return stand_in.run(tensors, Batch(*batch[:2], None, ids, weights), output, hints, rest)
+        by_choice = emulation.row_per_choice(spec, batch, ids, weights)
+        rows = stand_in.run(tensors, by_choice, None, hints, rest)
+        assert isinstance(rows, Tensor)
+        return emulation.unfinalized(spec, batch, ids, weights, rows)
+
+
+def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
+    """Return None where nothing takes the layer's options, and they can be emulated."""
+    backend = chosen_backend()
+    asked = spec, backend, tensors.device
+    if library.originals and asked in _passed_on:
+        raise UnsupportedError(_passed_on[asked])
+    try:
+        return binding.bind(spec, tensors, backend, "auto", None).executor
+    except UnsupportedError as refusal:
+        if not _EMULATED.isdisjoint(spec.options):
+            return None
+        if not isinstance(refusal, WrongIfDirect):
+            _passed_on[asked] = str(refusal)
+        raise

@@ -1,0 +1,181 @@
+"""A prepared layer, and `fp8_moe`, which checks a batch and launches it."""
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks
+from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.errors import InputError
+from fi_compat.layer import custom_op
+from fi_compat.layer.binding import Binding
+from fi_compat.layer.executor import Executor
+from fi_compat.numerics import codecs, fp8
+from fi_compat.plan import Choice, Plan
+from fi_compat.routers import Router
+from fi_compat.spec import LayerSpec
+
+_INPUTS = (*checks.HALVES, fp8.DTYPE)
+_State = tuple[LayerSpec, Choice, ExpertTensors, Router]
+
+
+class Layer:
+    """A mixture-of-experts layer that is ready to run. Made by `prepare`."""
+
+    def __init__(self, bound: Binding, router: Router) -> None:
+        self._executor, self._tensors = executor, _ = bound
+        self._router, self._plan = router, executor.choice.as_plan()
+        self._spec, self._device = executor.spec, executor.device
+        self._shortcut = executor.runner.shortcut
+        self._name = custom_op.register(executor)
+
+    @property
+    def plan(self) -> Plan:
+        """What was chosen, and why."""
+        return self._plan
+
+    def __repr__(self) -> str:
+        return f"Layer({self._router!r}, {self._plan.backend}, {self._plan.routing} routing)"
+
+    def __getstate__(self) -> _State:
+        """The executor stays behind, since it holds this process's FlashInfer."""
+        return self._spec, self._executor.choice, self._tensors, self._router
+
+    def __setstate__(self, state: _State) -> None:
+        spec, choice, tensors, router = state
+        Layer.__init__(self, Binding(Executor.again(spec, choice, tensors.device), tensors), router)
+
+
+def fp8_moe(
+    x: Tensor,
+    layer: Layer,
+    *,
+    router_logits: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Run a layer on `x` [..., hidden], given either logits or the chosen experts.
+
+    An id that is negative, or not below the number of experts, is skipped. An FP8 `x` comes with
+    `x_scale`. The result is shaped like `x`, in its dtype (bf16 for FP8), or is `out`. It carries
+    no gradient.
+    """
+    if not isinstance(layer, Layer):
+        raise InputError(f"layer is a {type(layer).__name__}; expected what prepare() returned.")
+    if (
+        isinstance(x_scale, Tensor)
+        and not torch.compiler.is_compiling()
+        and layer._shortcut is not None
+        and router_logits is not None
+        and topk_ids is topk_weights is None
+        and x_scale.ndim == 2
+    ):
+        (tokens, blocks), (down, across) = x_scale.shape, x_scale.stride()
+        turned = x_scale.as_strided((blocks, tokens), (across, down))  # Quicker than t().
+        result = layer._shortcut(layer._tensors, x, turned, router_logits, out, None)
+        if result is not None:
+            return result
+
+    spec, device = layer._spec, layer._device
+    shape = checks.tensor("x", x, _INPUTS, device=device).shape
+    if not shape or shape[-1] != spec.hidden:
+        raise checks.wrong_shape("x", x, f"[..., {spec.hidden}], the layer's hidden size")
+    if x_scale is not None or x.dtype == fp8.DTYPE:
+        x_scale = _activation_scale(layer, x, x_scale)
+    if out is not None:
+        dtypes = checks.HALVES if x.dtype == fp8.DTYPE else (x.dtype,)
+        checks.tensor("out", out, dtypes, shape, "the shape of x", device)
+
+    if router_logits is None:
+        _check_choice(layer, shape[:-1], topk_ids, topk_weights, "")
+    elif topk_ids is not None or topk_weights is not None:
+        raise InputError("Got router_logits and topk_ids or topk_weights; expected only one kind.")
+    else:
+        wanted = (*shape[:-1], spec.num_experts)
+        meaning = "one logit per token of x and expert of the whole layer"
+        checks.tensor("router_logits", router_logits, checks.FLOATS, wanted, meaning, device)
+        if spec.routing.score == "custom":
+            topk_weights, topk_ids = _ask_router(layer, router_logits)
+            router_logits = None
+
+    batch = Batch(x, x_scale, router_logits, topk_ids, topk_weights)
+    if len(shape) != 2:
+        batch = _flat(batch)
+    if torch.compiler.is_compiling():
+        dtype = batch.new_output().dtype if out is None else out.dtype
+        x, *rest = batch.detached()
+        result = custom_op.fp8_moe(x, rest, layer._tensors.flat(), layer._name, dtype).view(shape)
+        return result if out is None else out.copy_(result)
+    result = layer._executor.launch(layer._tensors, batch, out)
+    return result if len(shape) == 2 or out is not None else result.view(shape)
+
+
+def _flat(batch: Batch) -> Batch:
+    rows = (None if each is None else each.reshape(-1, each.shape[-1]) for each in batch[2:])
+    return Batch(batch.x.reshape(-1, batch.x.shape[-1]), batch.x_scale, *rows)
+
+
+def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor:
+    """Check `x_scale`, and return it as [scales per token, tokens]."""
+    spec, format = layer._spec, layer._spec.format
+    if format.values_per_byte > 1:
+        raise InputError(
+            f"x is {x.dtype}{'' if x_scale is None else ' with x_scale'}; {format.title} weights "
+            "expect x in bf16 or fp16, and no x_scale. "
+            "fi_compat.fused_moe.trtllm_fp4_block_scale_moe takes input that is already FP4."
+        )
+    if x.dtype != fp8.DTYPE:
+        raise InputError(f"x_scale is given, but x is {x.dtype}; expected x in {fp8.DTYPE}.")
+    held_as = codecs.scale_type(format)
+    if held_as != torch.float32 and spec.routing.weight_on_input:
+        raise InputError(
+            f"x is {fp8.DTYPE}, but this router weights the input, which {format.title}'s coarse "
+            "scales cannot do without rounding it again; expected x in bf16 or fp16."
+        )
+    if x_scale is None:
+        if (static := layer._tensors.first.input_scale) is None:
+            raise InputError(f"x is {fp8.DTYPE}; expected x_scale too, or x in bf16 or fp16.")
+        return static
+    dtypes, tile = codecs.accepted_scale_types(format), format.input_scale
+    if tile.is_whole:
+        if checks.tensor("x_scale", x_scale, dtypes, device=layer._device).numel() != 1:
+            raise checks.wrong_shape("x_scale", x_scale, "a single value, for per-tensor weights")
+        return x_scale.reshape(1, 1)
+    width, meaning = 1, "one scale per token"
+    if tile.columns:
+        width = spec.hidden // tile.columns
+        meaning += f" and {tile.columns} values, not swizzled"
+        meaning += " (pass FlashInfer's layout as x_scale.T)" * (held_as == torch.float32)
+    wanted = (*x.shape[:-1], width)
+    checks.tensor("x_scale", x_scale, dtypes, wanted, meaning, layer._device)
+    if x_scale.dtype != held_as:
+        x_scale = x_scale.view(held_as)
+    return (x_scale if len(wanted) == 2 else x_scale.reshape(-1, width)).t()
+
+
+def _check_choice(
+    layer: Layer, tokens: torch.Size, ids: object, weights: object, origin: str
+) -> None:
+    if ids is None or weights is None:
+        given = "topk_ids" if ids is not None else "topk_weights" if weights is not None else None
+        raise InputError(
+            f"Got {f'only {given}' if given else 'no routing'}{origin}; expected router_logits, "
+            "or both topk_ids and topk_weights."
+        )
+    wanted, meaning = (*tokens, layer._spec.routing.top_k), "the router's top_k per token of x"
+    checks.tensor(f"topk_ids{origin}", ids, checks.INTEGERS, wanted, meaning, layer._device)
+    checks.tensor(f"topk_weights{origin}", weights, checks.FLOATS, wanted, meaning, layer._device)
+
+
+def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Call a user's router, always with [tokens, experts]."""
+    logits = logits.reshape(-1, logits.shape[-1])
+    choice = layer._router.select_experts(logits)
+    if not isinstance(choice, tuple | list) or len(choice) != 2:
+        raise InputError(
+            f"select_experts returned a {type(choice).__name__}; expected (topk_weights, topk_ids)."
+        )
+    origin = " from select_experts, which returns (topk_weights, topk_ids),"
+    _check_choice(layer, logits.shape[:1], choice[1], choice[0], origin)
+    return choice[0], choice[1]

@@ -1,0 +1,1 @@
+"""Rounding, scaling and activations in PyTorch: the definitions that kernels are held to."""

@@ -1,0 +1,46 @@
+"""One layer's sizes, format, routing and activation."""
+
+from dataclasses import dataclass
+
+from fi_compat.spec.activations import SWIGLU, Activation
+from fi_compat.spec.formats import Format
+from fi_compat.spec.layouts import Layout
+from fi_compat.spec.routing import Routing
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    format: Format
+    num_experts: int
+    local_experts: int
+    expert_offset: int
+    hidden: int
+    intermediate: int
+    routing: Routing
+    static_scales: bool = False
+    """The checkpoint brings calibrated activation scales."""
+    given_layout: Layout | None = None
+    """Set for drop-in calls, whose weights are used where they lie and never repacked."""
+    options: frozenset[str] = frozenset()
+    """Arguments of a drop-in call that only FlashInfer's own function can honour."""
+    dead_blocks: bool = False
+    """Some expert gives zero for 128 consecutive intermediate values, whatever the token."""
+    large_bias: bool = False
+    """The selection bias exceeds 1 somewhere, the whole range of a sigmoid."""
+    tiny_scales: bool = False
+    """Some live weight block has a scale below 1e-7."""
+    activation: Activation = SWIGLU
+
+    @property
+    def layout(self) -> Layout:
+        """How the weights lie before any backend has repacked them."""
+        return self.given_layout or Layout()
+
+
+def parts(total: int, size: int) -> int:
+    """How many pieces of `size` it takes to cover `total`."""
+    return -(-total // size)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return parts(value, multiple) * multiple

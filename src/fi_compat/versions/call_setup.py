@@ -1,0 +1,70 @@
+"""How one kind of input reaches FlashInfer: the planner's instructions to the trtllm backend."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fi_compat.spec import LayerSpec
+from fi_compat.versions.kernels import Kernel
+from fi_compat.versions.remedies import Remedy
+
+LogitsType = Literal["fp32", "bf16", "either", "bf16-in-fp32"]
+
+
+@dataclass(frozen=True)
+class CallSetup:
+    """One way to call FlashInfer.
+
+    `native` passes the caller's logits. The others hand over a choice that is already made:
+
+    - `packed`: ids and weights, to the pre-routed function.
+    - `topk-logits`: logits that hold each chosen weight, to the TopK method, which uses them raw.
+    - `sigmoid-logits`: logits whose sigmoids are in proportion to the weights, to DeepSeekV3.
+
+    Synthetic logits end in spare columns. Those belong to no local expert, so they cost no work,
+    and they outrank every expert that was not chosen, so they absorb the kernel's unused picks.
+    """
+
+    kind: Literal["native", "packed", "topk-logits", "sigmoid-logits"]
+    kernel: Kernel
+    method: str
+    columns: int
+    """Passed as num_experts."""
+    top_k: int
+    """Passed as top_k."""
+    choices: int
+    """How many of a token's choices one row carries."""
+    rows: int
+    """Rows per token. Their results are summed."""
+    slice_size: int
+    """Local experts per call. The calls' results are summed."""
+    calls: int = 1
+    offset: int = 0
+    """Passed as local_expert_offset: the column of a slice's first expert."""
+    logits: LogitsType = "either"
+    groups: tuple[int | None, int | None] = (None, None)
+    max_tokens: int = 0
+    remedies: tuple[Remedy, ...] = ()
+    """What the backend must do around this call."""
+    padded_hidden: int = 0
+    """The hidden size that FlashInfer sees, where that is more than the layer's."""
+
+    @property
+    def function(self) -> str:
+        return self.kernel.function(pre_routed=self.kind == "packed")
+
+    @property
+    def direct(self) -> bool:
+        """FlashInfer's result is the layer's result, with nothing to add up, rescale or trim."""
+        whole = self.calls == 1 and self.rows == 1 and not self.padded_hidden
+        return whole and self.kind != "sigmoid-logits" and Remedy.CLEAR_ZEROS not in self.remedies
+
+    def slices(self, spec: LayerSpec) -> list[slice]:
+        starts = range(0, spec.local_experts, self.slice_size)
+        return [slice(at, min(at + self.slice_size, spec.local_experts)) for at in starts]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    from_logits: CallSetup
+    pre_routed: CallSetup | None
+    """None only where a drop-in call's options rule it out."""

@@ -1,0 +1,85 @@
+"""Finds the cheapest way to give a build a choice of experts that is already made."""
+
+from collections.abc import Iterator
+
+from fi_compat.features import Features
+from fi_compat.spec import LayerSpec, round_up
+from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.eras import Era, Shape, era_of, reads_logits_as_known
+from fi_compat.versions.kernels import Kernel, takes_choices
+from fi_compat.versions.silence import holds
+
+# 0.4.1 sorts 16 candidates per lane but fills them all only above 256 columns.
+_SIGMOID_COLUMNS = 260
+_SIGMOID_SHAPE = Shape(384, 8)
+
+
+def cheapest(
+    features: Features, spec: LayerSpec, kernel: Kernel, own_router: bool
+) -> CallSetup | None:
+    """`own_router`: the weights come from `spec.routing`, not from the caller."""
+    setups = _setups(era_of(features, kernel), spec, kernel, own_router)
+    return min(setups, key=lambda setup: (setup.calls, setup.rows), default=None)
+
+
+def _setups(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iterator[CallSetup]:
+    features, routing = era.features, spec.routing
+    if takes_choices(features, kernel):
+        yield from (_packed(spec, kernel, shape) for shape in era.shapes("Renormalize"))
+        return
+    if not reads_logits_as_known(features):
+        return
+    # These builds scale each input row by a routing weight, so a row may carry only one choice.
+    one_per_row = kernel.weights_the_input and holds(features, "per-tensor-weights-on-input")
+    for shape in era.top_k_shapes():
+        if not (shape.exact and one_per_row):
+            yield _synthetic(era, spec, kernel, shape, "TopK")
+    positive = own_router and routing.score in ("softmax", "sigmoid") and routing.scale > 0
+    if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
+        yield _synthetic(era, spec, kernel, _SIGMOID_SHAPE, "DeepSeekV3")
+
+
+def _split(total: int, most: int, multiple: int = 1) -> tuple[int, int]:
+    """Return the number and the size of the fewest even parts that are no larger than `most`."""
+    parts = -(-total // (most // multiple * multiple))
+    size = total if parts == 1 else round_up(-(-total // parts), multiple)
+    return -(-total // size), size
+
+
+def _rows(spec: LayerSpec, shape: Shape) -> tuple[int, int]:
+    # A weight on the input makes a different input for each choice.
+    return _split(spec.routing.top_k, 1 if spec.routing.weight_on_input else shape.top_k)
+
+
+def _packed(spec: LayerSpec, kernel: Kernel, shape: Shape) -> CallSetup:
+    rows, choices = _rows(spec, shape)
+    # Slices start at multiples of 4 experts, which keeps their scales 16-byte aligned.
+    calls, size = _split(spec.local_experts, shape.columns, 4)
+    # Global ids, where they fit, let FlashInfer's tuner see how little of the load is local.
+    is_global = spec.num_experts <= shape.columns
+    columns = round_up(max(spec.num_experts if is_global else size, choices + 1), 4)
+    offset = spec.expert_offset if is_global else 0
+    # Renormalize leaves given weights alone on every build. DeepSeekV3 and Llama4 do not.
+    return CallSetup(
+        "packed", kernel, "Renormalize", columns, choices, choices, rows, size, calls, offset
+    )
+
+
+def _synthetic(era: Era, spec: LayerSpec, kernel: Kernel, shape: Shape, method: str) -> CallSetup:
+    rows, choices = _rows(spec, shape)
+    top_k = shape.top_k if shape.exact else choices
+    calls, size = _split(spec.local_experts, shape.columns - top_k, 4)
+    sigmoid = method == "DeepSeekV3"
+    return CallSetup(
+        "sigmoid-logits" if sigmoid else "topk-logits",
+        kernel,
+        method,
+        columns=max(round_up(size + top_k, 4), _SIGMOID_COLUMNS if sigmoid else 0),
+        top_k=top_k,
+        choices=choices,
+        rows=rows,
+        slice_size=size,
+        calls=calls,
+        logits="bf16" if era.logits_type(method) == "either" else era.logits_type(method),
+        groups=era.groups(method, None),
+    )

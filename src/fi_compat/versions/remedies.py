@@ -1,0 +1,60 @@
+"""What fi_compat does about a defect."""
+
+import enum
+
+
+class Action(enum.Enum):
+    """What a remedy means for the plan."""
+
+    ROUTE_OUTSIDE = enum.auto()
+    """Rules out native routing."""
+    AVOID_KERNEL = enum.auto()
+    """Rules out the kernel, whoever routes."""
+    MEND = enum.auto()
+    """The backend changes the call, and the plan lists a workaround."""
+    ROUTINE = enum.auto()
+    """Handled on every build at no cost, so plans do not mention it."""
+    NOTE = enum.auto()
+    """A loss of precision that the caller can opt out of. The plan lists a caveat."""
+    WARN = enum.auto()
+    """No remedy is applied. The plan lists a caveat, and the user is warned once."""
+
+
+@enum.unique
+class Remedy(enum.Enum):
+    OUR_ROUTER = Action.ROUTE_OUTSIDE, "our router selects the experts"
+    OUR_SCALING = Action.ROUTE_OUTSIDE, "our router selects the experts and scales their weights"
+    OUR_INPUT_WEIGHT = Action.ROUTE_OUTSIDE, "our router selects the expert and scales its input"
+    BLOCK_KERNEL = (
+        Action.AVOID_KERNEL,
+        "the block kernel runs these weights, with each block given its tensor's scale",
+    )
+
+    BF16_IN_FP32 = Action.MEND, "bf16 logits are packed into the front of an fp32 buffer"
+    BF16_LOGITS = Action.MEND, "the logits are passed as bf16"
+    ENUM_MEMBER = Action.MEND, "the enum member is passed"
+    PAD_HIDDEN = Action.MEND, "the hidden size is padded with zeros; a drop-in call is refused"
+    CHUNK_BY_ROWS = Action.MEND, "long batches run in chunks", "of intermediate values"
+    CHUNK_BY_INPUT = Action.MEND, "long batches run in chunks", "of input"
+    CLEAR_ZEROS = (
+        Action.MEND,
+        "zero tokens are cleared afterwards, and dead blocks are muted in `down` instead",
+    )
+    COPY_OUTPUT = Action.MEND, "the result is copied into it"
+    NO_TUNING = Action.MEND, "the call is kept out of autotuning"
+    TRIM_CACHE = Action.MEND, "that cache is emptied at intervals"
+
+    MERGE_DUPLICATES = Action.ROUTINE, "duplicates are merged before the call"
+    ZERO_BIAS = Action.ROUTINE, "a bias of zeros is passed"
+    CHUNK_BY_TILES = Action.ROUTINE, "long batches run in chunks"
+    SKIP_CALL = Action.ROUTINE, "FlashInfer is not called"
+    COPY_INPUT = Action.ROUTINE, "such tensors are copied first"
+
+    ASK_FOR_FP32 = Action.NOTE, 'none by default; routing="external" keeps fp32'
+    ASK_FOR_DIGITS = Action.NOTE, 'none by default; routing="external" keeps them'
+    ASK_FOR_OUR_ROUTER = Action.WARN, 'none by default; routing="external" avoids it'
+    ASK_FOR_TRITON = Action.WARN, 'none; backend="triton" is not affected'
+    NONE = Action.WARN, "none"
+
+    def __init__(self, action: Action, text: str, what_is_bounded: str = "") -> None:
+        self.action, self.text = action, text
