@@ -1,5 +1,7 @@
 """Keeps published releases in a cache, as the archives they come in. None is unpacked or run."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import os
@@ -8,13 +10,17 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from fi_compat.cli.sources.index import BY_HAND, PROJECT, File, Index, connect
+from fi_compat.cli.sources.project import BY_HAND, PROJECT
 from fi_compat.errors import InputError
 from fi_compat.probing import files
 from fi_compat.probing.identity import parse_version
+
+if TYPE_CHECKING:
+    from fi_compat.cli.sources.index import File, Index
 
 _PREFIX, _PARTIAL = "flashinfer_python-", ".partial"
 _SUFFIXES = {True: ".whl", False: ".tar.gz"}
@@ -31,6 +37,8 @@ def release(version: Version | None) -> Path:
     """Return the archive of exactly this version, or of the newest final release for None."""
     if version and (path := _cached(version)):
         return path
+    from fi_compat.cli.sources.index import connect  # Only a download imports unearth.
+
     with connect() as index:
         file = _choose(index, version)
         try:
@@ -55,18 +63,18 @@ def _cached(version: Version) -> Path | None:
 def _choose(index: Index, version: Version | None) -> File:
     # An index that did not answer may hold a newer release than the others.
     if version is None and not index.failures:
-        final = (f.version for f in index.files if not (f.is_yanked or f.version.is_prerelease))
-        version = max(final, default=None)
+        offered = (file.version for file in index.files if not file.link.is_yanked)
+        version = max((each for each in offered if not each.is_prerelease), default=None)
     if matching := [file for file in index.files if file.version == version]:
-        return max(matching, key=lambda file: (not file.is_yanked, file.is_wheel))
+        return max(matching, key=lambda file: (not file.link.is_yanked, file.link.is_wheel))
 
     published = sorted({file.version for file in index.files})
     guess = ""
     if version and published:
         guess = f" Did you mean {_nearest(version, published)}? The newest is {published[-1]}."
-    if index.failures:
+    if failures := "; ".join(dict.fromkeys(index.failures)):
         raise InputError(
-            f"{PROJECT} {version or 'releases'} cannot be looked up ({'; '.join(index.failures)})."
+            f"{PROJECT} {version or 'releases'} cannot be looked up ({failures})."
             f"{guess} Check the network and `pip config list`, {BY_HAND}."
         )
     if not guess:
@@ -94,23 +102,21 @@ def _download(index: Index, file: File) -> Path:
     folder, name = cache(), f"{PROJECT} {file.version}"
     folder.mkdir(parents=True, exist_ok=True)
     _sweep(folder)
-    size, chunks = index.open(file)
-    _refuse_oversize(name, size or 0)
-    digest = hashlib.new(file.hash_name or "sha256", usedforsecurity=False)
-    with tempfile.TemporaryDirectory(_PARTIAL, dir=folder) as scratch:
-        staged = Path(scratch, f"{_PREFIX}{file.version}{_SUFFIXES[file.is_wheel]}")
+    algorithm, announced = file.hash()
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with (
+        index.open(file) as (size, chunks),
+        tempfile.TemporaryDirectory(_PARTIAL, dir=folder) as scratch,
+    ):
+        _refuse_oversize(name, size or 0)
+        staged = Path(scratch, f"{_PREFIX}{file.version}{_SUFFIXES[file.link.is_wheel]}")
         with staged.open("wb") as target, contextlib.closing(_Progress(name, size)) as progress:
             for chunk in chunks:
                 _refuse_oversize(name, target.tell() + len(chunk))
                 target.write(chunk)
                 digest.update(chunk)
                 progress.show(target.tell())
-        received = staged.stat().st_size
-        if not index.ended_well() or size not in (None, received):
-            raise InputError(
-                f"The download of {name} broke off after {received:,} bytes. Try again."
-            )
-        if file.hash and digest.hexdigest() != file.hash.lower():
+        if announced and digest.hexdigest() != announced.lower():
             raise InputError(f"The download of {name} does not match the index's hash. Try again.")
         try:
             files.load(staged)
