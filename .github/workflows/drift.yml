@@ -22,7 +22,7 @@ jobs:
         with:
           python-version: "3.12"
       # The probe needs no torch.
-      - run: pip install --no-deps . && pip install nox packaging pyyaml filelock
+      - run: pip install --no-deps . && pip install nox packaging pyyaml filelock unearth "httpx2[socks]" truststore certifi
       - run: nox -s drift -- "$BUILD"
         env:
           BUILD: ${{ inputs.build || 'latest' }}

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 from typing import TypeVar
 
+from unearth import PackageFinder
+
 from fi_compat.cli.sources.project import cannot_download
 
 T = TypeVar("T")
@@ -19,7 +21,8 @@ class Settings:
     def __init__(self) -> None:
         self._values = _values()
         get = self._values.get
-        indexes = f"{get('index-url', 'https://pypi.org/simple')} {get('extra-index-url', '')}"
+        first = get("index-url") or PackageFinder().sources[0]["url"]  # pip's default too.
+        indexes = f"{first} {get('extra-index-url', '')}"
         self.indexes = [] if self._parsed("no-index", _flag, False) else indexes.split()
         self.find_links = get("find-links", "").split()
         self.cutoff = self._parsed("uploaded-prior-to", _moment, None)
