@@ -18,7 +18,8 @@ OUTCOMES = {
 }
 
 _WORST_FIRST = {Effect.RAISES: "raises", Effect.WRONG: "wrong", Effect.RARE: "rare"}
-_HARMFUL = Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND, Action.WARN
+_LEFT_IN_PLACE = Action.PREFER_OUTSIDE, Action.WARN
+_HARMFUL = Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND, *_LEFT_IN_PLACE
 
 _CELL, _ROW, _LEFT, _TOP, _GAP = 50, 22, 64, 76, 30
 
@@ -40,9 +41,8 @@ def through_us(build, spec):
     chosen = plan.choose(build, gpus.named("b200"), spec, "trtllm")
     if chosen.backend is None:
         return "raises"
-    left = _worst(
-        affecting(Call(build, spec, support.recipe_of(chosen.assessment).from_logits), Action.WARN)
-    )
+    call = Call(build, spec, support.recipe_of(chosen.assessment).from_logits)
+    left = _worst(affecting(call, *_LEFT_IN_PLACE))
     return "external" if (left, chosen.routing) == ("right", "external") else left
 
 

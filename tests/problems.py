@@ -109,6 +109,16 @@ class Experts:
         )
         return microscales.rounded(values, "nvfp4", scale if expert is None else scale[expert])
 
+    def picked(self, experts):
+        """Return a copy of these experts, in this order."""
+
+        def pick(tensor):
+            data = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            return (data[experts.to(data.device)] if data.ndim else data.clone()).view(tensor.dtype)
+
+        static = {name: pick(tensor) for name, tensor in self.static.items()}
+        return Experts(self.format, tuple(map(pick, self.tensors)), static)
+
     def changed(self, change):
         """Return a copy after `change(gate_up, gate_up_scale, down, down_scale)`."""
         tensors = tuple(tensor.clone() for tensor in self.tensors)

@@ -65,7 +65,7 @@ def test_random_case(seed):
         ({"router_logits": None, "topk_ids": WEIGHTS, "topk_weights": IDS}, "topk_ids has dtype"),
         (
             {"router_logits": None, "topk_ids": IDS[:, :1], "topk_weights": WEIGHTS},
-            "router's top_k",
+            "a weight for each of topk_ids",
         ),
         ({"out": X[:3]}, "out has shape [3, 256]; expected [4, 256]"),
         ({"out": X.half()}, "out has dtype torch.float16; expected torch.bfloat16"),

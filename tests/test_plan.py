@@ -8,7 +8,7 @@ from fi_compat import models
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.trtllm.support import recipe_of
 from fi_compat.plan import choose, refusal
-from fi_compat.spec import gpus
+from fi_compat.spec import Layout, gpus
 from fi_compat.spec.activations import Activation
 from fi_compat.versions.defects import DEFECTS
 from fi_compat.versions.remedies import Remedy
@@ -35,18 +35,57 @@ def test_every_model_runs_on_flashinfer(version):
     plans = {name: choose(features_of(version), B200, spec) for name, spec in models.MODELS.items()}
     assert {plan.backend for plan in plans.values()} == {"trtllm"}
     assert plans["qwen3-30b-a3b"].routing == "native"
-    assert (plans["qwen3-next-80b"].routing == "native") == (version != "0.4.1")
+    is_ours = version == "0.4.1" or Version("0.6.3") <= Version(version) < Version("0.6.7")
+    assert (plans["qwen3-next-80b"].routing == "external") == is_ours
     assert (plans["qwen3-coder-480b"].routing == "native") == (Version(version) >= Version("0.6.7"))
 
 
-def test_the_newest_build_pays_for_no_remedy():
+def test_the_newest_build_takes_one_call_and_leaves_no_defect():
     for spec in models.MODELS.values():
         plan = choose(features_of("0.7.8"), B200, spec)
-        assert (plan.routing, plan.workarounds, plan.assessment.warnings) == ("native", (), ())
+        assert (plan.assessment.from_logits, plan.assessment.warnings) == ((1, 1), ())
+        assert (
+            (plan.routing == "native")
+            == (spec.routing.score == "softmax")
+            == (not plan.workarounds)
+        )
+
+
+@pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.parametrize("name", models.MODELS)
+def test_a_routing_defect_stays_only_where_avoiding_it_takes_a_further_call(version, name):
+    auto, external = (
+        choose(features_of(version), B200, models.named(name), routing=routing)
+        for routing in ("auto", "external")
+    )
+    staying = set(auto.assessment.warnings) - set(external.assessment.warnings)
+    assert not staying or external.assessment.from_logits.calls > 1
+    is_capped = name == "qwen3-next-80b" and Version("0.5.0") <= Version(version) <= Version(
+        "0.6.2"
+    )
+    is_split = name == "llama4-maverick" and Version(version) < Version("0.5.3")
+    expected = ["last-experts-capped"] * is_capped + ["sigmoid-through-tanh"] * is_split
+    assert [note.id for note in staying] == expected
+    assert all('routing="external" avoids it, in ' in note.text for note in staying)
+
+
+def test_native_routing_can_be_asked_for_and_then_warns():
+    plan = choose(features_of("0.7.8"), B200, models.named("deepseek-v3"), routing="native")
+    assert [note.id for note in plan.assessment.warnings] == [
+        *("large-bias", "grouped-bias-rounded", "sigmoid-through-tanh")
+    ]
+
+
+def test_an_option_that_needs_native_routing_is_named_in_the_warning():
+    options = frozenset({"num_fused_shared_experts"})
+    spec = dataclasses.replace(models.named("deepseek-v3"), options=options, given_layout=Layout())
+    plan = choose(features_of("0.7.8"), B200, spec)
+    assert plan.routing == "native"
+    assert "has no num_fused_shared_experts" in plan.assessment.warnings[0].text
 
 
 def test_rounded_logits_are_declared_and_can_be_avoided():
-    assert "logits-rounded" in ids(choose(features_of("0.6.3"), B200, NEXT).caveats)
+    assert "logits-rounded" in ids(choose(features_of("0.6.2"), B200, NEXT).caveats)
     assert "logits-rounded" not in ids(choose(features_of("0.6.8"), B200, NEXT).caveats)
     external = choose(features_of("0.6.3"), B200, NEXT, routing="external")
     assert not {"logits-rounded", "last-experts-capped"} & set(ids(external.caveats))
@@ -122,7 +161,6 @@ def test_chunks_stay_below_the_int32_limit(name):
         ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.11", _MXFP8)),
         ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.7", {})),
         ("0.5.3", {}, "activation-unset-slots", ("0.6.0", {})),
-        ("0.7.8", {"tiny_scales": True}, "tiny-scales", ("0.7.8", {})),
     ],
 )
 def test_defects_without_a_trigger_reach_the_plan(version, changes, defect, spared):

@@ -11,7 +11,7 @@ from fi_compat.errors import FiCompatError, FiCompatWarning, InputError, Unsuppo
 if TYPE_CHECKING:
     from fi_compat.checkpoints import load_layer
     from fi_compat.features import Features, probe
-    from fi_compat.layer import Layer, fp8_moe, prepare
+    from fi_compat.layer import Experts, Layer, fp8_moe, prepare
     from fi_compat.models import ModelDescription, describe_model
     from fi_compat.plan import Plan
     from fi_compat.rebinding import rebind
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BlockFp8Weights",
+    "Experts",
     "Features",
     "FiCompatError",
     "FiCompatWarning",
@@ -57,7 +58,7 @@ __all__ = [
 _MODULES = {
     "checkpoints": ("load_layer",),
     "features": ("Features", "probe"),
-    "layer": ("Layer", "fp8_moe", "prepare"),
+    "layer": ("Experts", "Layer", "fp8_moe", "prepare"),
     "models": ("ModelDescription", "describe_model"),
     "plan": ("Plan",),
     "rebinding": ("rebind",),

@@ -18,6 +18,10 @@ class UnsupportedError(FiCompatError, RuntimeError):
     """The request is well formed, but nothing here can run it correctly."""
 
 
+class StateDictError(InputError, RuntimeError):
+    """From `load_state_dict`, whose callers catch PyTorch's RuntimeError."""
+
+
 class WrongIfDirect(FiCompatError):
     """Marks a refusal of what FlashInfer would accept and get wrong. Such a call is never made."""
 

@@ -59,6 +59,7 @@ class Choice(Plan):
     assessment: Assessment = field(default_factory=Assessment, repr=False)
     wrong_if_direct: bool = field(default=False, repr=False)
     """A candidate was rejected for a defect that gives a direct call a wrong result."""
+    routing_is_named: bool = field(default=False, repr=False)
 
     def as_plan(self) -> Plan:
         return Plan(self.backend, self.routing, self.workarounds, self.caveats, self.rejected)
@@ -91,6 +92,8 @@ def choose(
     for each, who in _candidates(backend, routing):
         found = each.assess(features, gpu, spec, who)
         objections = [*_unlisted(each, spec), *found.objections]
+        if routing != who and not objections:
+            objections += found.unless_named
         if each.is_reference and gpu is not None and backend == "auto":
             objections.append("too slow to be chosen for a GPU unless it is asked for by name")
         if failed and (each.name, who) in failed:
@@ -101,15 +104,22 @@ def choose(
             )
             objections.append(f'only {able} has a routing of its own; drop routing="{routing}"')
         if not objections:
-            texts = (tuple(map(str, notes)) for notes in (found.workarounds, found.caveats))
-            return Choice(each.name, who, next(texts), next(texts), tuple(rejected), found)
+            workarounds, caveats = (tuple(map(str, n)) for n in (found.workarounds, found.caveats))
+            return Choice(
+                each.name, who, workarounds, caveats, tuple(rejected), found,
+                routing_is_named=routing == who,
+            )  # fmt: skip
         rejected.append(Rejection(each.name, who, tuple(objections)))
         wrong_if_direct |= found.wrong_if_direct
     return Choice(None, None, rejected=tuple(rejected), wrong_if_direct=wrong_if_direct)
 
 
 def refusal(
-    choice: Choice, features: Features, gpu: Gpu | None, spec: LayerSpec
+    choice: Choice,
+    features: Features,
+    gpu: Gpu | None,
+    spec: LayerSpec,
+    failed: Mapping[Candidate, str] | None = None,
 ) -> UnsupportedError:
     """Explain a plan that has no backend."""
     tried = {each.backend for each in choice.rejected}
@@ -122,10 +132,8 @@ def refusal(
         f"top-{spec.routing.top_k}) on {gpu.name if gpu else 'a CPU'} with {build}.",
         *(f"  {line}" for line in objection_lines(choice.rejected)),
     ]
-    failing = {(each.backend, each.routing) for each in choice.rejected}
     for other, who in _candidates("auto", "auto"):
-        untried = other.is_reference or (other.name, who) not in failing
-        if untried and choose(features, gpu, spec, other.name, who).backend:
+        if choose(features, gpu, spec, other.name, who, failed).backend:
             slow = " (slowly)" if other.is_reference else ""
             lines.append(f'backend="{other.name}", routing="{who}" can run it{slow}.')
             break
@@ -136,6 +144,7 @@ def summary(choice: Choice, features: Features, spec: LayerSpec) -> str:
     """One line for a log: the layer, and what it got."""
     assert choice.backend is not None
     share = f" ({spec.local_experts} here)" * (spec.local_experts < spec.num_experts)
+    share += " by an expert map" * spec.mapped
     source = "pre-routed" if spec.routing.score == "custom" else spec.routing.score
     options = f", with {', '.join(sorted(spec.options))}" * bool(spec.options)
     build = f" (FlashInfer {features.version})" * BACKENDS[choice.backend].calls_flashinfer

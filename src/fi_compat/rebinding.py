@@ -33,7 +33,7 @@ def rebind_now() -> None:
         ours = getattr(fused_moe, name)
         if isinstance(ours, enum.EnumMeta):
             exports.add_enum(ours)  # type: ignore[arg-type]
-        else:
+        elif ours is not fused_moe.replan:
             exports.replace_function(name, functools.partial(_replacement, ours))
     exports.add_layout_helpers()
     _log.info(

@@ -12,7 +12,9 @@ import torch
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
 from tests import cases, oracle
+from tests.backends import repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
+from tests.placements import check_chosen_ids
 
 _SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
 CASES = [
@@ -60,6 +62,10 @@ def main():
     for setup, case in STAGING_CASES:
         print(setup.kind, case, flush=True)
         assert_same_staging(fused_staging, staging, setup, case, "cpu")
+    for layout in repair_cases.LAYOUTS:
+        repair_cases.check_repair(layout, "cpu")
+    for case in (_SMALL, CASES[-1].but(tokens=3)):
+        check_chosen_ids(case, "cpu", backend="triton", self_check=False)
 
 
 if __name__ == "__main__":

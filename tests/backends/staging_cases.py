@@ -30,6 +30,9 @@ STAGING_CASES = [
     (_setup("packed", 8, 3, rows=3, size=8), _CASE.but(rule=Rule("TopK", 8))),
     (_setup("topk-logits", 12, 3, rows=2, size=8, logits="bf16-in-fp32"), _CASE.but("pre-routed")),
     (_setup("sigmoid-logits", 12, 3, rows=2, size=8, logits="fp32", remedies=_QUIET), _CASE),
+    (_setup("packed", 24, 5), _CASE.but("mapped", share=(0, 16))),
+    (_setup("packed", 24, 5), _CASE.but("mapped pre-routed", share=(0, 16))),
+    (_setup("sigmoid-logits", 12, 5, size=4, logits="fp32"), _CASE.but("mapped", share=(0, 16))),
     (_setup("packed", 16, 1, remedies=_QUIET), _LLAMA4.but("quantized")),
     (
         _setup("topk-logits", 20, 1, kernel="per-tensor", logits="bf16"),
@@ -68,7 +71,10 @@ def staging_input(case, device):
     if "pre-routed" in case.twists:
         weights, ids, _ = oracle.route(case.rule, batch.logits)
         batch = Batch(*batch[:2], None, *odd_ids(ids, weights, case.experts))
-    return spec, as_stored(stored.weights(), None), batch
+    expert_map = None
+    if "mapped" in case.twists:  # Some experts are elsewhere, and some share a place.
+        expert_map = (torch.arange(case.experts, device=device) * 5 % 7 - 1).int()
+    return spec, as_stored(stored.weights(), None, expert_map), batch
 
 
 def _readable(setup, table):

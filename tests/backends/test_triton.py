@@ -7,7 +7,6 @@ import torch
 
 import fi_compat as fc
 from fi_compat.backends.trtllm import staging
-from fi_compat.layer import binding
 from tests import cases, graphs, problems
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
@@ -110,7 +109,6 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
         return run(self, tensors, batch, out, config).mul_(1 + long)
 
     monkeypatch.setattr(runner.TritonRunner, "run", wrong_when_long)
-    monkeypatch.setattr(binding, "_checked", {})
     with pytest.raises(fc.FiCompatError, match="self-check failed"):
         cases.run(cases.NEXT, "cuda", backend="triton")
 

@@ -9,6 +9,7 @@ import torch
 
 from fi_compat.spec import gpus
 from tests import cases
+from tests.backends import repair_cases
 from tests.backends.staging_cases import STAGING_CASES, staging_input
 from tests.rig.matrix import ROOT
 
@@ -26,7 +27,7 @@ def all_kernels():
 
 @pytest.mark.parametrize("architecture", LIMITS)
 def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
-    from fi_compat.backends.triton import configs
+    from fi_compat.backends.triton import configs, dispatch
     from fi_compat.backends.trtllm import fused_staging
     from tests.backends.without_gpu import compiling_for
 
@@ -44,6 +45,12 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
             staged = fused_staging.stage(setup, *staging_input(case, "cpu"))
             partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * setup.calls
             fused_staging.combine(partials, staged, partials[0][: case.tokens])
+        repair_cases.launch("shuffled blocked", "cpu")
+        for setup, case in STAGING_CASES:
+            if "mapped" in case.twists and setup.kind == "packed":
+                fused_staging.stage(setup, *staging_input(case, "cpu"))
+        spec, tensors, batch = staging_input(STAGING_CASES[0][1], "cpu")
+        dispatch.route(spec, tensors, batch.logits)
 
     unused = set() if specialised else {"list_tiles", "gemm"}
     assert {kernel.name for kernel in compiled} == all_kernels() - unused

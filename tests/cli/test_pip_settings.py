@@ -149,7 +149,7 @@ def test_nothing_in_the_working_folder_is_run(index, cli, tmp_path, monkeypatch)
 
 def test_the_default_index_is_the_public_one(index, monkeypatch):
     monkeypatch.delenv("PIP_INDEX_URL")
-    assert Settings().indexes == [source["url"].rstrip("/") for source in PackageFinder().sources]
+    assert Settings().indexes == [source["url"] for source in PackageFinder().sources]
 
 
 @pytest.mark.parametrize("spelling", ["{}/wheels", "file://{}/wheels", "~/wheels", "wheels"])

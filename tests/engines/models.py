@@ -27,6 +27,7 @@ class Model:
     format: str = "block"
     hidden: int = 256
     inner: int = 128
+    bias_near: float = 0.0
 
     @property
     def block_name(self):
@@ -46,7 +47,7 @@ class Model:
 
     def bias(self, layer):
         noise = torch.rand(self.count, generator=problems.generator(layer))
-        return (0.2 * noise - 0.1).bfloat16().float() if self.rule.biased else None
+        return self.bias_near + 0.2 * noise - 0.1 if self.rule.biased else None
 
     def errors(self, layer, x, logits, y):
         """Return the error overall and in the worst row, and how many rows were judged.
@@ -65,7 +66,7 @@ MODELS = {
     "qwen3-next": Model("qwen3_moe", Rule("Renormalize", 10), 512),
     # Two ranks under tensor parallelism each need a whole block of the intermediate size.
     "qwen3-wide": Model("qwen3_moe", Rule("Renormalize", 8), 128, inner=256),
-    "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256),
+    "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256, bias_near=7.0),
     "llama4": Model("llama4_text", Rule("Llama4", 1), 16, "static", hidden=512),
     "nvfp4": Model("qwen3_moe", Rule("Renormalize", 8), 32, "nvfp4", hidden=512),
 }

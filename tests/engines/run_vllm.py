@@ -77,6 +77,10 @@ class Probe:
         with set_current_vllm_config(self.vllm_config):
             flashinfer_autotune(self.model_runner)
 
+    def load_the_checkpoint(self):
+        self.vllm_config.load_config.load_format = "auto"
+        self.reload_weights()
+
     def rewind(self):
         with torch.inference_mode():
             for tape in _tapes:
@@ -120,9 +124,13 @@ def main():
     llm = LLM(JOB["folder"], **options | JOB["options"])
     if JOB["level"] != "hopper":
         llm.collective_rpc("tune_as_a_gpu_worker_does")
-    llm.collective_rpc("rewind")
     sampling = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, detokenize=False)
     prompts = [{"prompt_token_ids": each} for each in _PROMPTS]
+    if JOB["options"].get("load_format") == "dummy":  # As a trainer brings its rollout engine up.
+        llm.generate(prompts, sampling, use_tqdm=False)
+        llm.collective_rpc("load_the_checkpoint")
+        llm.reset_prefix_cache()
+    llm.collective_rpc("rewind")
     results = llm.generate(prompts, sampling, use_tqdm=False)
     llm.collective_rpc("report")
     outcome = {

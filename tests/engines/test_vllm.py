@@ -13,6 +13,7 @@ from tests.rig.matrix import ENGINES
 
 # 44 tokens of prompts, and five more steps for each of the four.
 TOKENS = 64
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
 
 
 @pytest.fixture
@@ -98,6 +99,22 @@ def test_other_routings_and_formats(generate, name):
     generate(MODELS[name], enforce_eager=True)
 
 
+@pytest.mark.usefixtures("_at_the_extremes")
+@pytest.mark.parametrize("name", ["qwen3", "deepseek"])
+def test_dummy_weights_and_a_reload_give_what_a_direct_load_gives(generate, name, level, tmp_path):
+    graphs = {"compilation_config": GRAPHS} if level == "hopper" else {}
+    runs = []
+    for load_format in ("auto", "dummy"):
+        log, (report,) = generate(MODELS[name], load_format=load_format, **graphs)
+        assert "backend trtllm" in log
+        runs.append(
+            (json.loads((tmp_path / "outcome.json").read_text())["tokens"], report["blocks"])
+        )
+    (tokens, blocks), (tokens_after, blocks_after) = runs
+    assert tokens_after == tokens
+    assert all(map(torch.equal, blocks_after, blocks))
+
+
 @pytest.mark.usefixtures("_at_the_extremes", "_on_a_cpu")
 @pytest.mark.parametrize(
     ("expert_parallel", "share"),
@@ -113,8 +130,7 @@ def test_two_workers(generate, expert_parallel, share):
 def test_cuda_graphs(generate, name, level):
     if level != "hopper":
         pytest.skip("needs a GPU")
-    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
-    _, (report,) = generate(MODELS[name], compilation_config=graphs)
+    _, (report,) = generate(MODELS[name], compilation_config=GRAPHS)
     # Only the prompts went through Python, in at most two calls a layer. The rest were replays.
     assert report["native_calls"] <= 2 * models.LAYERS
 

@@ -5,7 +5,7 @@ python -m tests.integrations.granite [VERSION] (downloads 2.7 GB; uses a GPU if 
 With a FlashInfer version it runs on a CPU, through that release at the rig's python level.
 
 Exits 1 if the answer makes no sense, or if our KL divergence from the unquantised model is more
-than 1.25 times that of any emulation printed.
+than 1.25 times that of the emulation which rounds where our backend does.
 """
 
 import functools
@@ -16,21 +16,18 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+import fi_compat as fc
 from fi_compat.integrations import transformers as integration
 from tests import oracle
 from tests.rig import seams
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROOT = Path(__file__).parents[2]
-TEXTS = ("LICENSE", "README.md", "docs/api.md", "docs/rig.md", "src/fi_compat/layer.py")
+TEXTS = ("LICENSE", "README.md", "docs/api.md", "docs/rig.md", "src/fi_compat/layer/call.py")
 LENGTH, BOUND = 512, 1.25
 QUESTION, ANSWER = "What is the capital of France, and which river runs through it?", "Paris Seine"
-# What each emulation rounds beside the weights: the GEMMs' input, and the first GEMM's output.
-EMULATIONS = {
-    "weights": (False, False),
-    "weights and activations": (True, False),
-    "weights, activations, gate and up": (True, True),
-}
+# What each backend rounds beside the weights: the GEMMs' input, and the first GEMM's output.
+ROUNDING = {"reference": (False, False), "triton": (True, False), "trtllm": (True, True)}
 
 
 def rounded(matrix, rows):
@@ -75,36 +72,36 @@ def main(version=None):
         ).item()
 
     model = load(experts_implementation="eager")
-    exact, emulations = predictions(model), {}
-    # Beside the plain emulation, the one that rounds where this backend does.
-    least, plain, most = EMULATIONS
-    for name in dict.fromkeys([plain, most if version else plain if on_gpu else least]):
-        ALL_EXPERTS_FUNCTIONS.register(name, functools.partial(emulated, rounds=EMULATIONS[name]))
-        model.set_experts_implementation(name)
-        emulations[name] = divergence(model)
-    del model
-
+    exact = predictions(model)
     if version:
         seams.install(version, "python")
-    integration.register(backend="trtllm" if version else "auto")
+    weights = fc.BlockFp8Weights.quantize(
+        *model.model.layers[0].block_sparse_moe.experts.parameters()
+    )
+    backend = fc.prepare(weights, fc.Router(model.config.num_experts_per_tok)).plan.backend
+    emulation = functools.partial(emulated, rounds=ROUNDING[backend])
+    ALL_EXPERTS_FUNCTIONS.register("emulation", emulation)
+    model.set_experts_implementation("emulation")
+    theirs = divergence(model)
+    del model, weights
+
+    integration.register(backend=backend)
     model = load(experts_implementation="fi_compat")
-    ours = divergence(model)
-    backends = [plan.backend for plan in integration.plans(model).values()]
+    ours, layers = divergence(model), len(integration.plans(model))
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     written = model.generate(**prompt.to(device), max_new_tokens=40, do_sample=False)
     answer = tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
     print(f"{QUESTION}\n{answer}\n\nKL from the unquantised model, over {tokens.numel()} tokens:")
-    print(f"  {ours:.4f} fi_compat, {len(backends)} layers on {', '.join(set(backends))}")
-    for name, theirs in emulations.items():
-        print(
-            f"  {theirs:.4f} emulation that rounds {name}; ours is {ours / theirs:.2f} times that"
-        )
+    print(f"  {ours:.4f} fi_compat, {layers} layers on {backend}")
+    print(
+        f"  {theirs:.4f} emulation that rounds as it does; ours is {ours / theirs:.2f} times that"
+    )
     passed = (
-        len(backends) == model.config.num_hidden_layers
+        layers == model.config.num_hidden_layers
         and all(word in answer for word in ANSWER.split())
-        and all(ours <= BOUND * theirs for theirs in emulations.values())
+        and ours <= BOUND * theirs
     )
     print("passed" if passed else "FAILED")
     return int(not passed)

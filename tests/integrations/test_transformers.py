@@ -110,18 +110,15 @@ def test_a_save_without_the_originals_warns_and_writes_what_runs(format, folder,
     "settings",
     [{}, {"scale_fmt": "ue8m0"}, {"weight_block_size": None, "activation_scheme": "static"}],
 )
-def test_fp8_experts_are_used_where_they_lie_and_saved_unchanged(
-    settings, device, folder, tmp_path
-):
+def test_fp8_experts_are_held_once_and_saved_unchanged(settings, device, folder, tmp_path):
     model = load(folder, "eager")
     wanted = expected(model)
     tiny_models.to_fp8(model, **settings).to(device)
     model.save_pretrained(tmp_path / "before", save_original_format=False)
-    address = experts(model).gate_up_proj.data_ptr()
+    storage = weakref.ref(experts(model).gate_up_proj.untyped_storage())
     model.set_experts_implementation("fi_compat")
     oracle.assert_right(run(model), wanted)
-    if integration.plans(model).popitem()[1].backend != "trtllm":
-        assert experts(model).state_dict()["gate_up_proj"].data_ptr() == address
+    assert storage() is None
     model.save_pretrained(tmp_path / "after", save_original_format=False)
     assert_same_files(tmp_path / "before", tmp_path / "after")
 
@@ -209,11 +206,82 @@ def test_moving_copying_reloading_and_switching_back(device, folder):
     oracle.assert_right(run(model), expected(plain))
 
 
-@pytest.mark.gpu
-def test_a_converted_module_compiles_into_one_graph(folder):
-    model = load(folder, device_map="cuda")
+def pair(folder, settings, device):
+    """A model with fi_compat, and a plain one with other experts."""
+    model, plain = load(folder, "eager"), load(folder, "eager")
+    for tensor in experts(plain).parameters():
+        tensor.copy_(2 * tensor.roll(1, 0))
+    wanted = expected(plain)
+    if settings is not None:
+        model, plain = (tiny_models.to_fp8(each, **settings) for each in (model, plain))
+    model.to(device).set_experts_implementation("fi_compat")
+    return model, plain, wanted
+
+
+@pytest.mark.filterwarnings("error::fi_compat.FiCompatWarning")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "settings",
+    [None, {"scale_fmt": "ue8m0"}, {"weight_block_size": None, "activation_scheme": "static"}],
+)
+@pytest.mark.parametrize(
+    "way", ["state_dict", "named_parameters", "held before", "by expert", "load", "assign", "set"]
+)
+def test_an_update_reaches_the_experts(way, settings, device, folder):
+    model, plain, wanted = pair(folder, settings, device)
+    held = dict(model.named_parameters())
+    assert not oracle.is_right(run(model), wanted)
+    assert model.num_parameters() == plain.num_parameters()
+    new = {name: each.to(device) for name, each in plain.state_dict().items()}
+    if way in ("load", "assign"):
+        model.load_state_dict(new, assign=way == "assign")
+    elif way == "set":
+        for name, tensor in experts(plain).state_dict().items():
+            setattr(experts(model), name, torch.nn.Parameter(tensor.to(device), False))
+    elif way == "by expert":
+        for name, tensor in experts(plain).named_parameters():
+            for expert, values in enumerate(tensor):
+                experts(model).get_parameter(name).data[expert] = values
+    else:
+        for name, tensor in (held if way == "held before" else dict(getattr(model, way)())).items():
+            tensor.data.copy_(new[name])
+    for name, saved in experts(model).state_dict().items():
+        given = experts(plain).get_parameter(name)
+        assert torch.equal(saved.cpu().view(torch.uint8), given.view(torch.uint8)), name
+    oracle.assert_right(run(model), wanted)
+    assert integration.plans(model)
+
+
+def test_part_of_a_float_expert_can_be_changed_and_nan_is_refused(folder):
+    model, plain = load(folder), load(folder, "eager")
+    for each in (model, plain):
+        experts(each).gate_up_proj[2:5, :64] *= -3
+    with pytest.raises(fc.InputError, match="nan"):
+        experts(model).down_proj[3, 0, 0] = torch.nan
+    oracle.assert_right(run(model), expected(plain))
+
+
+def test_a_copy_is_updated_alone_and_a_stale_state_dict_says_so(folder):
+    model, plain = load(folder), load(folder, "eager")
+    twin, state = copy.deepcopy(model), experts(model).state_dict()
+    experts(twin).down_proj.neg_()
+    oracle.assert_right(run(twin), -expected(plain))
+    oracle.assert_right(run(model), expected(plain))
+    model.set_experts_implementation("eager")
+    model(TOKENS)
+    with pytest.raises(fc.FiCompatError, match="Take the state dict again"):
+        state["down_proj"].zero_()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_converted_module_compiles_into_one_graph_that_follows_updates(device, folder):
+    model, plain, wanted = pair(folder, None, device)
+    inputs, before = [each.to(device) for each in (X, IDS, MIX)], run(model)
+    torch._dynamo.reset()
     compiled = torch.compile(experts(model), fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(X.cuda(), IDS.cuda(), MIX.cuda()).cpu(), run(model))
+    assert torch.equal(compiled(*inputs).cpu(), before)
+    model.load_state_dict(plain.state_dict())
+    oracle.assert_right(compiled(*inputs).cpu(), wanted)
 
 
 def test_gradients_are_refused(folder):

@@ -58,11 +58,11 @@ def keep_offline():
     os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
 
 
-def install(version, level):
+def install(version, level, for_timing=False):
     folder = releases.release(version)
     if level == "hopper" and not torch.cuda.is_available():
         raise releases.Unavailable("the hopper level needs a Hopper GPU")
-    path = None if level == "python" else build(version, level)
+    path = None if level == "python" else build(version, "timing" if for_timing else level)
     keep_offline()
     sys.path.insert(0, str(folder))
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fi_compat as fc
 from fi_compat import features
+from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.versions import NEWEST
@@ -87,13 +89,12 @@ def test_flashinfer_alone_fails_where_the_probe_says_so(computing_rig, outcomes,
 def through_us(rig, name):
     trigger = TRIGGERS[name]
     call, case = trigger.make(rig.device), trigger.case
-    opt_in = trigger.defect and DEFECTS[trigger.defect].action in (Action.NOTE, Action.WARN)
-    opt_in = opt_in or (trigger.defect or "").endswith("sigmoid-nan")
-    if not opt_in and name != "scale-ignored":
+    call_stays_native = name == "last-experts-capped" and Version(rig.version) < Version("0.6.3")
+    if not call_stays_native and name != "scale-ignored":
         return direct.judge(call, call.through_drop_in, rig.computes)
-    # The drop-in keeps FlashInfer's meaning for these, and its caveats. `prepare` has the remedy.
+    # The drop-in keeps FlashInfer's meaning of the scale, and one call. These ask for the remedy.
     router = problems.router_for(case.rule, call.arguments["routing_bias"])
-    layer = fc.prepare(call.stored.weights(), router, routing="external" if opt_in else "auto")
+    layer = fc.prepare(call.stored.weights(), router, routing="external")
     arguments = {
         "x_scale": call.arguments["hidden_states_scale"].T,
         "router_logits": call.arguments["routing_logits"],
@@ -109,7 +110,7 @@ def test_right_through_us(rig, name):
     verdict, detail = through_us(rig, name)
     if rig.device == "cpu" and "Triton is not installed" in detail:
         # The drop-in cannot repack weights, so here it needs the Triton backend.
-        assert TRIGGERS[name].case.format == "static" or "dead" in name
+        assert TRIGGERS[name].case.format == "static"
         pytest.skip("falls back to Triton, which needs a GPU")
     assert verdict == ("ok" if rig.computes else "accepted"), detail
 
@@ -119,7 +120,8 @@ def test_underflowing_sigmoids_never_give_nan(computing_rig, name):
     assert TRIGGERS[name].make(computing_rig.device).through_drop_in().isfinite().all()
 
 
-_REMEDIED = (Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND)
+_OUTSIDE = (Action.ROUTE_OUTSIDE, Action.PREFER_OUTSIDE)
+_REMEDIED = (*_OUTSIDE, Action.AVOID_KERNEL, Action.MEND)
 
 
 @pytest.mark.parametrize(
@@ -140,14 +142,16 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
         monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))
     for other in DEFECTS.values():
         # Several defects send the same routing outside, so those are forgotten together.
-        if other is defect or other.action is defect.action is Action.ROUTE_OUTSIDE:
+        if other is defect or {other.action, defect.action} <= set(_OUTSIDE):
             monkeypatch.setitem(
                 DEFECTS, other.id, dataclasses.replace(other, spoils=lambda call: False)
             )
     monkeypatch.setattr(layers, "_layers", {})
+    monkeypatch.setattr(Repair, "__call__", lambda *arguments: None)  # It mends any row of NaN.
 
     call = trigger.make("cpu")
-    if defect.action is Action.ROUTE_OUTSIDE:
+    if defect.action in _OUTSIDE:
+        monkeypatch.setenv("FI_COMPAT_ROUTING", "native")
         try:
             router = problems.router_for(trigger.case.rule, call.arguments["routing_bias"])
             fc.prepare(call.stored.weights(), router, "trtllm", routing="native")

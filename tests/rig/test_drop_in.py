@@ -143,14 +143,14 @@ def test_dead_blocks_are_looked_for_where_the_source_does_not_rule_the_defect_ou
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
     call = call_for(cases.SMALL, rig.device)
     call.arguments["gemm1_weights"].view(torch.uint8)[3] = 0
-    with pytest.raises(
-        fc.FiCompatError, match="zero-block-nan: these weights have all-zero blocks"
-    ):
+    with pytest.warns(fc.FiCompatWarning, match="zero-block-nan: these weights have all-zero"):
         call.through_drop_in()
 
 
 @pytest.mark.parametrize("name", ["vllm-block-deepseek", "sglang-block-unfinalized", "fp4-replay"])
 def test_compiled(rig, name):
+    if "unfinalized" in name and not rig.computes:
+        pytest.skip("rows are gathered by an index that only a kernel writes")
     check_engine_call(name, rig.device, lambda call: call.compiled(), rig.computes)
 
 

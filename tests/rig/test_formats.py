@@ -7,7 +7,6 @@ import torch
 
 import fi_compat as fc
 from fi_compat.fused_moe import ActivationType
-from fi_compat.layer import binding
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.versions import NEWEST
 from tests import cases, graphs, oracle, problems
@@ -76,12 +75,10 @@ def test_a_format_that_the_build_lacks_is_refused_by_name(rig, absent):
 
 def test_the_self_check_passes_and_sees_swapped_scales(sampled_rig, format, monkeypatch):
     def prepare():
-        monkeypatch.setattr(binding, "_checked", {})
         weights = problems.experts(8, 512, 128, format, sampled_rig.device).weights()
         return fc.prepare(weights, fc.SoftmaxRouter(4), "trtllm", self_check=True)
 
-    prepare()
-    assert list(binding._checked.values()) == [None]
+    assert not prepare()._bound.awaits_check
 
     real = sampled_rig.native.module
 
@@ -132,7 +129,7 @@ def test_we_pack_as_this_build_s_own_helpers_do(rig, format):
     from flashinfer.fused_moe import core
 
     stored = problems.experts(8, 512, 128, format, rig.device)
-    first, second, _ = bind_weights(stored.weights(), fc.SoftmaxRouter(4), "trtllm").tensors
+    first, second, *_ = bind_weights(stored.weights(), fc.SoftmaxRouter(4), "trtllm").tensors
     packed = first.values, first.scale, second.values, second.scale
     for at, (theirs, ours) in enumerate(zip(stored.tensors[:4], packed, strict=True)):
         theirs, ours = (each[3].cpu().view(len(each[3]), -1) for each in (theirs, ours))

@@ -22,6 +22,7 @@ from tests.oracle import FP8, assert_right
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 BLOCK, FP4 = "trtllm_fp8_block_scale_moe", "trtllm_fp4_block_scale_moe"
 NVFP4 = cases.SMALL.but("bf16-logits", format="nvfp4", experts=8, hidden=512)
+REBOUND = [name for name in fused_moe.__all__ if name != "replan"]
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def theirs(rig, monkeypatch):
     saved = [(vars(module), dict(vars(module))) for module in modules]
     yield flashinfer.fused_moe
     for names, before in saved:
-        for name in fused_moe.__all__:
+        for name in REBOUND:
             names.pop(name, None)
         names.update(before)
 
@@ -65,9 +66,9 @@ def test_every_function_and_enum_is_there_and_the_build_s_enums_stay(theirs):
 
     original, methods = getattr(theirs, BLOCK), theirs.RoutingMethodType
     fc.rebind()
-    exported = {name: getattr(theirs, name) for name in fused_moe.__all__}
+    exported = {name: getattr(theirs, name) for name in REBOUND}
     fc.rebind()
-    assert exported == {name: getattr(theirs, name) for name in fused_moe.__all__}
+    assert exported == {name: getattr(theirs, name) for name in REBOUND}
     assert getattr(flashinfer, BLOCK) is exported[BLOCK] is not original
     assert inspect.signature(exported[BLOCK]) == inspect.signature(original)
     assert library.function(BLOCK) is original

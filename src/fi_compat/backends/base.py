@@ -47,6 +47,8 @@ class Assessment:
     """A backend's answer to the planner. It can run the layer exactly when it has no objections."""
 
     objections: tuple[str, ...] = ()
+    unless_named: tuple[str, ...] = ()
+    """Further objections, which fall away when this routing is asked for by name."""
     workarounds: tuple[Note, ...] = ()
     caveats: tuple[Note, ...] = ()
     warnings: tuple[Note, ...] = ()
@@ -59,6 +61,14 @@ class Assessment:
     pre_routed: Cost | None = None
     instructions: object = None
     """What the backend tells its own `runner`, `load` and `unload`."""
+
+
+class Review(NamedTuple):
+    """What a backend sees in the weights' values. The result is right whatever they are."""
+
+    warnings: tuple[str, ...] = ()
+    slow_because: str | None = None
+    """Why another backend should run these values, if one can."""
 
 
 class Shortcut(Protocol):
@@ -98,6 +108,10 @@ class Runner(ABC):
         """Return all that one call to FlashInfer returns, for options that change the result."""
         raise NotImplementedError
 
+    def has_met_slow_values(self) -> bool:
+        """Did a call since the last asking meet values that `review` calls slow? Never waits."""
+        return False
+
     def untuned(self) -> contextlib.AbstractContextManager[None]:
         """Keep the calls made meanwhile out of any autotuning."""
         return contextlib.nullcontext()
@@ -113,6 +127,8 @@ class Backend(ABC):
     """Who can route, best first: the backend's kernel (native) or our router (external)."""
     calls_flashinfer = False
     """Then it also takes the options of a drop-in call that only FlashInfer can honour."""
+    repacks = False
+    """It has a `load` of its own. Otherwise it runs on tensors in the checkpoint's layout."""
     is_reference = False
     """It defines what is right, so it is not checked, and is too slow to choose for a GPU."""
 
@@ -129,14 +145,24 @@ class Backend(ABC):
     @abstractmethod
     def runner(self, assessment: Assessment, spec: LayerSpec, device: "torch.device") -> Runner: ...
 
+    def review(self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors") -> Review:
+        """Read the weights' values, stored or as a drop-in call gives them."""
+        return Review()
+
     def load(
         self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
     ) -> "ExpertTensors":
         """Put a checkpoint's tensors in the form that the runner takes."""
         return stored
 
+    def altered_by_load(
+        self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
+    ) -> list[int]:
+        """Name the experts whose values a workaround changes."""
+        return []
+
     def unload(
         self, assessment: Assessment, spec: LayerSpec, loaded: "ExpertTensors"
     ) -> "ExpertTensors":
-        """Invert `load` bit for bit, except in experts whose values a workaround has changed."""
+        """Invert `load` bit for bit, except in the experts that it altered."""
         return loaded

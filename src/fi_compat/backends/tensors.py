@@ -1,5 +1,6 @@
 """What a backend runs on: a layer's tensors, and one batch."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from fi_compat.backends import layouts
 from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import Format, LayerSpec
 from fi_compat.weights import Weights, format_of, scales_of
 
 
@@ -39,27 +40,38 @@ class ExpertTensors(NamedTuple):
     first: Projection
     second: Projection
     router_bias: Tensor | None = None
+    expert_map: Tensor | None = None
+    """[num_experts], in int32: each expert's place among the local ones, or -1."""
 
     @property
     def device(self) -> torch.device:
         return self.first.values.device
 
     def flat(self) -> list[Tensor | None]:
-        return [*self.first, *self.second, self.router_bias]
+        return [*self.first, *self.second, self.router_bias, self.expert_map]
 
     @classmethod
     def from_flat(cls, tensors: Sequence[Tensor | None]) -> "ExpertTensors":
         count = len(Projection._fields)
-        first, second = Projection._make(tensors[:count]), Projection._make(tensors[count:-1])
-        return cls(first, second, tensors[-1])
+        first, second = Projection._make(tensors[:count]), Projection._make(tensors[count:-2])
+        return cls(first, second, *tensors[-2:])
 
     def of_experts(self, experts: slice) -> "ExpertTensors":
-        """Views of some of the experts. The router's bias and the input's scale stay whole."""
+        """Views of some of the experts. What is not by local expert stays whole."""
         first, second = (
             Projection._make(None if each is None else each[experts] for each in projection)
             for projection in (self.first, self.second)
         )
-        return ExpertTensors(first._replace(input_scale=self.first.input_scale), second, self[2])
+        first = first._replace(input_scale=self.first.input_scale)
+        return self._replace(first=first, second=second)
+
+    def places_of(self, ids: Tensor, spec: LayerSpec) -> Tensor:
+        """Return each id's place among the local experts, or -1."""
+        if self.expert_map is None:
+            places, count = ids.long() - spec.expert_offset, spec.local_experts
+            return places.masked_fill((places < 0) | (places >= count), -1)
+        known = ids.long().clamp(0, spec.num_experts - 1)
+        return self.expert_map[known].long().masked_fill(known != ids, -1)
 
 
 class Batch(NamedTuple):
@@ -83,6 +95,20 @@ class Batch(NamedTuple):
         logits, ids, weights = (None if each is None else each[tokens] for each in self[2:])
         return Batch(self.x[tokens], x_scale, logits, ids, weights)
 
+    def take(self, tokens: Tensor) -> "Batch":
+        """Copy the tokens at these places."""
+        x = self.x.view(torch.uint8)[tokens].view(self.x.dtype)
+        x_scale = None if self.x_scale is None else self.x_scale[:, tokens].contiguous()
+        return Batch(x, x_scale, *(None if each is None else each[tokens] for each in self[2:]))
+
+    def repeated(self, times: int, format: Format) -> "Batch":
+        """Give each token's input that many rows in turn, and leave the routing out."""
+        x = self.x[:, None].expand(-1, times, -1).contiguous().flatten(0, 1)
+        x_scale = self.x_scale
+        if x_scale is not None and not format.input_scale.is_whole:
+            x_scale = x_scale.repeat_interleave(times, 1)
+        return Batch(x, x_scale)
+
     def detached(self) -> "Batch":
         if not any(each is not None and each.requires_grad for each in self):
             return self
@@ -103,7 +129,9 @@ class Batch(NamedTuple):
         return self.weights, self.ids
 
 
-def as_stored(weights: Weights, bias: Tensor | None) -> ExpertTensors:
+def as_stored(
+    weights: Weights, bias: Tensor | None, expert_map: Tensor | None = None
+) -> ExpertTensors:
     """Take weights in the checkpoint's layout, sharing their memory where it is contiguous."""
     format, scales, experts = format_of(weights), scales_of(weights), len(weights.gate_up)
 
@@ -130,7 +158,7 @@ def as_stored(weights: Weights, bias: Tensor | None) -> ExpertTensors:
         widest = given if given.numel() == 1 else given.max()
         first = first._replace(input_scale=widest.reshape(1, 1))
         second = second._replace(input_scale=by_expert("down_input_scale"))
-    return ExpertTensors(first, second, bias)
+    return ExpertTensors(first, second, bias, expert_map)
 
 
 def present(tensor: Tensor | None) -> Tensor:
@@ -147,6 +175,26 @@ def hidden_size(x: Tensor) -> int:
 def is_plain(x: Tensor) -> bool:
     """Can FlashInfer read it? It takes the bare pointer, whatever the strides."""
     return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Do the stretches of memory that they span meet?"""
+    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+
+
+def _end(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def fp32_scales(tensors: ExpertTensors, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:

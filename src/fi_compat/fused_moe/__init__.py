@@ -11,6 +11,7 @@ from fi_compat.fused_moe.enums import (
     WeightLayout,
 )
 from fi_compat.fused_moe.fp4 import trtllm_fp4_block_scale_moe, trtllm_fp4_block_scale_routed_moe
+from fi_compat.fused_moe.layers import replan
 from fi_compat.fused_moe.per_channel import (
     trtllm_fp8_per_channel_scale_moe,
     trtllm_fp8_per_channel_scale_routed_moe,
@@ -25,6 +26,7 @@ __all__ = [
     "Fp8QuantizationType",
     "RoutingMethodType",
     "WeightLayout",
+    "replan",
     "trtllm_fp4_block_scale_moe",
     "trtllm_fp4_block_scale_routed_moe",
     "trtllm_fp8_block_scale_moe",

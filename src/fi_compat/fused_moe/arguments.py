@@ -43,7 +43,7 @@ def with_tile_scales(w1: Tensor, s1: Tensor, w2: Tensor, s2: Tensor, bias: Tenso
         raise _no_tensor(error) from None
     first = _new(Projection, (w1, s1, None, None, None, None, None))
     second = _new(Projection, (w2, s2, None, None, None, None, None))
-    return _new(ExpertTensors, (first, second, bias)), outline
+    return _new(ExpertTensors, (first, second, bias, None)), outline
 
 
 def with_output_scales(kernel: Kernel, given: Arguments) -> Given:
@@ -72,7 +72,7 @@ def with_output_scales(kernel: Kernel, given: Arguments) -> Given:
     down = scales["second.output_scale"]
     first = _new(Projection, (w1, scales.get("first.scale"), up, gate, None, up, gate))
     second = _new(Projection, (w2, scales.get("second.scale"), down, None, None, down, None))
-    return _new(ExpertTensors, (first, second, bias)), outline
+    return _new(ExpertTensors, (first, second, bias, None)), outline
 
 
 def _bias(bias: Tensor) -> Tensor:

@@ -18,11 +18,9 @@ def write_replay(replay: Tensor, ids: Tensor) -> None:
 
 def row_per_choice(spec: LayerSpec, batch: Batch, ids: Tensor, weights: Tensor) -> Batch:
     """A top-1 batch with weights of 1, whose result is what the second GEMM would have written."""
-    top_k = spec.routing.top_k
-    x = batch.x.view(torch.uint8).repeat_interleave(top_k, 0).view(batch.x.dtype)
-    scale = None if batch.x_scale is None else batch.x_scale.repeat_interleave(top_k, 1)
     applied = weights if spec.routing.weight_on_input else torch.ones_like(weights)
-    return Batch(x, scale, None, ids.reshape(-1, 1), applied.reshape(-1, 1))
+    rows = batch.repeated(spec.routing.top_k, spec.format)
+    return rows._replace(ids=ids.reshape(-1, 1), weights=applied.reshape(-1, 1))
 
 
 def unfinalized(

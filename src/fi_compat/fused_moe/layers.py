@@ -11,22 +11,24 @@ from typing import Any
 
 from torch import Tensor
 
-from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size
-from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
+from fi_compat import checks, plan
+from fi_compat.backends.base import Shortcut
+from fi_compat.backends.own_router import OwnRouter
+from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
+from fi_compat.errors import UnsupportedError, WrongIfDirect, unknown_name, warn_once
 from fi_compat.fused_moe import describe, emulation
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
 from fi_compat.fused_moe.describe import Settings
 from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.layer import binding
-from fi_compat.layer.executor import Executor, is_capturing, is_writable, on_device
+from fi_compat.layer.executor import Executor, is_writable
 from fi_compat.numerics import codecs
 from fi_compat.spec import LayerSpec, Routing
 from fi_compat.versions import library
+from fi_compat.versions.kernels import EMULATED
 
 Result = Tensor | list[Tensor]
 
-_EMULATED = frozenset({"do_finalize", "routing_replay_out"})
 # These hold something for each token, so the batch must reach FlashInfer as it is.
 _BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "routing_metadata"})
 # By the weights' address. Comparing the rest of a key costs less than hashing it.
@@ -37,6 +39,24 @@ _passed_on: dict[object, str] = {}
 
 def chosen_backend() -> str:
     return os.environ.get("FI_COMPAT_BACKEND", "auto")
+
+
+def chosen_routing(spec: LayerSpec) -> str:
+    routing, known = os.environ.get("FI_COMPAT_ROUTING") or "auto", ("auto", *plan.ROUTINGS)
+    if routing not in known:
+        raise unknown_name("FI_COMPAT_ROUTING", routing, known)
+    return "auto" if spec.routing.score == "custom" else routing
+
+
+def replan() -> None:
+    """Have each layer planned and self-checked again at its next call outside a graph's capture.
+
+    Results are right without this, and graphs that are already captured stay right.
+    """
+    _passed_on.clear()
+    for at_address in list(_layers.values()):
+        for _, layer in at_address:
+            layer.expire()
 
 
 def call(
@@ -88,14 +108,38 @@ class CachedLayer:
 
     def __init__(self, spec: LayerSpec, tensors: ExpertTensors) -> None:
         self.spec = spec
-        self._executor = _bound(spec, self._used(tensors))
+        self._own_router = OwnRouter(spec, tensors.device)
         self._stand_in: CachedLayer | None = None
-        self.shortcut = self._executor.runner.shortcut if self._executor else None
-        if library.originals and self._executor and (unchecked := spec.options - binding.CHECKABLE):
+        self._slow_calls = 0
+        self.shortcut: Shortcut | None = None
+        # Captured graphs read the constants of the executor that they were captured with.
+        self._executors: dict[tuple[str | None, str | None], Executor] = {}
+        self._plan(self._used(tensors))
+        if library.originals and self._executor and (unchecked := spec.options - EMULATED):
             warn_once(
                 f"{', '.join(sorted(unchecked))} is passed on to FlashInfer unchecked. The routing "
                 "workarounds apply, but the self-check lacks that arithmetic."
             )
+
+    def expire(self) -> None:
+        self._is_expired, self.shortcut = True, None
+        if self._stand_in is not None:
+            self._stand_in.expire()
+
+    def _plan(self, tensors: ExpertTensors) -> None:
+        executor = _bound(self.spec, tensors)
+        if executor is not None:
+            way = executor.choice.backend, executor.choice.routing
+            executor = self._executors.setdefault(way, executor)
+        self._executor, self._is_expired = executor, False
+        self.shortcut = executor.runner.shortcut if executor else None
+
+    def _is_due(self) -> bool:
+        """Planning may find nothing better, so slow calls bring it on ever more rarely."""
+        if self._executor is not None and self._executor.runner.has_met_slow_values():
+            self._slow_calls += 1
+            self._is_expired |= self._slow_calls.bit_count() == 1
+        return self._is_expired
 
     def _used(self, tensors: ExpertTensors) -> ExpertTensors:
         is_ignored = tensors.router_bias is not None and not self.spec.routing.bias
@@ -109,12 +153,15 @@ class CachedLayer:
         hints: Arguments,
         options: Arguments | None,
     ) -> Result:
-        executor, tensors, tokens = self._executor, self._used(tensors), len(batch.x)
+        tensors, tokens = self._used(tensors), len(batch.x)
+        if self._is_due() and not is_capturing(tensors.device):
+            self._plan(tensors)
+        executor = self._executor
         if not options:
             assert executor is not None
             return executor.launch(tensors, batch, output, hints)
         fits = executor is not None and 0 < tokens <= executor.runner.longest_unaltered
-        if executor is None or not (fits or _EMULATED.isdisjoint(options)):
+        if executor is None or not (fits or EMULATED.isdisjoint(options)):
             return self._emulate(tensors, batch, output, hints, options)
         if not tokens:
             return (
@@ -132,7 +179,7 @@ class CachedLayer:
         if finalize and has_usual_result and "gemm1_lora_delta" not in options:
             return executor.launch(tensors, batch, output, extra)
 
-        target = output if finalize and output is not None and is_writable(output) else None
+        target = output if finalize and output is not None and is_writable(output, batch) else None
         with on_device(executor.device):
             result = executor.runner.unaltered(tensors, batch.detached(), target, extra)
         if not finalize:
@@ -152,7 +199,7 @@ class CachedLayer:
     ) -> Result:
         """Route here, so that the choice can be reported, and run the experts pre-routed."""
         spec, finalize = self.spec, "do_finalize" not in options
-        rest = {name: value for name, value in options.items() if name not in _EMULATED}
+        rest = {name: value for name, value in options.items() if name not in EMULATED}
         stand_in = self._stand_in
         if stand_in is None:
             if not finalize and not (
@@ -169,7 +216,11 @@ class CachedLayer:
             if not is_capturing(tensors.device):
                 self._stand_in = stand_in
 
-        weights, ids = batch.detached().choice(spec, tensors.router_bias)
+        batch = batch.detached()
+        if batch.logits is None:
+            weights, ids = batch.choice(spec, None)
+        else:
+            weights, ids = self._own_router(tensors, batch.logits)
         if (replay := options.get("routing_replay_out")) is not None:
             emulation.write_replay(replay, ids)
         if finalize:
@@ -182,14 +233,14 @@ class CachedLayer:
 
 def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
     """Return None where nothing takes the layer's options, and they can be emulated."""
-    backend = chosen_backend()
-    asked = spec, backend, tensors.device
+    backend, routing = chosen_backend(), chosen_routing(spec)
+    asked = spec, backend, routing, tensors.device
     if library.originals and asked in _passed_on:
         raise UnsupportedError(_passed_on[asked])
     try:
-        return binding.bind(spec, tensors, backend, "auto", None).executor
+        return binding.bind(spec, tensors, backend, routing, None).executor
     except UnsupportedError as refusal:
-        if not _EMULATED.isdisjoint(spec.options):
+        if not EMULATED.isdisjoint(spec.options) and routing != "native":  # We would route.
             return None
         if not isinstance(refusal, WrongIfDirect):
             _passed_on[asked] = str(refusal)

@@ -1,55 +1,58 @@
 """Turns a layer's description and tensors into an executor that has passed the self-check."""
 
+import collections
 import dataclasses
 import logging
-import os
-from typing import NamedTuple
 
 import torch
 
 from fi_compat import features, plan
-from fi_compat.backends import scans
+from fi_compat.backends.base import Review
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.backends.tensors import ExpertTensors
+from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
 from fi_compat.errors import KnownDefectError, log_once, warn_once
 from fi_compat.layer import self_check
-from fi_compat.layer.executor import Executor, is_capturing, on_device
+from fi_compat.layer.executor import Executor
 from fi_compat.plan import Candidate, Choice
 from fi_compat.spec import LayerSpec, gpus
 from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.kernels import EMULATED
 
-CHECKABLE = {"do_finalize", "routing_replay_out"}
-"""Options that leave the layer's arithmetic alone, so that the reference still describes it."""
+# More than any model has. Beyond it, a drop-in's caller is moving weights between calls.
+_MOST_LAYERS = 256
 
 _log = logging.getLogger(__name__)
-_checked: dict[object, str | None] = {}
+_passes = collections.Counter[object]()
 
 
-class Binding(NamedTuple):
+@dataclasses.dataclass
+class Binding:
     executor: Executor
     tensors: ExpertTensors
     """As the backend has loaded them. A drop-in call's stay as they were given."""
+    awaits_check: bool = False
+    """The self-check is wanted, and has not yet had weights that let it conclude."""
 
 
 def bind(
     spec: LayerSpec, stored: ExpertTensors, backend: str, routing: str, check: bool | None
 ) -> Binding:
     """Take the best candidate that works here. `check=None` leaves it to the environment."""
-    device = stored.device
-    build, gpu = features.probe(), gpus.of_device(device)
-    if check is None:
-        check = os.environ.get("FI_COMPAT_SELF_CHECK", "1").lower() not in ("0", "false", "off")
-    if is_capturing(device):  # Nothing can be read, so assume the case that needs a remedy.
-        spec = dataclasses.replace(spec, large_bias=spec.routing.bias is not None)
-    else:
-        spec = scans.with_values(spec, stored, build)
+    build, gpu = features.probe(), gpus.of_device(stored.device)
     failed: dict[Candidate, str] = {}
     while True:
         choice = plan.choose(build, gpu, spec, backend, routing, failed)
         if choice.backend is None or choice.routing is None:
-            raise plan.refusal(choice, build, gpu, spec)
-        with on_device(device), torch.no_grad():
-            attempt = _attempt(choice, spec, stored, check)
+            raise plan.refusal(choice, build, gpu, spec, failed)
+        if slow_because := review(choice, spec, stored).slow_because:
+            slow = {(choice.backend, who): slow_because for who in plan.ROUTINGS}
+            if plan.choose(build, gpu, spec, backend, routing, failed | slow).backend:
+                advice = f"{slow_because}; {_after_a_change(spec)} to choose again"
+                failed = dict.fromkeys(slow, advice) | failed
+                continue
+            warn_once(f"{slow_because}. Upgrade FlashInfer, or use fi_compat.prepare.")
+        with on_device(stored.device), torch.no_grad():
+            attempt = _attempt(choice, spec, stored, self_check.is_wanted(check))
         if isinstance(attempt, Binding):
             log_once(_log, plan.summary(choice, build, spec))
             _warn(choice, gpu, bool(failed))
@@ -63,21 +66,31 @@ def bind(
             )
 
 
+def review(choice: Choice, spec: LayerSpec, stored: ExpertTensors) -> Review:
+    """Have the backend read the weights' values, and give its warnings."""
+    assert choice.backend is not None
+    if is_capturing(stored.device):
+        return Review()
+    found = BACKENDS[choice.backend].review(choice.assessment, spec, stored)
+    for warning in found.warnings:
+        warn_once(warning)
+    return found
+
+
 def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool) -> Binding | str:
     """Return the binding, or the reason why this plan does not work after all."""
     device = stored.device
-    key = spec, choice.backend, choice.assessment.instructions, device
-    if check and (mismatch := _checked.get(key)):
-        return mismatch
+    key = spec, choice.backend, choice.routing, device
     try:
         executor, tensors = Executor(spec, choice, device), stored
         if spec.given_layout is None:
             tensors = executor.backend.load(choice.assessment, spec, stored)
-        checkable = spec.options <= CHECKABLE and not executor.backend.is_reference
-        if check and checkable and key not in _checked and not is_capturing(device):
-            outcome = self_check.of_executor(executor, tensors, stored)
-            if outcome.conclusive:
-                _checked[key] = outcome.mismatch and f"the self-check failed: {outcome.mismatch}"
+        # The reference lacks the arithmetic of the other options.
+        check &= spec.options <= EMULATED and not executor.backend.is_reference
+        check &= spec.given_layout is None or _passes[key] < _MOST_LAYERS
+        if not check or is_capturing(device):
+            return Binding(executor, tensors, awaits_check=check)
+        outcome = self_check.run(executor, tensors, stored)
     except (torch.cuda.OutOfMemoryError, RecursionError):  # Neither is the backend's fault.
         raise
     except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
@@ -85,7 +98,23 @@ def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
             torch.cuda.synchronize()  # Raises if the GPU faulted; no other backend can help then.
         detail = " ".join(str(error).split())
         return f"trying it raised {type(error).__name__}: {detail[:600]}"
-    return (_checked.get(key) if check else None) or Binding(executor, tensors)
+    if outcome.mismatch:
+        return f"the self-check failed: {outcome.mismatch}"
+    _passes[key] += outcome.conclusive
+    if not outcome.conclusive:
+        log_once(
+            _log,
+            "The self-check is inconclusive on a layer whose weights look like placeholders; "
+            f"{_after_a_change(spec)} to repeat it.",
+            logging.WARNING if spec.given_layout else logging.INFO,
+        )
+    return Binding(executor, tensors, awaits_check=not outcome.conclusive)
+
+
+def _after_a_change(spec: LayerSpec) -> str:
+    if spec.given_layout is None:
+        return "give it the real ones with update()"
+    return "once the weights have changed, call fi_compat.fused_moe.replan()"
 
 
 def _warn(choice: Choice, gpu: Gpu | None, after_failure: bool) -> None:

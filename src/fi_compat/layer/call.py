@@ -6,23 +6,26 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.errors import InputError
-from fi_compat.layer import custom_op
+from fi_compat.layer import custom_op, updating
 from fi_compat.layer.binding import Binding
 from fi_compat.layer.executor import Executor
+from fi_compat.layer.intake import ExpertMap
 from fi_compat.numerics import codecs, fp8
 from fi_compat.plan import Choice, Plan
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
+from fi_compat.weights import Weights
 
 _INPUTS = (*checks.HALVES, fp8.DTYPE)
-_State = tuple[LayerSpec, Choice, ExpertTensors, Router]
+_State = tuple[LayerSpec, Choice, ExpertTensors, bool, Router]
 
 
 class Layer:
     """A mixture-of-experts layer that is ready to run. Made by `prepare`."""
 
     def __init__(self, bound: Binding, router: Router) -> None:
-        self._executor, self._tensors = executor, _ = bound
+        executor = bound.executor
+        self._bound, self._executor, self._tensors = bound, executor, bound.tensors
         self._router, self._plan = router, executor.choice.as_plan()
         self._spec, self._device = executor.spec, executor.device
         self._shortcut = executor.runner.shortcut
@@ -33,16 +36,31 @@ class Layer:
         """What was chosen, and why."""
         return self._plan
 
+    def update(
+        self,
+        weights: Weights | None = None,
+        router: Router | None = None,
+        *,
+        expert_map: ExpertMap | None = None,
+    ) -> None:
+        """Copy new values to the layer's own addresses, so that captured graphs follow.
+
+        Sizes, format and the router's arithmetic stay. A refused update changes nothing.
+        """
+        updating.update(self._bound, self._router, weights, router, expert_map)
+
     def __repr__(self) -> str:
         return f"Layer({self._router!r}, {self._plan.backend}, {self._plan.routing} routing)"
 
     def __getstate__(self) -> _State:
         """The executor stays behind, since it holds this process's FlashInfer."""
-        return self._spec, self._executor.choice, self._tensors, self._router
+        choice, awaits_check = self._executor.choice, self._bound.awaits_check
+        return self._spec, choice, self._tensors, awaits_check, self._router
 
     def __setstate__(self, state: _State) -> None:
-        spec, choice, tensors, router = state
-        Layer.__init__(self, Binding(Executor.again(spec, choice, tensors.device), tensors), router)
+        spec, choice, tensors, awaits_check, router = state
+        executor = Executor.again(spec, choice, tensors.device)
+        Layer.__init__(self, Binding(executor, tensors, awaits_check), router)
 
 
 def fp8_moe(
@@ -54,12 +72,13 @@ def fp8_moe(
     topk_weights: Tensor | None = None,
     x_scale: Tensor | None = None,
     out: Tensor | None = None,
+    topk_ids_out: Tensor | None = None,
 ) -> Tensor:
     """Run a layer on `x` [..., hidden], given either logits or the chosen experts.
 
     An id that is negative, or not below the number of experts, is skipped. An FP8 `x` comes with
     `x_scale`. The result is shaped like `x`, in its dtype (bf16 for FP8), or is `out`. It carries
-    no gradient.
+    no gradient. `topk_ids_out` is filled with the global ids that the logits chose.
     """
     if not isinstance(layer, Layer):
         raise InputError(f"layer is a {type(layer).__name__}; expected what prepare() returned.")
@@ -68,7 +87,7 @@ def fp8_moe(
         and not torch.compiler.is_compiling()
         and layer._shortcut is not None
         and router_logits is not None
-        and topk_ids is topk_weights is None
+        and topk_ids is topk_weights is topk_ids_out is None
         and x_scale.ndim == 2
     ):
         (tokens, blocks), (down, across) = x_scale.shape, x_scale.stride()
@@ -86,6 +105,10 @@ def fp8_moe(
     if out is not None:
         dtypes = checks.HALVES if x.dtype == fp8.DTYPE else (x.dtype,)
         checks.tensor("out", out, dtypes, shape, "the shape of x", device)
+        if 0 in out.stride() and any(n > 1 and not s for n, s in zip(shape, out.stride())):  # noqa: B905
+            raise InputError("out is an expanded tensor; expected memory for each of its values.")
+    if topk_ids_out is not None:
+        _check_ids_out(layer, shape[:-1], topk_ids_out, router_logits)
 
     if router_logits is None:
         _check_choice(layer, shape[:-1], topk_ids, topk_weights, "")
@@ -98,6 +121,9 @@ def fp8_moe(
         if spec.routing.score == "custom":
             topk_weights, topk_ids = _ask_router(layer, router_logits)
             router_logits = None
+        elif topk_ids_out is not None:
+            logits, router_logits = router_logits.reshape(-1, spec.num_experts), None
+            topk_weights, topk_ids = layer._executor.own_router(layer._tensors, logits)
 
     batch = Batch(x, x_scale, router_logits, topk_ids, topk_weights)
     if len(shape) != 2:
@@ -106,14 +132,18 @@ def fp8_moe(
         dtype = batch.new_output().dtype if out is None else out.dtype
         x, *rest = batch.detached()
         result = custom_op.fp8_moe(x, rest, layer._tensors.flat(), layer._name, dtype).view(shape)
-        return result if out is None else out.copy_(result)
-    result = layer._executor.launch(layer._tensors, batch, out)
+        result = result if out is None else out.copy_(result)
+    else:
+        result = layer._executor.launch(layer._tensors, batch, out)
+    if topk_ids_out is not None and topk_ids is not None:
+        topk_ids_out.copy_(topk_ids.reshape(topk_ids_out.shape))
     return result if len(shape) == 2 or out is not None else result.view(shape)
 
 
 def _flat(batch: Batch) -> Batch:
-    rows = (None if each is None else each.reshape(-1, each.shape[-1]) for each in batch[2:])
-    return Batch(batch.x.reshape(-1, batch.x.shape[-1]), batch.x_scale, *rows)
+    x = batch.x.reshape(-1, batch.x.shape[-1])
+    rows = (None if t is None else t.reshape(x.shape[0], t.shape[-1]) for t in batch[2:])
+    return Batch(x, batch.x_scale, *rows)
 
 
 def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor:
@@ -163,9 +193,27 @@ def _check_choice(
             f"Got {f'only {given}' if given else 'no routing'}{origin}; expected router_logits, "
             "or both topk_ids and topk_weights."
         )
+    ids = checks.tensor(f"topk_ids{origin}", ids, checks.INTEGERS, device=layer._device)
+    if not ids.ndim or ids.shape[:-1] != tokens:
+        wanted = ", ".join([*map(str, tokens), "choices"])
+        raise checks.wrong_shape(f"topk_ids{origin}", ids, f"[{wanted}], a row per token of x")
+    meaning = "a weight for each of topk_ids"
+    checks.tensor(f"topk_weights{origin}", weights, checks.FLOATS, ids.shape, meaning, ids.device)
+
+
+def _check_ids_out(layer: Layer, tokens: torch.Size, ids: Tensor, logits: Tensor | None) -> None:
+    if logits is None:
+        raise InputError("topk_ids_out is given without router_logits, so nothing is chosen here.")
+    choice = layer._executor.choice
+    if choice.routing == "native" and choice.routing_is_named:
+        raise InputError(
+            'topk_ids_out needs our router, but this layer was prepared with routing="native". '
+            "Prepare it without that."
+        )
     wanted, meaning = (*tokens, layer._spec.routing.top_k), "the router's top_k per token of x"
-    checks.tensor(f"topk_ids{origin}", ids, checks.INTEGERS, wanted, meaning, layer._device)
-    checks.tensor(f"topk_weights{origin}", weights, checks.FLOATS, wanted, meaning, layer._device)
+    checks.tensor(
+        "topk_ids_out", ids, (torch.int16, *checks.INTEGERS), wanted, meaning, layer._device
+    )
 
 
 def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -178,4 +226,6 @@ def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
         )
     origin = " from select_experts, which returns (topk_weights, topk_ids),"
     _check_choice(layer, logits.shape[:1], choice[1], choice[0], origin)
+    wanted, meaning = (logits.shape[0], layer._spec.routing.top_k), "the router's top_k per token"
+    checks.tensor(f"topk_ids{origin}", choice[1], checks.INTEGERS, wanted, meaning)
     return choice[0], choice[1]

@@ -1,30 +1,30 @@
 """A layer without its tensors: what `prepare` and the drop-in functions both run on."""
 
-import contextlib
-
 import torch
 from torch import Tensor
 
 from fi_compat import features, plan
 from fi_compat.backends.base import Extra
+from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap, on_device, present
 from fi_compat.errors import UnsupportedError
 from fi_compat.plan import Choice
-from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec import LayerSpec, gpus, parts
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+def is_writable(out: Tensor, batch: Batch) -> bool:
+    """Can a kernel write it in place?
 
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def is_writable(out: Tensor) -> bool:
-    """Can a kernel write it in place?"""
-    return out.is_contiguous() and not out.requires_grad and out.data_ptr() % 16 == 0
+    Not where it lies on input that is still to be read, as a long batch's later chunks are. `x`
+    itself will do, since each row is read before it is written.
+    """
+    if not out.is_contiguous() or out.requires_grad or out.data_ptr() % 16:
+        return False
+    x = batch.x
+    is_x = out.data_ptr() == x.data_ptr() and out.itemsize == x.itemsize and x.is_contiguous()
+    inputs = batch[1:] if is_x else batch
+    return not any(each is not None and may_overlap(out, each) for each in inputs)
 
 
 class Executor:
@@ -34,6 +34,7 @@ class Executor:
         self.backend = BACKENDS[choice.backend]
         with on_device(device):
             self.runner = self.backend.runner(choice.assessment, spec, device)
+        self.own_router = OwnRouter(spec, device)
         self._one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
 
     @classmethod
@@ -62,12 +63,33 @@ class Executor:
             return batch.new_output() if out is None else out
         if torch.is_grad_enabled():
             batch = batch.detached()
+        if batch.ids is not None and batch.ids.shape[1] != self.spec.routing.top_k:
+            return self._launch_folded(tensors, batch, out)
         if out is None:
             return self.runner(tensors, batch, None, extra)
-        if is_writable(out):
+        if is_writable(out, batch):
             self.runner(
                 tensors, batch, out if out.ndim == 2 else out.view(-1, out.shape[-1]), extra
             )
         else:
             out.detach().copy_(self.runner(tensors, batch, None, extra).view(out.shape))
         return out
+
+    def _launch_folded(self, tensors: ExpertTensors, batch: Batch, out: Tensor | None) -> Tensor:
+        """Bring a choice of any width to the plan's: pad it, and fold it into rows to be summed."""
+        ids, top_k = present(batch.ids), self.spec.routing.top_k
+        tokens, width = ids.shape
+        rows = max(1, parts(width, top_k))
+        ids, weights = (
+            torch.nn.functional.pad(each, (0, rows * top_k - width), value=filler).reshape(
+                -1, top_k
+            )
+            for each, filler in ((ids, -1), (present(batch.weights), 0))
+        )
+        if rows == 1:
+            return self.launch(tensors, Batch(*batch[:2], None, ids, weights), out)
+        folded = batch.repeated(rows, self.spec.format)._replace(ids=ids, weights=weights)
+        total = self.runner(tensors, folded, None).view(tokens, rows, -1).sum(1)
+        if out is not None:
+            out.detach().copy_(total.view(out.shape))
+        return total if out is None else out

@@ -1,17 +1,11 @@
 """`prepare`, which checks a layer's weights and router, and binds them to a backend."""
 
-import torch
-
-from fi_compat import checks, routers
-from fi_compat.backends.tensors import as_stored
-from fi_compat.errors import InputError
-from fi_compat.layer import binding
+from fi_compat.backends.tensors import ExpertTensors
+from fi_compat.layer import binding, intake
 from fi_compat.layer.call import Layer
-from fi_compat.layer.executor import is_capturing
-from fi_compat.routers import Router, selection
-from fi_compat.spec import LayerSpec
-from fi_compat.weights import Weights, format_of, sizes_of
-from fi_compat.weights.base import check_scale_values
+from fi_compat.layer.intake import ExpertMap
+from fi_compat.routers import Router
+from fi_compat.weights import Weights, tensors_of
 
 
 def prepare(
@@ -21,48 +15,44 @@ def prepare(
     *,
     routing: str = "auto",
     self_check: bool | None = None,
+    expert_map: ExpertMap | None = None,
 ) -> Layer:
-    """Choose how to run a layer on its weights' device, and put the weights in that form.
+    """Choose how to run a layer on its weights' device, and copy the weights into that form.
 
     `backend` is "auto", "trtllm", "triton" or "reference", and `routing` is "auto", "native" or
     "external". One that is named is used or refused, never swapped. `self_check=False` skips
     the comparison with the reference, as FI_COMPAT_SELF_CHECK=0 does by default.
+    `expert_map[id]` is that expert's place in `weights`, or -1 if it runs on another rank.
     """
-    return Layer(bind_weights(weights, router, backend, routing, self_check), router)
+    return Layer(bind_weights(weights, router, backend, routing, self_check, expert_map), router)
 
 
 def bind_weights(
-    weights: Weights, router: Router, backend: str, routing: str = "auto", check: bool | None = None
+    weights: Weights,
+    router: Router,
+    backend: str,
+    routing: str = "auto",
+    check: bool | None = None,
+    expert_map: ExpertMap | None = None,
 ) -> binding.Binding:
-    if not isinstance(weights, Weights):
-        raise InputError(
-            f"weights is a {type(weights).__name__}; expected a weights object such as "
-            "BlockFp8Weights(gate_up, gate_up_scale, down, down_scale)."
-        )
-    device, experts = weights.gate_up.device, weights.num_experts
-    assert experts is not None
-    if device.type == "meta":
-        raise InputError("weights are on the meta device; load their values before prepare.")
-    arithmetic, bias = routers.describe(router)
-    selection.check_fit(arithmetic, experts)
-    if bias is not None:
-        checks.tensor("bias", bias, checks.FLOATS, (experts,), "one value per expert of the layer")
-        bias = bias.detach().to(device, torch.float32, copy=True).contiguous()
+    spec = intake.spec_of(weights, router, mapped=expert_map is not None)
+    stored = intake.experts_of(weights)
+    stored = stored._replace(router_bias=intake.bias_of(router, spec, stored.device))
+    if expert_map is not None:
+        stored = stored._replace(expert_map=intake.map_of(expert_map, spec, stored.device))
+    bound = binding.bind(spec, stored, backend, routing, check)
+    bound.tensors = _apart_from(weights, bound.tensors)
+    return bound
 
-    if not is_capturing(device):
-        check_scale_values(weights)
-        if bias is not None and bias.isnan().any():
-            raise InputError("bias holds NaN; check that the router's bias was loaded.")
-    stored = as_stored(weights, bias)
-    local, hidden, intermediate = sizes_of(weights)
-    spec = LayerSpec(
-        format_of(weights),
-        experts,
-        local,
-        weights.expert_offset,
-        hidden,
-        intermediate,
-        arithmetic,
-        static_scales=stored.first.input_scale is not None,
+
+def _apart_from(weights: Weights, loaded: ExpertTensors) -> ExpertTensors:
+    """Copy what the backend did not, so that no backend follows the caller's tensors."""
+    theirs = {each.untyped_storage().data_ptr() for each in tensors_of(weights).values()}
+    return ExpertTensors.from_flat(
+        [
+            each.clone()
+            if each is not None and each.untyped_storage().data_ptr() in theirs
+            else each
+            for each in loaded.flat()
+        ]
     )
-    return binding.bind(spec, stored, backend, routing, check)

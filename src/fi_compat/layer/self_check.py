@@ -1,7 +1,11 @@
-"""The self-check: a few tokens, built to expose known kinds of defect, against the reference."""
+"""The self-check: a few hard tokens on a layer's own weights, against the reference.
+
+Its outcome speaks of that layer alone. A miss on so few tokens can be bad luck in rounding, so it
+counts only if it comes back with other activations, and if rounding does not explain it.
+"""
 
 import dataclasses
-from collections.abc import Iterator
+import os
 
 import torch
 from torch import Tensor
@@ -9,26 +13,38 @@ from torch import Tensor
 from fi_compat.backends.base import Runner
 from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.layer import hard_inputs
 from fi_compat.layer.executor import Executor
-from fi_compat.numerics import codecs, fp8
-from fi_compat.routers import selection
-from fi_compat.spec import LayerSpec
+from fi_compat.layer.hard_inputs import PATTERN
+from fi_compat.numerics import codecs
 
-_TOKENS = 6
 # FlashInfer and our kernels switch implementation with the batch size. Repeating the same tokens
 # reaches the larger ones without giving the reference more experts to dequantise.
-_BATCH_SIZES = (2, _TOKENS, 50 * _TOKENS)
+_BATCH_SIZES = (2, PATTERN, 50 * PATTERN)
+_SECOND_LOOKS = 15
+_FP8_NOISE = 0.046
+"""Uniform noise of this relative size has the variance of rounding to FP8."""
+_LEAST_ROW = 1e-20
+"""Behind a smaller output, intermediate values may have underflowed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    mismatch: str | None = None
+    conclusive: bool = True
+    """False where these weights cannot tell a sound kernel from a defective one."""
+
+
+def is_wanted(asked: bool | None) -> bool:
+    if asked is not None:
+        return asked
+    return os.environ.get("FI_COMPAT_SELF_CHECK", "1").lower() not in ("0", "false", "off")
 
 
 def errors(got: Tensor, expected: Tensor) -> tuple[float, float]:
     """Return the relative L2 error overall and in the worst row. NaN counts as infinite."""
-    miss = (got.double() - expected.double()).norm(dim=-1)
-    size = expected.double().norm(dim=-1)
-    # A row that should be zero is judged against the others, not against itself.
-    floor = (1e-4 * size.max()).clamp_min(1e-30)
-    ratios = miss.norm() / size.norm().clamp_min(floor), (miss / size.clamp_min(floor)).max()
-    overall, row = (ratio.nan_to_num(torch.inf, torch.inf).item() for ratio in ratios)
-    return overall, row
+    overall, rows = _errors(got, expected)
+    return overall.item(), rows.max().item()
 
 
 def reference_for(executor: Executor) -> ReferenceRunner:
@@ -40,117 +56,105 @@ def reference_for(executor: Executor) -> ReferenceRunner:
     return ReferenceRunner(executor.spec, rounds, native=rounds and native)
 
 
+def run(executor: Executor, loaded: ExpertTensors, stored: ExpertTensors) -> Outcome:
+    """Compare the executor on `loaded` with the reference on `stored`, the same weights."""
+    spec, runner = executor.spec, executor.runner
+    loaded, stored = (hard_inputs.with_own_routing(spec, each) for each in (loaded, stored))
+    with runner.untuned():
+        return _Comparison(runner, loaded, reference_for(executor), stored).outcome()
+
+
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    mismatch: str | None = None
-    conclusive: bool = True
-    """False where these weights give only zeros or NaN, so that agreement shows nothing."""
+class _Comparison:
+    runner: Runner
+    loaded: ExpertTensors
+    reference: ReferenceRunner
+    stored: ExpertTensors
+
+    def outcome(self) -> Outcome:
+        spec = self.reference.spec
+        sizes = {*_BATCH_SIZES, *(max(size, *_BATCH_SIZES) for size in self.runner.sizes_to_check)}
+        # A drop-in call from logits is never given a choice instead.
+        pre_routed = spec.given_layout is None or spec.routing.score == "custom"
+        batches = dict(hard_inputs.batches(spec, self.stored, pre_routed))
+        answers = [self.reference(self.stored, batch, None) for batch in batches.values()]
+        conclusive = is_telling = _is_telling(torch.cat(answers))
+        for (label, batch), expected in zip(batches.items(), answers, strict=True):
+            for size in sorted(sizes):
+                # Placeholders are run too: that compiles the kernels, and shows what raises.
+                tokens = torch.arange(size, device=expected.device) % PATTERN
+                got = self.runner(self.loaded, batch.take(tokens), None)
+                first = errors(got, expected[tokens])
+                if not (is_telling and any(self._beyond(first, size))):
+                    continue
+                usual, of_rounding = self._look_again(batch, tokens)
+                overall, row = first if torch.inf in first else usual
+                beyond = self._beyond((overall, row), size)
+                if (beyond[0] and overall > of_rounding[0]) or (beyond[1] and row > of_rounding[1]):
+                    allowed = spec.format.tolerance
+                    return Outcome(
+                        f"on {size} tokens {label}, the relative error against the reference is "
+                        f"{overall:.2g} overall and {row:.2g} in the worst row "
+                        f"(allowed: {allowed[0]} and {allowed[1]})"
+                    )
+                conclusive &= not any(beyond)
+        return Outcome(conclusive=conclusive)
+
+    def _beyond(self, found: tuple[float, float], size: int) -> tuple[bool, bool]:
+        """Two rows say too little about the overall error to hold it to the tighter bound."""
+        allowed = self.reference.spec.format.tolerance
+        return found[0] > allowed[0] and size >= PATTERN, found[1] > allowed[1]
+
+    def _look_again(
+        self, batch: Batch, tokens: Tensor
+    ) -> tuple[tuple[float, float], tuple[float, float]]:
+        """Keep the routing, and draw other activations. A defect comes back, and luck does not.
+
+        Returns the usual errors, and the most that rounding explains with these weights: twice
+        what rounding the input alone costs, since a kernel rounds up to three times.
+        """
+        spec, count = self.reference.spec, _SECOND_LOOKS * PATTERN
+        generator = torch.Generator().manual_seed(1)
+        x, x_scale = hard_inputs.activations(spec, self.stored, count, generator)
+        pool = batch.take(torch.arange(count, device=x.device) % PATTERN)
+        pool = pool._replace(x=x, x_scale=x_scale)
+        looks = [tokens + start for start in range(0, count, PATTERN)]
+        expected = self.reference(self.stored, pool, None)
+        found = [
+            _errors(self.runner(self.loaded, pool.take(look), None), expected[look])
+            for look in looks
+        ]
+
+        x = codecs.dequantize(spec.format, x, None if x_scale is None else x_scale.T)
+        noise = _FP8_NOISE * (2 * hard_inputs.uniform(generator, *x.shape).to(x.device) - 1)
+        exact, noisy = (
+            ReferenceRunner(spec)(self.stored, pool._replace(x=each, x_scale=None), None)
+            for each in (x, x * (1 + noise))
+        )
+        overall, row = _usual([_errors(noisy[look], exact[look]) for look in looks])
+        return _usual(found), (2 * overall, 2 * row)
 
 
-def of_executor(executor: Executor, loaded: ExpertTensors, stored: ExpertTensors) -> Outcome:
-    with executor.runner.untuned():
-        return run(executor.spec, executor.runner, loaded, reference_for(executor), stored)
+def _errors(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    miss = (got.double() - expected.double()).norm(dim=-1)
+    size = expected.double().norm(dim=-1)
+    # A row that should be zero is judged against the others, not against itself.
+    floor = (1e-4 * size.max()).clamp_min(1e-30)
+    overall, rows = miss.norm() / size.norm().clamp_min(floor), miss / size.clamp_min(floor)
+    return overall.nan_to_num(torch.inf, torch.inf), rows.nan_to_num(torch.inf, torch.inf)
 
 
-def run(
-    spec: LayerSpec, runner: Runner, loaded: ExpertTensors, reference: Runner, stored: ExpertTensors
-) -> Outcome:
-    """Compare `runner` on `loaded` with `reference` on `stored`, which are the same weights."""
-    sizes = {*_BATCH_SIZES, *(max(size, *_BATCH_SIZES) for size in runner.sizes_to_check)}
-    # A drop-in call from logits is never given a choice instead.
-    pre_routed = spec.given_layout is None or spec.routing.score == "custom"
-    conclusive, allowed = False, spec.format.tolerance
-    for label, batch in hard_batches(spec, stored, pre_routed):
-        expected = reference(stored, batch, None)
-        if not (expected.isfinite().all() and expected.any()):
-            continue
-        conclusive = True
-        for size in sorted(sizes):
-            tokens = torch.arange(size, device=expected.device) % _TOKENS
-            overall, row = errors(runner(loaded, take(batch, tokens), None), expected[tokens])
-            # Two rows say too little about the overall error to hold it to the tighter bound.
-            if row > allowed[1] or (overall > allowed[0] and size >= _TOKENS):
-                return Outcome(
-                    f"on {size} tokens {label}, the relative error against the reference is "
-                    f"{overall:.2g} overall and {row:.2g} in the worst row "
-                    f"(allowed: {allowed[0]} and {allowed[1]})"
-                )
-    return Outcome(conclusive=conclusive)
+def _usual(looks: list[tuple[Tensor, Tensor]]) -> tuple[float, float]:
+    """The median of the overall errors, and the worst of the rows' medians."""
+    overall, rows = (torch.stack(each) for each in zip(*looks, strict=True))
+    return overall.median().item(), rows.median(0).values.max().item()
 
 
-def take(batch: Batch, tokens: Tensor) -> Batch:
-    x = batch.x.view(torch.uint8)[tokens].view(batch.x.dtype)
-    x_scale = None if batch.x_scale is None else batch.x_scale[:, tokens].contiguous()
-    return Batch(x, x_scale, *(None if each is None else each[tokens] for each in batch[2:]))
-
-
-def hard_batches(
-    spec: LayerSpec, tensors: ExpertTensors, pre_routed: bool, tokens: int = _TOKENS
-) -> Iterator[tuple[str, Batch]]:
-    """Yield the inputs that expose the known kinds of defect. Leaves torch's own seed alone."""
-    generator, device = torch.Generator().manual_seed(0), tensors.device
-    x, x_scale = _activations(spec, tensors, tokens, generator)
-    top_k, first = spec.routing.top_k, spec.expert_offset
-    if spec.routing.score != "custom":
-        logits = _logits(spec, tensors, tokens, generator)
-        yield "from logits", Batch(x, x_scale, logits)
-    if pre_routed:
-        shape = (tokens, top_k)
-        ids = first + torch.randint(spec.local_experts, shape, generator=generator, device="cpu")
-        ids[1::6, 0] = ids[1::6, -1]
-        ids[3::6, -1], ids[4::6, 0] = -1, spec.num_experts
-        weights = _uniform(generator, *shape) + 0.1
-        yield "pre-routed", Batch(x, x_scale, None, ids.int().to(device), weights.to(device))
-
-
-def _uniform(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-
-def _activations(
-    spec: LayerSpec, tensors: ExpertTensors, tokens: int, generator: torch.Generator
-) -> tuple[Tensor, Tensor | None]:
-    sizes = (0.5 + _uniform(generator, tokens, 1)) * (0.5 + _uniform(generator, 1, spec.hidden))
-    x = (3 * (_uniform(generator, tokens, spec.hidden) - 0.5) * sizes).to(tensors.device)
-    x[5::6] = 0
-    format, static = spec.format, tensors.first.input_scale
-    if spec.static_scales:
-        x = 32 * format.largest / fp8.LARGEST * x  # Well inside the calibrated range.
-        # Not rounded to FP8 first: a backend with dynamic scales would round that grid with a bias.
-        if static is not None:
-            return (x * static).bfloat16(), None
-    elif spec.given_layout is None:
-        return x.bfloat16(), None
-    if format.input_scale.is_whole:
-        return fp8.cast(x), None
-    x, scale = codecs.quantize(format, format.input_scale, x)
-    return x, (scale.view(torch.uint8) if scale.itemsize == 1 else scale).T
-
-
-def _logits(
-    spec: LayerSpec, tensors: ExpertTensors, tokens: int, generator: torch.Generator
-) -> Tensor:
-    """Rows of negative logits with the best near zero, kept only where no choice is near a tie."""
-    routing, candidates = spec.routing, 40 * tokens
-    order = _uniform(generator, candidates, spec.num_experts)
-    order[::2, spec.expert_offset : spec.expert_offset + spec.local_experts] -= 0.5
-    ranks = order.argsort(-1).argsort(-1).to(tensors.device)
-    logits = (-0.125 - ranks * min(0.375, 3 / routing.top_k)).clamp_min(-6).bfloat16().float()
-
-    def choice(logits: Tensor, bias: Tensor | None) -> Tensor:
-        return selection.select(routing, logits, bias)[1].sort().values
-
-    # FlashInfer may round the bias to bf16, and its sigmoid is approximate.
-    rounded = None if tensors.router_bias is None else tensors.router_bias.bfloat16().float()
-    expected = choice(logits, tensors.router_bias)
-    doubts = (choice(logits, rounded) != expected).any(-1).int()
-    if routing.ranks_by_sigmoid:
-        on_scores = dataclasses.replace(routing, bias="scores")
-        for _ in range(4):
-            jitter = 1e-3 * (_uniform(generator, *logits.shape).to(logits.device) - 0.5)
-            bias = jitter if rounded is None else rounded + jitter
-            jittered = selection.select(on_scores, logits, bias)[1].sort().values
-            doubts += (jittered != expected).any(-1)
-    # last-experts-capped is left in place and warned of, so it must not fail the check.
-    doubts += (expected >= 384).sum(-1) > 8
-    return logits[doubts.argsort(stable=True)[:tokens]]
+def _is_telling(expected: Tensor) -> bool:
+    """Placeholders give zeros, NaN, or one direction whatever the token and its experts."""
+    sizes = expected.double().norm(dim=-1, keepdim=True)
+    live = (expected / sizes)[sizes[:, 0] > _LEAST_ROW]
+    if len(live) < 2 or not sizes.isfinite().all():
+        return False
+    cosines = (live[1:] * live[:-1]).sum(-1)
+    return bool(cosines.abs().median() < 0.9)

@@ -23,12 +23,8 @@ class LayerSpec:
     """Set for drop-in calls, whose weights are used where they lie and never repacked."""
     options: frozenset[str] = frozenset()
     """Arguments of a drop-in call that only FlashInfer's own function can honour."""
-    dead_blocks: bool = False
-    """Some expert gives zero for 128 consecutive intermediate values, whatever the token."""
-    large_bias: bool = False
-    """The selection bias exceeds 1 somewhere, the whole range of a sigmoid."""
-    tiny_scales: bool = False
-    """Some live weight block has a scale below 1e-7."""
+    mapped: bool = False
+    """An expert map says where each expert is held, and `expert_offset` is 0."""
     activation: Activation = SWIGLU
 
     @property

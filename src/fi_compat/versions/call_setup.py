@@ -58,6 +58,11 @@ class CallSetup:
         whole = self.calls == 1 and self.rows == 1 and not self.padded_hidden
         return whole and self.kind != "sigmoid-logits" and Remedy.CLEAR_ZEROS not in self.remedies
 
+    def repairs(self, spec: LayerSpec) -> bool:
+        """Are rows of NaN computed again? A drop-in call's dead blocks cannot be muted."""
+        in_place = spec.given_layout is not None and not spec.options
+        return in_place and Remedy.CLEAR_ZEROS in self.remedies
+
     def slices(self, spec: LayerSpec) -> list[slice]:
         starts = range(0, spec.local_experts, self.slice_size)
         return [slice(at, min(at + self.slice_size, spec.local_experts)) for at in starts]

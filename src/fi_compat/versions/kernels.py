@@ -12,6 +12,8 @@ FP4_EXTRAS = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "g
 """Options that the FP4 functions give no default."""
 BY_EXPERT = frozenset(FP4_EXTRAS)
 """The options that hold something for each local expert, and do not depend on who routes."""
+EMULATED = frozenset({"do_finalize", "routing_replay_out"})
+"""The options that leave a layer's arithmetic alone. The drop-in has them on every backend."""
 RESHAPING = frozenset(
     {"activation_type", "fp8_quantization_type", "num_fused_shared_experts", "valid_hidden_size"}
 )

@@ -8,16 +8,18 @@ class Action(enum.Enum):
 
     ROUTE_OUTSIDE = enum.auto()
     """Rules out native routing."""
+    PREFER_OUTSIDE = enum.auto()
+    """`auto` leaves native routing if that takes no further call. Otherwise as WARN."""
     AVOID_KERNEL = enum.auto()
     """Rules out the kernel, whoever routes."""
     MEND = enum.auto()
     """The backend changes the call, and the plan lists a workaround."""
     ROUTINE = enum.auto()
     """Handled on every build at no cost, so plans do not mention it."""
-    NOTE = enum.auto()
-    """A loss of precision that the caller can opt out of. The plan lists a caveat."""
     WARN = enum.auto()
     """No remedy is applied. The plan lists a caveat, and the user is warned once."""
+    WATCH = enum.auto()
+    """It depends on the weights' values, so no plan lists it. The user is warned on sight."""
 
 
 @enum.unique
@@ -25,6 +27,10 @@ class Remedy(enum.Enum):
     OUR_ROUTER = Action.ROUTE_OUTSIDE, "our router selects the experts"
     OUR_SCALING = Action.ROUTE_OUTSIDE, "our router selects the experts and scales their weights"
     OUR_INPUT_WEIGHT = Action.ROUTE_OUTSIDE, "our router selects the expert and scales its input"
+    OUR_ROUTER_IF_FREE = (
+        Action.PREFER_OUTSIDE,
+        "our router selects the experts, where that takes no further FlashInfer call",
+    )
     BLOCK_KERNEL = (
         Action.AVOID_KERNEL,
         "the block kernel runs these weights, with each block given its tensor's scale",
@@ -38,7 +44,8 @@ class Remedy(enum.Enum):
     CHUNK_BY_INPUT = Action.MEND, "long batches run in chunks", "of input"
     CLEAR_ZEROS = (
         Action.MEND,
-        "zero tokens are cleared afterwards, and dead blocks are muted in `down` instead",
+        "zero tokens are cleared afterwards; dead blocks are muted in `down` instead, or for a "
+        "drop-in call their rows are computed again",
     )
     COPY_OUTPUT = Action.MEND, "the result is copied into it"
     NO_TUNING = Action.MEND, "the call is kept out of autotuning"
@@ -50,10 +57,7 @@ class Remedy(enum.Enum):
     SKIP_CALL = Action.ROUTINE, "FlashInfer is not called"
     COPY_INPUT = Action.ROUTINE, "such tensors are copied first"
 
-    ASK_FOR_FP32 = Action.NOTE, 'none by default; routing="external" keeps fp32'
-    ASK_FOR_DIGITS = Action.NOTE, 'none by default; routing="external" keeps them'
-    ASK_FOR_OUR_ROUTER = Action.WARN, 'none by default; routing="external" avoids it'
-    ASK_FOR_TRITON = Action.WARN, 'none; backend="triton" is not affected'
+    ASK_FOR_TRITON = Action.WATCH, 'none; backend="triton" is not affected'
     NONE = Action.WARN, "none"
 
     def __init__(self, action: Action, text: str, what_is_bounded: str = "") -> None:

@@ -1,7 +1,7 @@
 """Expert weights as checkpoints store them. Their type selects the kernel."""
 
 from fi_compat.spec import Format
-from fi_compat.weights.base import Weights, format_of, scales_of, sizes_of
+from fi_compat.weights.base import Weights, format_of, on, scales_of, sizes_of, tensors_of
 from fi_compat.weights.block import BlockFp8Weights
 from fi_compat.weights.mxfp8 import Mxfp8Weights
 from fi_compat.weights.nvfp4 import Nvfp4Weights
@@ -17,8 +17,10 @@ __all__ = [
     "PerTensorFp8Weights",
     "Weights",
     "format_of",
+    "on",
     "scales_of",
     "sizes_of",
+    "tensors_of",
 ]
 
 KINDS: dict[Format, type[Weights]] = {

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -105,6 +105,16 @@ def scales_of(weights: Weights) -> dict[str, Tensor]:
         for field in fields
         if not (field.default is None and getattr(weights, field.name) is None)
     }
+
+
+def tensors_of(weights: Weights) -> dict[str, Tensor]:
+    """All tensors that were given, by the names of their arguments and in their order."""
+    return {name: each for name, each in vars(weights).items() if isinstance(each, Tensor)}
+
+
+def on(device: torch.device, weights: _Self) -> _Self:
+    moved: dict[str, Any] = {name: each.to(device) for name, each in tensors_of(weights).items()}
+    return dataclasses.replace(weights, **moved)
 
 
 def sizes_of(weights: Weights) -> tuple[int, int, int]:

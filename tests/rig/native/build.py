@@ -1,6 +1,8 @@
 """Builds the native module of one release for one level. No FlashInfer source is edited.
 
 python -m tests.rig.native.build LEVEL VERSION...
+
+LEVEL is launcher, hopper, or timing: hopper with the routing kernels optimised as in a release.
 """
 
 import json
@@ -110,7 +112,7 @@ def _ninja_file(version, level):
         elif level == "launcher":
             steps[source] = f"{nvcc} -fdevice-syntax-only"
         else:
-            quick = SLOW_TO_COMPILE.search(source)
+            quick = level != "timing" and SLOW_TO_COMPILE.search(source)
             steps[source] = f"{nvcc} {QUICK_ROUTING_FLAGS}" if quick else nvcc
     if level == "launcher":
         steps["idle_runtime.c"] = "gcc -fPIC"

@@ -30,7 +30,7 @@ class ReferenceRunner(Runner):
     def _in_fp32(self, tensors: ExpertTensors, batch: Batch) -> Tensor:
         spec, format = self.spec, self.spec.format
         weights, ids = batch.choice(spec, tensors.router_bias)
-        local = ids.long() - spec.expert_offset
+        local = tensors.places_of(ids, spec)
         x = codecs.dequantize(format, batch.x, None if batch.x_scale is None else batch.x_scale.T)
         on_input = spec.routing.weight_on_input
         weighted_first = on_input and not (self.native and batch.logits is not None)
@@ -40,7 +40,7 @@ class ReferenceRunner(Runner):
             x = codecs.rounded(format, x, input_step)
 
         total = torch.zeros_like(x)
-        for expert in torch.unique(local[(local >= 0) & (local < spec.local_experts)]).tolist():
+        for expert in torch.unique(local[local >= 0]).tolist():
             tokens, places = (local == expert).nonzero(as_tuple=True)
             weight = weights[tokens, places, None].float()
             inputs = x[tokens] * weight if on_input else x[tokens]

@@ -18,8 +18,10 @@ def arguments(spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> dict[str
     assert source is not None
     weights = source if batch.weights is None else batch.weights
     groups = routing.n_group if routing.grouped else 1
+    bias = source if tensors.router_bias is None else tensors.router_bias
+    expert_map = () if tensors.expert_map is None else (tensors.expert_map,)
     return {
-        "inputs": (source, weights, source if tensors.router_bias is None else tensors.router_bias),
+        "inputs": (source, weights, bias, *expert_map),
         "strides": (*source.stride(), *weights.stride()),
         "scale": routing.scale,
         "first_expert": spec.expert_offset,
@@ -148,11 +150,16 @@ def choose(
     else:
         ids, weights = _route(source, strides[1], inputs[2], ROUTER, K, K_WIDE)
         weights *= scale
-    here = (place < K) & (ids >= first_expert) & (ids < first_expert + LOCAL)
-    local = tl.where(here, ids - first_expert, -1).to(tl.int32)
-    weights = tl.where(here, weights, 0.0)
-    if ROUTER[0] == "given" and not ON_INPUT:
-        # An expert that is named twice runs once, with the sum of its weights.
+    MAPPED: constexpr = len(inputs) > 3
+    if MAPPED:
+        known = (place < K) & (ids >= 0) & (ids < ROUTER[3] * ROUTER[5])
+        local = tl.load(inputs[3] + ids, known, -1)
+    else:
+        here = (place < K) & (ids >= first_expert) & (ids < first_expert + LOCAL)
+        local = tl.where(here, ids - first_expert, -1).to(tl.int32)
+    weights = tl.where(local >= 0, weights, 0.0)
+    if (ROUTER[0] == "given" or MAPPED) and not ON_INPUT:
+        # A local expert that is named twice runs once, with the sum of its weights.
         same = local[:, None] == local[None, :]
         repeated = tl.max((same & (place[None, :] < place[:, None])).to(tl.int32), 1) > 0
         weights = tl.where(repeated, 0.0, tl.sum(tl.where(same, weights[None, :], 0.0), 1))

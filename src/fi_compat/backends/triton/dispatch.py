@@ -1,9 +1,14 @@
 """The triton backend's first and last kernels: from tokens to experts, and back."""
 
+import torch
 import triton.language as tl
+from torch import Tensor
 
+from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
 from fi_compat.backends.triton.language import (
+    FUSED,
     Value,
     constexpr,
     kernel,
@@ -12,6 +17,25 @@ from fi_compat.backends.triton.language import (
     quantize,
     wait_for_previous,
 )
+from fi_compat.spec import LayerSpec
+
+
+def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Launch the router alone. Returns weights and local ids."""
+    shape = len(logits), spec.routing.top_k
+    weights = logits.new_empty(shape, dtype=torch.float32)
+    ids = logits.new_empty(shape, dtype=torch.int32)
+    route_and_quantize[len(logits),](
+        **choosing.arguments(spec, tensors, Batch(logits, None, logits)),
+        ids=ids,
+        weights=weights,
+        **dict.fromkeys(("counts", "queues", "x", "x_out", "x_scale_out")),
+        **dict.fromkeys(("capacity", "x_stride", "HIDDEN", "PARTS", "BLOCKS"), 0),
+        OVERLAP=False,
+        num_warps=1,
+        **FUSED,
+    )
+    return weights, ids
 
 
 @kernel()

@@ -79,7 +79,7 @@ class Caller:
         extra: Extra,
     ) -> Tensor | Sequence[Tensor]:
         """`extra` may hold hints that this build has no use for. The plan has vetted the rest."""
-        (first, second, router_bias), arguments = tensors, self._fixed
+        (first, second, router_bias, _), arguments = tensors, self._fixed
         leading: tuple[object, ...] = ()
         if self._in_order:
             bias, columns, top_k, groups, kept, inner, offset, scale = self._in_order

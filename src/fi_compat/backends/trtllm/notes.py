@@ -1,6 +1,7 @@
 """What a plan says of a call setup: its workarounds, its caveats and its warnings."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fi_compat import versions
 from fi_compat.backends.base import Note
@@ -9,6 +10,14 @@ from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call, Defect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.remedies import Action
+
+
+class Price(NamedTuple):
+    """What our router would take of FlashInfer, in place of its own."""
+
+    calls: int
+    hindrance: str
+    """Why it cannot be used at all, if so."""
 
 
 def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
@@ -44,8 +53,6 @@ def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
             "logits are rounded to bf16, which can change a near-tied choice; "
             'routing="external" keeps fp32',
         )
-    for defect in affecting(call, Action.NOTE):
-        yield Note(defect.id, _account(defect))
     if pre_routed and pre_routed.calls > setup.calls:
         yield Note("pre-routed-calls", f"topk_ids input takes {pre_routed.calls} FlashInfer calls")
     if spec.static_scales and not setup.kernel.format.calibrated:
@@ -60,9 +67,19 @@ def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
 
 def warnings(call: Call) -> Iterator[Note]:
     for defect in affecting(call, Action.WARN):
-        way_out = f" First good release: {defect.first_good}." if defect.first_good else ""
-        yield Note(defect.id, f"on FlashInfer {call.features.version}, {_account(defect)}{way_out}")
+        yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
 
 
-def _account(defect: Defect) -> str:
-    return f"for {defect.trigger}, {defect.symptom}. Remedy: {defect.remedy.text}."
+def left_in_place(call: Call, defects: Iterable[Defect], price: Price) -> Iterator[Note]:
+    """Warn of the defects of FlashInfer's routing that our router would have avoided."""
+    choice = "FI_COMPAT_ROUTING=external" if call.spec.given_layout else 'routing="external"'
+    way_out = f"{choice} avoids it{f', in {price.calls} FlashInfer calls' * (price.calls > 1)}."
+    if price.hindrance:
+        way_out = f"Our router would avoid it, but {price.hindrance}."
+    return (warning(call, defect, way_out) for defect in defects)
+
+
+def warning(call: Call, defect: Defect, way_out: str) -> Note:
+    upgrade = f" First good release: {defect.first_good}." if defect.first_good else ""
+    account = f"on FlashInfer {call.features.version}, for {defect.trigger}, {defect.symptom}."
+    return Note(defect.id, f"{account} {way_out}{upgrade}")

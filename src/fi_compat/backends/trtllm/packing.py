@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fi_compat.backends import layouts, scans
+from fi_compat.backends import layouts
 from fi_compat.backends.tensors import ExpertTensors, Projection, fp32_scales, present
+from fi_compat.backends.trtllm import scans
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.versions.call_setup import CallSetup
@@ -66,7 +67,7 @@ def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
     if "first.output_scale" in setup.kernel.scales.values():
         first, second = _with_output_scales(first, second)
     if not setup.kernel.block_scaled:
-        return ExpertTensors(first, second, stored.router_bias)
+        return stored._replace(first=first, second=second)
 
     blocks = second.values.shape[2] // BLOCK, spec.hidden // BLOCK
     gate, up, down = fp32_scales(stored, spec)
@@ -77,7 +78,14 @@ def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
         second = second._replace(global_scale=None)
     if Remedy.CLEAR_ZEROS in setup.remedies and (dead := scans.dead_blocks(stored, spec)).any():
         second = _mute(first, second, dead)
-    return ExpertTensors(first, second, stored.router_bias)
+    return stored._replace(first=first, second=second)
+
+
+def muted_experts(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> list[int]:
+    if Remedy.CLEAR_ZEROS not in setup.remedies:
+        return []
+    experts: list[int] = scans.dead_blocks(stored, spec).any(1).nonzero()[:, 0].tolist()
+    return experts
 
 
 def unpack(loaded: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTensors:
@@ -86,10 +94,9 @@ def unpack(loaded: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
         up, gate = (half[:, 0, 0].contiguous() for half in present(first.scale).chunk(2, dim=1))
         first = first._replace(global_scale=up, gate_global_scale=gate)
         second = second._replace(global_scale=present(second.scale)[:, 0, 0].contiguous())
-    return ExpertTensors(
-        _Matrix(spec, setup, gated=True).unpacked(first),
-        _Matrix(spec, setup, gated=False).unpacked(second),
-        loaded.router_bias,
+    return loaded._replace(
+        first=_Matrix(spec, setup, gated=True).unpacked(first),
+        second=_Matrix(spec, setup, gated=False).unpacked(second),
     )
 
 

@@ -7,6 +7,7 @@ takes the general path, which stages it or says what is wrong with it.
 import torch
 from torch import Tensor
 
+from fi_compat.backends.tensors import may_overlap
 from fi_compat.backends.trtllm.staging import logits_dtype
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec
@@ -59,6 +60,8 @@ class Readiness:
                         (out.shape, out.dtype, out.device) == (shape, _BF16, device)
                         and out.is_contiguous()
                         and not (out.data_ptr() % 16 or out.requires_grad)
+                        and not (may_overlap(out, x) or may_overlap(out, logits))
+                        and not (x_scale is not None and may_overlap(out, x_scale))
                     )
                 )
                 and (not self._one_of_several or torch.cuda.current_device() == device.index)

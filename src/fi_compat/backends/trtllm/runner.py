@@ -11,6 +11,7 @@ from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.backends.trtllm import staging
 from fi_compat.backends.trtllm.caller import Caller
 from fi_compat.backends.trtllm.ready import Readiness
+from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.versions import library
@@ -27,6 +28,7 @@ class TrtllmRunner(Runner):
         )
         if recipe.pre_routed is not None and recipe.pre_routed != recipe.from_logits:
             self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
+        self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
         self.longest_unaltered = recipe.from_logits.max_tokens
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
@@ -39,17 +41,23 @@ class TrtllmRunner(Runner):
         path = self._pre_routed if batch.logits is None else self._from_logits
         tokens, most = batch.x.shape[0], path.max_tokens
         if tokens <= most:
-            return path.run(tensors, batch, out, extra)
-        out = batch.new_output() if out is None else out
-        for start in range(0, tokens, most):
-            chunk = slice(start, start + most)
-            path.run(tensors, batch.chunk(chunk), out[chunk], extra)
+            out = path.run(tensors, batch, out, extra)
+        else:
+            out = batch.new_output() if out is None else out
+            for start in range(0, tokens, most):
+                chunk = slice(start, start + most)
+                path.run(tensors, batch.chunk(chunk), out[chunk], extra)
+        if self._repair is not None:
+            self._repair(tensors, batch, out)
         return out
 
     def unaltered(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor | Sequence[Tensor]:
         return self._from_logits.call_once(tensors, batch, out, extra)
+
+    def has_met_slow_values(self) -> bool:
+        return self._repair is not None and self._repair.was_needed()
 
     def untuned(self) -> contextlib.AbstractContextManager[None]:
         return library.untuned()

@@ -83,9 +83,8 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
         return _activations(setup, spec, tensors, batch, None)._replace(tables=tables)
 
     weights, ids = batch.choice(spec, tensors.router_bias)
-    local, weights = ids.long() - spec.expert_offset, weights.float()
-    local = local.masked_fill((local < 0) | (local >= spec.local_experts), -1)
-    weights = weights.masked_fill(local < 0, 0)
+    local = tensors.places_of(ids, spec)
+    weights = weights.float().masked_fill(local < 0, 0)
     if spec.routing.weight_on_input:
         staged = _activations(setup, spec, tensors, batch, weights.reshape(-1, 1))
         weights = torch.ones_like(weights)

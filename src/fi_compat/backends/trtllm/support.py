@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import fi_compat.features
 from fi_compat import versions
-from fi_compat.backends.base import Assessment, Backend, Cost, Runner
+from fi_compat.backends.base import Assessment, Backend, Cost, Review, Runner
 from fi_compat.backends.trtllm import notes
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, LayerSpec, gpus, round_up
@@ -43,6 +43,7 @@ class TrtllmBackend(Backend):
     activations = (SWIGLU,)
     routings = "native", "external"
     calls_flashinfer = True
+    repacks = True
 
     def is_meant_for(self, gpu: Gpu | None) -> bool:
         return gpu is not None and gpu.capability[0] == 10
@@ -64,6 +65,19 @@ class TrtllmBackend(Backend):
         assert gpu is not None
         build = fi_compat.features.probe()
         return TrtllmRunner(build, spec, recipe_of(assessment), device, fused=gpu.triton)
+
+    def review(self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors") -> Review:
+        from fi_compat.backends.trtllm import scans
+
+        setup = recipe_of(assessment).from_logits
+        return scans.review(Call(fi_compat.features.probe(), spec, setup), tensors)
+
+    def altered_by_load(
+        self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
+    ) -> list[int]:
+        from fi_compat.backends.trtllm import packing
+
+        return packing.muted_experts(stored, spec, recipe_of(assessment).from_logits)
 
     def load(
         self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
@@ -99,10 +113,22 @@ def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
 
     call = Call(features, spec, way.setup)
-    avoided += [] if native else inside.avoided
-    warnings = tuple(notes.warnings(call))
+    warnings, unless_named = tuple(notes.warnings(call)), tuple[str, ...]()
+    if native:
+        staying = affecting(call, Action.PREFER_OUTSIDE)
+        price = _price_of_our_router(features, spec, kernel)
+        warnings += tuple(notes.left_in_place(call, staying, price))
+        if not price.hindrance and price.calls == 1:
+            unless_named = tuple(map(_objection, staying))
+            if spec.routing.bias and not staying:
+                unless_named = ("routing with a bias is ours by default",)
+    else:
+        avoided += inside.avoided
+        if inside.setup is not None:
+            avoided += affecting(Call(features, spec, inside.setup), Action.PREFER_OUTSIDE)
     second = None if pre_routed.objections else pre_routed.setup
     return Assessment(
+        unless_named=unless_named,
         workarounds=tuple(notes.workarounds(call, avoided)),
         caveats=(*notes.caveats(call, pre_routed.setup), *warnings),
         warnings=warnings,
@@ -111,6 +137,13 @@ def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[
         pre_routed=None if second is None else Cost(second.calls, second.rows),
         instructions=Recipe(way.setup, second),
     )
+
+
+def _price_of_our_router(features: Features, spec: LayerSpec, kernel: Kernel) -> notes.Price:
+    """The drop-in does without the options that it can emulate, so those stand in no way."""
+    spec = dataclasses.replace(spec, options=spec.options - kernels.EMULATED)
+    setup, objections, _ = _external(features, spec, kernel, own_router=True)
+    return notes.Price(setup.calls if setup else 0, "; ".join(objections))
 
 
 def plain_setup(features: Features, spec: LayerSpec) -> CallSetup | None:
@@ -171,8 +204,6 @@ def _shapes(
         return
     # What follows could be mended by repacking the weights, which a drop-in call must not do.
     yield from (_objection(defect) for defect in avoided)
-    if spec.dead_blocks and holds(features, "zero-block-nan"):
-        yield "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2"
     multiple = kernel.narrowest(features)
     if spec.intermediate % multiple:
         yield f"the intermediate size must be a multiple of {multiple}, not {spec.intermediate}"
@@ -203,6 +234,8 @@ def _padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:
 
 
 def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
+    if spec.mapped:
+        return _Way(None, ["FlashInfer's routing takes a range of experts, not a map"], [])
     if not reads_logits_as_known(features):
         return _Way(None, ["this build's source does not show how it reads logits"], [])
     objections: list[str] = []

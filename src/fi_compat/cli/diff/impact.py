@@ -38,9 +38,10 @@ class Impact:
 
 def assess(old: Features, new: Features, gpu: Gpu | None, spec: LayerSpec) -> Impact:
     before, after = plan.choose(old, gpu, spec), plan.choose(new, gpu, spec)
-    worse = [*_slower(before, after), *_calls(before, after, operator.gt)]
+    worse = [*_slower(before, after, new, gpu, spec), *_calls(before, after, operator.gt)]
     worse += [f"gains {text}" for text in _caveats_gained(before, after, new, gpu, spec)]
-    better = [f"{way(after)} in place of {way(before)}"] * any(_slower(after, before))
+    is_faster = any(_slower(after, before, old, gpu, spec))
+    better = [f"{way(after)} in place of {way(before)}"] * is_faster
     better += _calls(before, after, operator.lt)
     lost = _caveats_gained(after, before, old, gpu, spec)
     better += [f"is rid of {name}" for name in ids(lost)]
@@ -55,11 +56,19 @@ def way(chosen: Choice) -> str:
     return f"{chosen.backend} {chosen.routing}" + f", {calls} calls" * (calls > 1)
 
 
-def _slower(before: Choice, after: Choice) -> Iterator[str]:
+def _slower(
+    before: Choice, after: Choice, build: Features, gpu: Gpu | None, spec: LayerSpec
+) -> Iterator[str]:
+    """A way that `auto` leaves by choice is not lost: it can still be asked for by name."""
+
     def place(chosen: Choice) -> tuple[int, bool]:
         return (*BACKENDS, None).index(chosen.backend), chosen.routing != "native"
 
     if place(after) > place(before):
+        assert before.backend is not None
+        assert before.routing is not None
+        if plan.choose(build, gpu, spec, before.backend, before.routing).backend:
+            return
         lost = (
             r for r in after.rejected if (r.backend, r.routing) == (before.backend, before.routing)
         )
@@ -89,5 +98,6 @@ def _caveats_gained(
         return []
     alike = plan.choose(build, gpu, spec, before.backend, before.routing)
     unavoidable = set(ids((alike if alike.backend else after).assessment.caveats))
+    unavoidable |= set(ids(after.assessment.warnings))  # A wrong result by default is a loss.
     gained = unavoidable - {*ids(before.assessment.caveats), *_NO_LOSS}
     return [note for note in after.assessment.caveats if note.id in gained]

@@ -171,7 +171,8 @@ def _parts(
     tried = [row for own in by_name.values() for row in own if row.verdict != "unusable"]
     if tried:
         heading = "Model", "Backend", "Error", "Worst row", *(f"ms at {n}" for n in tokens)
-        yield Grid([(*heading, "Verdict"), *(_cells(row, tokens) for row in tried)])
+        shown = (each for row in tried for each in (row, *row.by_defect.values()))
+        yield Grid([(*heading, "Verdict"), *(_cells(row, tokens) for row in shown)])
 
     def section(title: str, unusable: bool) -> Section:
         texts = {
@@ -195,7 +196,14 @@ def _parts(
         ways = {row.way: VERIFIED[row.backend] for row in tried if row.backend != DIRECT}
         in_flashinfer = any(each.calls_flashinfer for each in ways.values())
         alone = "" if in_flashinfer else " FlashInfer did not run."
-        yield Sentence(f"PASSED on {', '.join(ways)}.{alone}")
+        known = {
+            each.way: None
+            for row in tried
+            for each in row.by_defect.values()
+            if row.backend != DIRECT and each.verdict != "ok"
+        }
+        but = f", except for the known defects ({'; '.join(known)})" * bool(known)
+        yield Sentence(f"PASSED on {', '.join(ways)}{but}.{alone}")
 
 
 def _cells(row: Row, tokens: Sequence[int]) -> list[str]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fi_compat.backends.tensors import Batch
 from fi_compat.cli.verify.trials import PADDING, Trial, Twist
-from fi_compat.layer import self_check
 
 Call = Callable[[Batch], Tensor]
 
@@ -18,7 +17,7 @@ _MOST_REPEATS, _TIMING_SECONDS = 30, 0.2
 
 def outcome(call: Call, trial: Trial) -> tuple[Tensor, float | None]:
     """Return the calls' results, joined, and for a timed trial the seconds that one takes."""
-    batches = [self_check.take(trial.pool, tokens) for tokens in trial.tokens]
+    batches = [trial.pool.take(tokens) for tokens in trial.tokens]
     results = torch.cat([_twisted(call, batch, trial.twist) for batch in batches])
     return results, _seconds(call, batches[0]) if trial.twist == "timed" else None
 

@@ -46,6 +46,8 @@ class Measure(NamedTuple):
     row_error: float
     ok: bool
     seconds: float | None
+    defect: str | None = None
+    """The known defect that this input sets off, where the plan leaves it in place."""
 
 
 class End(NamedTuple):

@@ -29,6 +29,17 @@ class Row:
     details: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
     seconds: float = 0
+    defect: str | None = None
+    """Set in a row that holds only the inputs for one known defect."""
+    by_defect: dict[str, "Row"] = field(default_factory=dict)
+    """A row for each defect that the plan leaves in place."""
+
+    def add(self, ranks: Ranks, measure: Measure) -> None:
+        row = self
+        if measure.defect is not None:
+            own = Row(self.model, self.backend, self.routing, defect=measure.defect)
+            row = self.by_defect.setdefault(measure.defect, own)
+        row.measures.append((ranks, measure))
 
     @property
     def verdict(self) -> str:
@@ -39,7 +50,8 @@ class Row:
     @property
     def way(self) -> str:
         has_several = self.backend != DIRECT and len(BACKENDS[self.backend].routings) > 1
-        return f"{self.backend} {self.routing}" if has_several else self.backend
+        way = f"{self.backend} {self.routing}" if has_several else self.backend
+        return f"{way}, {self.defect}" if self.defect else way
 
     def errors(self) -> tuple[float, float] | None:
         """The worst over all inputs and ranks."""
@@ -71,6 +83,7 @@ class Row:
                 | {"error": finite(each.error), "row_error": finite(each.row_error)}
                 for ranks, each in self.measures
             ],
+            "defects": {name: row.to_dict() for name, row in self.by_defect.items()},
         }
 
 
@@ -105,7 +118,7 @@ def _extend(row: Row, supervisor: Supervisor, task: Task) -> None:
             step = message.name
             _show_progress((row.model.name[-24:], row.way, *rank, step))
         elif isinstance(message, Measure):
-            row.measures.append((ranks, message))
+            row.add(ranks, message)
         elif message.outcome == "bad input":
             raise InputError(message.details[0])
         elif message.outcome == "ran":

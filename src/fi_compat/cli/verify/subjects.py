@@ -4,7 +4,10 @@ import dataclasses
 import sys
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fi_compat import plan
+from fi_compat.backends.base import ids
 from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.backends.trtllm import packing, support
@@ -15,13 +18,19 @@ from fi_compat.layer import Layer, fp8_moe, self_check
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
+from fi_compat.versions import defect
 from fi_compat.versions.call_setup import Recipe
+from fi_compat.versions.defects import affecting
+from fi_compat.versions.remedies import Action
 from fi_compat.weights import Weights
 
 
 class Subject(NamedTuple):
     call: Call
     reference: ReferenceRunner
+    bias: Tensor | None
+    """The tensor that `call` reads the router's bias from."""
+    left_in_place: list[str]
     caveats: tuple[str, ...] = ()
 
 
@@ -49,6 +58,8 @@ def backend(task: Task, weights: Weights, router: Router) -> Subject:
             topk_weights=batch.weights,
         ),
         self_check.reference_for(bound.executor),
+        bound.tensors.router_bias,
+        ids(bound.executor.choice.assessment.warnings),
         layer.plan.caveats,
     )
 
@@ -64,4 +75,9 @@ def direct(machine: Machine, spec: LayerSpec, stored: ExpertTensors) -> Subject:
     runner = TrtllmRunner(machine.build, spec, recipe, stored.device, fused)
     loaded, rounds = packing.repack(stored, spec, setup), setup.kernel.format.calibrated
     reference = ReferenceRunner(spec, rounds, native=rounds)
-    return Subject(lambda batch: runner(loaded, batch, None), reference)
+    bias = None if stored.router_bias is None else stored.router_bias.clone()
+    loaded = loaded._replace(router_bias=bias)
+    known = affecting(defect.Call(machine.build, spec, setup), Action.PREFER_OUTSIDE)
+    return Subject(
+        lambda batch: runner(loaded, batch, None), reference, bias, [each.id for each in known]
+    )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.tensors import Batch, ExpertTensors
-from fi_compat.layer import self_check
+from fi_compat.cli.verify import provoking
+from fi_compat.layer import hard_inputs
 from fi_compat.spec import LayerSpec
 
 _DISTINCT_TOKENS = 144
@@ -28,6 +29,10 @@ class Trial(NamedTuple):
     tokens: Tensor
     """[calls, tokens]: places in the pool."""
     twist: Twist
+    defect: str | None = None
+    """The defect that it sets off, if a plan may leave that in place."""
+    bias: Tensor | None = None
+    """Takes the place of the router's."""
 
     @property
     def is_plain(self) -> bool:
@@ -36,7 +41,7 @@ class Trial(NamedTuple):
 
 
 def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> Iterator[Trial]:
-    pools = dict(self_check.hard_batches(spec, stored, True, _DISTINCT_TOKENS))
+    pools = dict(hard_inputs.batches(spec, stored, True, _DISTINCT_TOKENS))
     hard, pre_routed = pools["from logits"], pools["pre-routed"]
     assert hard.logits is not None
     everyone = torch.arange(_DISTINCT_TOKENS, device=hard.x.device)
@@ -68,5 +73,8 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
     yield trial("many topk_ids", pre_routed, _MANY)
     yield trial("strided input", plain, _MANY, "strided")
     yield trial("NaN padding", plain, _FEW - PADDING, "padded")
+    for each in provoking.for_layer(spec, stored.router_bias, _ENOUGH_TOKENS, stored.device):
+        pool = plain.take(alive[:_ENOUGH_TOKENS])._replace(logits=each.logits)
+        yield Trial(each.name, pool, everyone[None, :_ENOUGH_TOKENS], None, each.defect, each.bias)
     if hard.x.is_cuda:
         yield trial("CUDA graph", plain, _FEW, "graph")

@@ -9,14 +9,11 @@ from torch import Tensor
 
 from fi_compat import features
 from fi_compat.backends.reference.runner import ReferenceRunner
-from fi_compat.backends.registry import REFERENCE
-from fi_compat.backends.tensors import Batch
 from fi_compat.cli.verify import calling, subjects, trials
 from fi_compat.cli.verify.layers import Layers
 from fi_compat.cli.verify.messages import DIRECT, End, Machine, Measure, Step, Task
 from fi_compat.errors import InputError
-from fi_compat.layer import self_check
-from fi_compat.layer.preparation import bind_weights
+from fi_compat.layer import intake, self_check
 from fi_compat.spec import gpus, sharding
 
 _LONGEST_DETAIL = 400
@@ -28,15 +25,22 @@ class _Share:
     def __init__(self, layers: Layers, task: Task) -> None:
         self.key = task.model, task.ranks
         self.weights, self.router = layers.of(task.model, task.ranks)
-        executor, self.stored = bind_weights(self.weights, self.router, REFERENCE.name)
-        self.spec = executor.spec
+        self.spec = intake.spec_of(self.weights, self.router, mapped=False)
+        stored = intake.experts_of(self.weights)
+        self.stored = stored._replace(
+            router_bias=intake.bias_of(self.router, self.spec, stored.device)
+        )
         self.trials = [*trials.for_layer(self.spec, self.stored, task.tokens)]
         self._expected: dict[tuple[ReferenceRunner, int], Tensor] = {}
 
-    def expected(self, reference: ReferenceRunner, pool: Batch) -> Tensor:
-        key = reference, id(pool)
+    def bias(self, trial: trials.Trial) -> Tensor | None:
+        return self.stored.router_bias if trial.bias is None else trial.bias
+
+    def expected(self, reference: ReferenceRunner, trial: trials.Trial) -> Tensor:
+        key = reference, id(trial.pool)
         if key not in self._expected:
-            self._expected[key] = reference(self.stored, pool, None)
+            stored = self.stored._replace(router_bias=self.bias(trial))
+            self._expected[key] = reference(stored, trial.pool, None)
         return self._expected[key]
 
 
@@ -75,7 +79,7 @@ class _Worker:
         except InputError as error:
             yield End("bad input", (str(error),))
             return
-        # The values of a checkpoint, such as a large bias, can rule out more than its shapes do.
+        # A checkpoint's tensors, such as its static scales, can rule out more than its config.
         if objections := subjects.objections(self.machine, task, share.spec):
             yield End("unusable", objections)
             return
@@ -103,15 +107,18 @@ def _measure(
     conclusive = False
     for trial in chosen:
         yield Step(trial.name)
-        expected = share.expected(reference, trial.pool)[trial.tokens.flatten()]
+        expected = share.expected(reference, trial)[trial.tokens.flatten()]
         if not expected.isfinite().all():
             yield End("error", ("the reference gives NaN or Inf with these weights",))
             return
         conclusive |= bool(expected.any())
+        if subject.bias is not None and (bias := share.bias(trial)) is not None:
+            subject.bias.copy_(bias)
         got, seconds = calling.outcome(subject.call, trial)
         overall, row = self_check.errors(got, expected)
         ok = row <= allowed[1] and overall <= allowed[0]
-        yield Measure(trial.name, trial.tokens.shape[1], overall, row, ok, seconds)
+        defect = trial.defect if trial.defect in subject.left_in_place else None
+        yield Measure(trial.name, trial.tokens.shape[1], overall, row, ok, seconds, defect)
     if conclusive:
         yield End("ran", subject.caveats)
     else:

@@ -14,7 +14,15 @@ from fi_compat.spec.formats import MXFP8_GROUP
 from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
 
 MATRICES = ("gate_up_proj", "down_proj")
-_TENSORS = {name + end for name in MATRICES for end in ("", "_scale_inv", "_activation_scale")}
+NAMES = {
+    "gate_up_proj": "gate_up",
+    "down_proj": "down",
+    "gate_up_proj_scale_inv": "gate_up_scale",
+    "down_proj_scale_inv": "down_scale",
+    "gate_up_proj_activation_scale": "input_scale",
+    "down_proj_activation_scale": "down_input_scale",
+}
+"""Every tensor that such a module may have, with our name for it."""
 _FLAGS = {
     "has_gate": True,
     "is_concatenated": True,
@@ -62,7 +70,7 @@ def _objection(module: nn.Module) -> str | None:
         if getattr(module, flag, expected) != expected:
             return f"its {flag} is {not expected}, which is not supported"
     tensors = dict((*module.named_parameters(), *module.named_buffers()))
-    if unknown := sorted(tensors.keys() - _TENSORS):
+    if unknown := sorted(tensors.keys() - NAMES.keys()):
         return f"it has {unknown[0]}, which would be left out of the result"
     for name in MATRICES:
         tensor = tensors.get(name)
@@ -118,20 +126,20 @@ def weights_of(module: nn.Module, format: Format | None) -> Weights:
     if _block(module) == (1, MXFP8_GROUP):
         return Mxfp8Weights(gate_up, first, down, second)
     if _block(module):
-        return BlockFp8Weights(gate_up, _as_float(first), down, _as_float(second))
+        return BlockFp8Weights(gate_up, as_float(first), down, as_float(second))
     static = {}
     if getattr(module, "activation_scheme", None) == "static":
         for key, name in zip(("input_scale", "down_input_scale"), MATRICES, strict=True):
             static[key] = expert_parallel.local(module, f"{name}_activation_scale")
     return PerTensorFp8Weights(
         gate_up,
-        _as_float(first),
+        as_float(first),
         down,
-        _as_float(second),
+        as_float(second),
         input_scale=static.get("input_scale"),
         down_input_scale=static.get("down_input_scale"),
     )
 
 
-def _as_float(scale: Tensor) -> Tensor:
+def as_float(scale: Tensor) -> Tensor:
     return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from fi_compat.checkpoints import matrix, names
 from fi_compat.checkpoints.tensors import Tensors
-from fi_compat.errors import FiCompatError, InputError, warn_once
+from fi_compat.errors import FiCompatError
 from fi_compat.integrations.transformers.expert_parallel import ExpertMesh
 from fi_compat.models import files
-from fi_compat.numerics import codecs
-from fi_compat.weights import Weights, format_of, sizes_of
 
 _BUDGET = 2**28
 
@@ -24,66 +22,59 @@ class Origin(NamedTuple):
 
 
 class Originals:
-    """Holds no weights: only where they came from, and checksums to know them by."""
+    """One of a module's two float matrices: where it came from, and checksums to know it by."""
 
     def __init__(
-        self, gate_up: Tensor, down: Tensor, origin: Origin | None, parallel: ExpertMesh | None
+        self, floats: Tensor, gated: bool, origin: Origin | None, parallel: ExpertMesh | None
     ) -> None:
         mesh = parallel.mesh if parallel else None
         self._rank, self._ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
-        self._origin, self._dtype = origin, down.dtype
-        self._checksums = _checksums(gate_up, down)
+        self.origin, self._gated = origin, gated
+        self._shape, self._dtype = floats.shape, floats.dtype
+        self._checksums = [_checksum(each) for each in floats]
+        self._written: dict[int, Tensor] = {}
 
-    def restore(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Return `gate_up` and `down` on the host: the checkpoint's, or else dequantised."""
-        try:
-            return self._reread(*sizes_of(weights))
-        except FiCompatError:
-            source = self._origin.source if self._origin else "a checkpoint"
-            warn_once(
-                f"The unquantised experts cannot be read again from {source}, so this model's "
-                "experts now hold the FP8-rounded values that it runs with. To keep full "
-                'precision, change and save a model that has experts_implementation="eager".'
-            )
-        return (
-            _dequantized(weights, weights.gate_up, weights.gate_up_scale, self._dtype),
-            _dequantized(weights, weights.down, weights.down_scale, self._dtype),
-        )
+    def note(self, experts: range, floats: Tensor) -> None:
+        """Keep new values on the host until `drop_written`, so that they read back exactly."""
+        for expert, each in zip(experts, floats, strict=True):
+            self._written[expert] = each.to("cpu", copy=True)
+            self._checksums[expert] = _checksum(each.to(self._dtype))
 
-    def _reread(self, experts: int, hidden: int, inner: int) -> tuple[Tensor, Tensor]:
-        if self._origin is None:
-            raise InputError("The model did not come from from_pretrained.")
-        gate_up = torch.empty(experts, 2 * inner, hidden, dtype=self._dtype, device="cpu")
-        down = gate_up.new_empty(experts, hidden, inner)
-        folder = files.locate(self._origin.source, self._origin.revision)
+    def drop_written(self) -> None:
+        self._written = {}
+
+    def find(self, experts: range) -> dict[int, Tensor]:
+        """Return those of the experts whose floats can still be had, on the host."""
+        found = {expert: self._written[expert] for expert in experts if expert in self._written}
+        with contextlib.suppress(FiCompatError):  # The checkpoint is gone, or is another one now.
+            found |= self._reread([expert for expert in experts if expert not in found])
+        return found
+
+    def _reread(self, experts: list[int]) -> dict[int, Tensor]:
+        if self.origin is None or not experts:
+            return {}
+        (count, rows, columns), found = self._shape, {}
+        sizes = (columns, rows // 2) if self._gated else (rows, columns)
+        folder = files.locate(self.origin.source, self.origin.revision)
         with contextlib.closing(Tensors(folder)) as tensors:
             tensors.budget = _BUDGET
-            block = names.Block(tensors, self._origin.layer, experts * self._ranks, hidden, inner)
-            for expert in range(experts):
-                targets = *gate_up[expert].chunk(2), down[expert]
-                sources = block.matrices(self._rank * experts + expert)
-                for stored, target in zip(sources, targets, strict=True):
+            block = names.Block(tensors, self.origin.layer, count * self._ranks, *sizes)
+            for expert in experts:
+                floats = torch.empty(rows, columns, dtype=self._dtype, device="cpu")
+                gate, up, down = block.matrices(self._rank * count + expert)
+                sources = (gate, up) if self._gated else (down,)
+                for stored, target in zip(sources, floats.chunk(len(sources)), strict=True):
                     name = stored.name(matrix.VALUES, matrix.FLOATS)
-                    whole = slice(0, len(target)), slice(0, target.shape[1])
-                    for rows, columns, band in stored.bands(name, 1, *whole, _BUDGET):
-                        target[rows, columns] = band
-        if not torch.equal(_checksums(gate_up, down), self._checksums):
-            raise InputError("The checkpoint does not hold the weights that were quantised.")
-        return gate_up, down
+                    whole = slice(0, len(target)), slice(0, columns)
+                    for down_by, across, band in stored.bands(name, 1, *whole, _BUDGET):
+                        target[down_by, across] = band
+                if _checksum(floats) == self._checksums[expert]:
+                    found[expert] = floats
+        return found
 
 
-def _checksums(gate_up: Tensor, down: Tensor) -> Tensor:
-    """Per matrix, the bits' sums by row and by column, each weighted by its place."""
-    sums = []
-    for each in (*gate_up.detach(), *down.detach()):
-        bits = each.contiguous().view(torch.int16)
-        lines = torch.cat([bits.sum(0), bits.sum(1)])
-        sums.append((lines * torch.arange(1, len(lines) + 1, device=lines.device)).sum())
-    return torch.stack(sums).cpu()
-
-
-def _dequantized(weights: Weights, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    result = torch.empty(values.shape, dtype=dtype, device="cpu")
-    for expert, tiles in enumerate(scales.reshape((*scales.shape, 1, 1)[:3])):
-        result[expert] = codecs.dequantize(format_of(weights), values[expert], tiles)
-    return result
+def _checksum(floats: Tensor) -> int:
+    """The bits' sums by row and by column, each weighted by its place."""
+    bits = floats.detach().contiguous().view(torch.int16)
+    lines = torch.cat([bits.sum(0), bits.sum(1)])
+    return int((lines * torch.arange(1, len(lines) + 1, device=lines.device)).sum())

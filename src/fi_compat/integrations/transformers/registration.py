@@ -15,12 +15,13 @@ from fi_compat.backends import registry
 from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.integrations.transformers import expert_parallel, modules
 from fi_compat.integrations.transformers.originals import Origin
-from fi_compat.integrations.transformers.resident import NAME, Resident
+from fi_compat.integrations.transformers.resident import NAME, Resident, before_assigning
 from fi_compat.plan import Plan
 from fi_compat.spec import Format, formats
 from fi_compat.spec.formats import FormatName
 
 _UNCALIBRATED = tuple(each for each in formats.FORMATS if not each.needs_calibration)
+_USUAL_TOP_K = 8  # A layer takes ids of any width, and is quickest at the one it was planned for.
 _origins: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 _format: Format | None = None
 _backend = "auto"
@@ -59,6 +60,7 @@ def register(*, format: FormatName | None = None, backend: str = "auto") -> None
     # The tables have no step for preparing weights, and nothing else sees a whole model load.
     base = transformers.PreTrainedModel
     base.from_pretrained = classmethod(_converting(base.from_pretrained.__func__))
+    nn.modules.module.register_module_parameter_registration_hook(before_assigning)
     _registered = True
 
 
@@ -67,7 +69,7 @@ def plans(model: nn.Module) -> dict[str, Plan]:
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
     residents = {name: Resident.of(module) for name, module in model.named_modules()}
-    return {name: each.plan for name, each in residents.items() if each and each.plan}
+    return {name: each.experts.plan for name, each in residents.items() if each}
 
 
 def _forward(
@@ -79,13 +81,13 @@ def _forward(
             "fi_compat computes no gradients, and this call would need them. Run the model under "
             'torch.no_grad(), or train with experts_implementation="eager".'
         )
-    resident = Resident.of(module) or _convert(module, type(module).__name__)
-    return resident.forward(hidden_states, top_k_index, top_k_weights)
+    resident = Resident.of(module) or _convert(module, top_k_index.shape[-1])
+    return resident(hidden_states, top_k_index, top_k_weights)
 
 
-def _convert(module: nn.Module, name: str) -> Resident:
-    modules.check(module, name)
-    return Resident(module, _format, _backend, _origins.get(module))
+def _convert(module: nn.Module, top_k: int) -> Resident:
+    modules.check(module, type(module).__name__)
+    return Resident(module, top_k, _format, _backend, _origins.get(module))
 
 
 def _converting(from_pretrained: Callable[..., object]) -> Callable[..., object]:
@@ -119,11 +121,11 @@ def _after_loading(model: nn.Module, revision: object) -> None:
         )
     for name, module in ours.items():
         modules.check(module, name)
-    for name, module in ours.items():
+    for module in ours.values():
         # A model on the CPU of a GPU machine is about to be moved, and converts at its first call.
         on_cpu = module.get_parameter("down_proj").is_cpu
         if on_cpu and torch.cuda.is_available() and not expert_parallel.of(module):
             continue
-        resident, top_k = _convert(module, name), modules.setting(module, "num_experts_per_tok")
-        if isinstance(top_k, int):
-            resident.prepare(top_k)
+        top_k = modules.setting(module, "num_experts_per_tok")
+        if isinstance(top_k, int) or expert_parallel.of(module):
+            _convert(module, top_k if isinstance(top_k, int) else _USUAL_TOP_K)

@@ -1,141 +1,206 @@
-"""Takes the place of an experts module's two matrices, for as long as fi_compat runs it."""
+"""Runs a transformers experts module on an `Experts`, which holds the only copy of its weights."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fi_compat import checks
-from fi_compat.integrations.recoverable import RecoverableLayer
 from fi_compat.integrations.transformers import expert_parallel, modules
-from fi_compat.integrations.transformers.modules import MATRICES
 from fi_compat.integrations.transformers.originals import Origin, Originals
-from fi_compat.layer import fp8_moe
+from fi_compat.integrations.transformers.sources import Quantised, Stored
+from fi_compat.layer import Experts, window
 from fi_compat.numerics import fp8
-from fi_compat.plan import Plan
 from fi_compat.routers import Router
 from fi_compat.spec import Format
-from fi_compat.weights import Weights
+from fi_compat.weights import format_of, tensors_of
 
 NAME = "fi_compat"
 
 
-class Resident(nn.Module):
-    """A child of the experts module, and the only holder of its weights.
+class Resident:
+    """The module keeps its parameters, by name, shape and type, as windows onto those weights.
 
-    It follows `.to()` and writes the matrices into `state_dict()`. Loading a state dict, or
-    choosing another implementation, gives the module its parameters back.
+    Choosing another implementation, or assigning a parameter, makes them plain tensors again.
     """
 
     def __init__(
-        self, experts: nn.Module, format: Format | None, backend: str, origin: Origin | None
+        self,
+        module: nn.Module,
+        top_k: int,
+        format: Format | None,
+        backend: str,
+        origin: Origin | None,
     ) -> None:
-        super().__init__()
-        gate_up, down = (expert_parallel.local(experts, name) for name in MATRICES)
-        self._parallel = expert_parallel.of(experts)
+        self._parallel = expert_parallel.of(module)
+        self._sources: dict[str, Stored] = {}
         with torch.inference_mode(False):
-            self._held: Weights | RecoverableLayer = modules.weights_of(experts, format)
-        floats = down.dtype != fp8.DTYPE
-        self._originals = Originals(gate_up, down, origin, self._parallel) if floats else None
-        self._backend, self._top_k = backend, 0
-        self._trainable = experts.get_parameter("down_proj").requires_grad
-        self._device, self._dtype = down.device, down.dtype
-
-        for name in MATRICES:
-            # A meta tensor keeps the shape readable. Unregistered, it is never moved or saved.
-            whole = experts.get_parameter(name)
-            shape_only = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
-            delattr(experts, name)
-            vars(experts)[name] = nn.Parameter(shape_only, requires_grad=False)
-        experts.add_module(NAME, self)
+            weights = modules.weights_of(module, format)
+            # A rank may hold fewer experts than a token chooses.
+            weights = dataclasses.replace(weights, num_experts=max(top_k, len(weights.down)))
+            self.experts = Experts(weights, Router(top_k), backend)
+            _ = self.experts.plan  # On a CPU, a refusal would otherwise wait for the first call.
+            present = dict(module.named_parameters()).keys()
+            for theirs, ours in modules.NAMES.items():
+                if theirs not in present or ours not in tensors_of(weights):
+                    continue
+                tensor = expert_parallel.local(module, theirs)
+                if theirs in modules.MATRICES and tensor.dtype != fp8.DTYPE:
+                    originals = Originals(tensor, ours == "gate_up", origin, self._parallel)
+                    arguments = tensor.dtype, format_of(weights), originals
+                    self._sources[theirs] = Quantised(self.experts, ours, *arguments)
+                else:
+                    self._sources[theirs] = Stored(self.experts, ours, tensor.dtype)
+            del weights, tensor
+            self._show(module)
+        vars(module).update({NAME: self, "_apply": _Applier(module)})
         self._hooks = (
-            experts.register_forward_pre_hook(_leave_if_unwanted),
-            experts.register_load_state_dict_pre_hook(_leave_for_new_weights),  # type: ignore[no-untyped-call]
+            module.register_forward_pre_hook(_before_a_call),
+            module.register_state_dict_post_hook(_after_saving),  # type: ignore[no-untyped-call]
         )
 
     @staticmethod
-    def of(experts: nn.Module) -> "Resident | None":
-        child = getattr(experts, NAME, None)
-        return child if isinstance(child, Resident) else None
+    def of(module: nn.Module) -> "Resident | None":
+        found = getattr(module, NAME, None)
+        return found if isinstance(found, Resident) else None
 
-    @property
-    def plan(self) -> Plan | None:
-        return self._held.layer.plan if isinstance(self._held, RecoverableLayer) else None
-
-    def prepare(self, top_k: int) -> RecoverableLayer:
-        if isinstance(self._held, Weights) or top_k != self._top_k:
-            with torch.inference_mode(False):
-                self._held = RecoverableLayer(self._weights(), Router(top_k), self._backend)
-            self._top_k = top_k
-        return self._held
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        layer = self.prepare(ids.shape[-1]).layer
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        for source in self._sources.values():
+            if isinstance(source, Quantised):
+                source.originals.drop_written()
         half = x if x.dtype in checks.HALVES else x.bfloat16()
-        return fp8_moe(half, layer, topk_ids=ids, topk_weights=weights).to(x.dtype)
+        result: Tensor = self.experts(half, topk_ids=ids, topk_weights=weights)
+        return result.to(x.dtype)
 
-    def leave(self, experts: nn.Module) -> None:
-        with torch.inference_mode(False):
-            for name, matrix in zip(MATRICES, self._matrices(), strict=True):
-                del vars(experts)[name]
-                parameter = nn.Parameter(self._whole(matrix.to(self._device)), self._trainable)
-                experts.register_parameter(name, parameter)
-        delattr(experts, NAME)
+    def shows(self, name: str) -> bool:
+        return name in self._sources
+
+    def is_intact(self, module: nn.Module) -> bool:
+        return len(self._intact(module)) == len(self._shown)
+
+    def leave(self, module: nn.Module, replaced: str = "") -> None:
+        """`replaced` names a parameter that is about to get another value."""
+        del vars(module)[NAME], vars(module)["_apply"]
         for hook in self._hooks:
             hook.remove()
+        with torch.inference_mode(False):
+            names = [name for name in self._intact(module) if name != replaced]
+            for name, values in self._values(module, names).items():
+                self._put(module, name, values.to(self._outline()[0]))
+        for source in self._sources.values():
+            source.is_closed = True
 
-    def extra_repr(self) -> str:
-        return f"backend={self.plan.backend}" if self.plan else ""
+    def apply(self, module: nn.Module, fn: Callable[[Tensor], Tensor]) -> None:
+        """Follow `.to()`. Only float matrices follow a cast."""
+        before = self._outline()
+        self.experts._apply(fn)  # noqa: SLF001
+        for source in self._sources.values():
+            if isinstance(source, Quantised):
+                source.dtype = fn(torch.empty(0, dtype=source.dtype, device=before[0])).dtype
+        if self._outline() != before:
+            with torch.inference_mode(False):
+                self._show(module)
 
-    def _weights(self) -> Weights:
-        return self._held if isinstance(self._held, Weights) else self._held.weights()
+    def save(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+        """Copies go to the host, since the device may have no room for those of every layer."""
+        device = self._outline()[0]
+        # With `keep_vars`, the caller wants the parameters themselves.
+        names = [n for n in self._intact(module) if state.get(prefix + n) is not self._shown[n]]
+        if device.type == "meta" or not names:
+            return
+        is_fp8 = not any(isinstance(each, Quantised) for each in self._sources.values())
+        held = self.experts.state_dict() if is_fp8 else {}
+        ready = {
+            name: window.memory_of(held[modules.NAMES[name]])
+            for name in names
+            if is_fp8 and held[modules.NAMES[name]].dtype == self._sources[name].dtype
+        }
+        ready |= self._values(module, [name for name in names if name not in ready])
+        for name, values in ready.items():
+            mine = values.to(device) if self._parallel else values
+            state[prefix + name] = self._whole(window.filled(self._sources[name], mine))
+
+    def _intact(self, module: nn.Module) -> list[str]:
+        return [name for name, each in self._shown.items() if module.get_parameter(name) is each]
+
+    def _outline(self) -> tuple[torch.device, list[torch.dtype]]:
+        device = self.experts.get_parameter("down").device
+        return device, [source.dtype for source in self._sources.values()]
+
+    def _values(self, module: nn.Module, names: list[str]) -> dict[str, Tensor]:
+        """Floats are either all as they were given, or all as they run."""
+        everyone = range(len(self.experts.get_parameter("down")))
+        sources = {name: self._sources[name] for name in names}
+        floats = {name: each for name, each in sources.items() if isinstance(each, Quantised)}
+        found = {name: each.originals.find(everyone) for name, each in floats.items()}
+        is_complete = all(len(each) == len(everyone) for each in found.values())
+        return {
+            name: floats[name].assembled(everyone, found[name] if is_complete else {})
+            if name in floats
+            else source.read(slice(None)).view(expert_parallel.local(module, name).shape)
+            for name, source in sources.items()
+        }
+
+    def _show(self, module: nn.Module) -> None:
+        device = self._outline()[0]
+        for name, source in self._sources.items():
+            shape = expert_parallel.local(module, name).shape
+            like = torch.empty(shape, dtype=source.dtype, device="meta")
+            self._put(
+                module, name, like if device.type == "meta" else window.onto(source, like, device)
+            )
+        self._shown = {name: module.get_parameter(name) for name in self._sources}
+
+    def _put(self, module: nn.Module, name: str, mine: Tensor) -> None:
+        """Keep the parameter's identity if PyTorch can, since a trainer may already hold it."""
+        old = module.get_parameter(name)
+        new = nn.Parameter(self._whole(mine), old.requires_grad)
+        with contextlib.suppress(RuntimeError):  # It cannot while a view or a weak reference lives.
+            torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
+            return
+        module._parameters[name] = new  # noqa: SLF001
 
     def _whole(self, mine: Tensor) -> Tensor:
         return self._parallel.whole(mine) if self._parallel else mine
 
-    def _matrices(self) -> tuple[Tensor, Tensor]:
-        weights = self._weights()
-        if self._originals is None:
-            return weights.gate_up, weights.down
-        gate_up, down = self._originals.restore(weights)
-        return gate_up.to(self._dtype), down.to(self._dtype)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        repacked = isinstance(self._held, RecoverableLayer) and self._held.is_repacked
-        shared = self._originals is None and not repacked
-        for name, matrix in zip(MATRICES, self._matrices(), strict=True):
-            # Copies go to the host: the device may have no room for those of every layer.
-            saved = self._whole(matrix if shared or self._parallel else matrix.cpu())
-            destination[prefix.removesuffix(f"{NAME}.") + name] = saved
+class _Applier:
+    """Takes the place of a module's `_apply`, which would convert each window's values."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Resident":
-        floats = self._dtype if self._originals else torch.float32
-        target = fn(torch.empty(0, dtype=floats, device=self._device))
-        if target.device != self._device:
-            weights = self._weights()
-            tensors = {name: each for name, each in vars(weights).items() if torch.is_tensor(each)}
-            moved: dict[str, Any] = {name: each.to(target.device) for name, each in tensors.items()}
-            self._held, self._device = dataclasses.replace(weights, **moved), target.device
-        if self._originals:
-            self._dtype = target.dtype
-        return self
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # A cycle would keep the weights until a collection.
 
-    def __getstate__(self) -> dict[str, object]:
-        """A copy prepares its own layer."""
-        return vars(self) | {"_held": self._weights()}
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        resident = Resident.of(module)
+        assert resident is not None
+        if resident.is_intact(module):
+            resident.apply(module, fn)
+            return module
+        resident.leave(module)
+        return module._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]  # noqa: SLF001
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Applier, (self._module(),)
 
 
-def _leave_if_unwanted(experts: nn.Module, inputs: object) -> None:
-    if not modules.asks_for(experts, NAME) and (resident := Resident.of(experts)):
-        resident.leave(experts)
+def before_assigning(module: nn.Module, name: str, parameter: object) -> None:
+    if (resident := Resident.of(module)) and resident.shows(name):
+        resident.leave(module, replaced=name)
 
 
-def _leave_for_new_weights(
-    experts: nn.Module, state: Mapping[str, object], prefix: str, *rest: object
-) -> None:
-    if any(key.startswith(prefix) for key in state) and (resident := Resident.of(experts)):
-        resident.leave(experts)
+def _before_a_call(module: nn.Module, inputs: object) -> None:
+    if resident := Resident.of(module):
+        is_intact = torch.compiler.is_compiling() or resident.is_intact(module)
+        if not (is_intact and modules.asks_for(module, NAME)):
+            resident.leave(module)
+
+
+def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    if resident := Resident.of(module):
+        resident.save(module, state, prefix)

@@ -1,33 +1,35 @@
-"""What a plan depends on beyond shapes: facts about a layer's values. These read the device."""
-
-import dataclasses
+"""Looks through a layer's values for those that meet a defect. These read the device."""
 
 import torch
 from torch import Tensor
 
 from fi_compat.backends import layouts
+from fi_compat.backends.base import Review
 from fi_compat.backends.tensors import ExpertTensors, fp32_scales
-from fi_compat.features import Features
+from fi_compat.backends.trtllm import notes
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.kernels import RESHAPING, for_layer
-from fi_compat.versions.silence import holds
+from fi_compat.versions.defect import Call
+from fi_compat.versions.defects import DEFECTS
 
 # A block whose largest gate weight times up weight is below this can underflow to all zeros.
 _DEAD = 1e-22
 
 
-def with_values(spec: LayerSpec, tensors: ExpertTensors, build: Features) -> LayerSpec:
-    bias = tensors.router_bias
-    # Weights that can be repacked get their dead blocks muted then, whatever the plan.
-    in_place = spec.given_layout is not None and RESHAPING.isdisjoint(spec.options)
-    find_dead_blocks = in_place and for_layer(spec).block_scaled and holds(build, "zero-block-nan")
-    return dataclasses.replace(
-        spec,
-        large_bias=bias is not None and bool((bias.abs() > 1).any()),
-        tiny_scales=_has_tiny_scales(tensors),
-        dead_blocks=find_dead_blocks and bool(dead_blocks(tensors, spec).any()),
-    )
+def review(call: Call, tensors: ExpertTensors) -> Review:
+    warnings, tiny = tuple[str, ...](), DEFECTS["tiny-scales"]
+    if tiny.affects(call) and _has_tiny_scales(tensors):
+        warnings = (str(notes.warning(call, tiny, f"Remedy: {tiny.remedy.text}.")),)
+    if call.setup.repairs(call.spec):
+        dead = dead_blocks(tensors, call.spec)
+        # Weights that are dead throughout only hold the place of those to come.
+        if dead.any() and not dead.all():
+            return Review(
+                warnings,
+                "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2, "
+                "and computing those rows again is slow",
+            )
+    return Review(warnings)
 
 
 def dead_blocks(tensors: ExpertTensors, spec: LayerSpec) -> Tensor:

@@ -1,0 +1,156 @@
+"""`repair` in one launch. A sound row costs one load; a spoiled one runs alone, and slowly."""
+
+import triton.language as tl
+from torch import Tensor
+
+from fi_compat.backends.tensors import Batch, ExpertTensors, fp32_scales
+from fi_compat.backends.triton import choosing
+from fi_compat.backends.triton.choosing import choose
+from fi_compat.backends.triton.language import (
+    FUSED,
+    Value,
+    constexpr,
+    device_function,
+    gate_and_up_rows,
+    kernel,
+    power_of_two,
+    shuffled,
+    swiglu,
+)
+from fi_compat.backends.triton.runner import broadcast_strides
+from fi_compat.spec import BLOCK, LayerSpec
+
+
+def repair(
+    spec: LayerSpec, tensors: ExpertTensors, batch: Batch, out: Tensor, was_needed: Tensor | None
+) -> None:
+    gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
+    x_scale_step, x_scale_stride = broadcast_strides(batch.x_scale)
+    _repair[len(out),](
+        **choosing.arguments(spec, tensors, batch),
+        x=batch.x,
+        x_strides=batch.x.stride(),
+        x_scale=batch.x_scale,
+        x_scale_step=x_scale_step,
+        x_scale_stride=x_scale_stride,
+        gate_up=tensors.first.values,
+        gate_scale=gate_scale,
+        up_scale=up_scale,
+        down=tensors.second.values,
+        down_scale=down_scale,
+        out=out,
+        was_needed=was_needed,
+        HIDDEN=spec.hidden,
+        INNER=spec.intermediate,
+        BLOCKS_WIDE=power_of_two(spec.hidden // BLOCK),
+        UP_FIRST=spec.layout.up_first,
+        SHUFFLE=spec.layout.shuffle,
+        BLOCKED=spec.layout.blocked,
+        num_warps=8,
+        num_stages=1,
+        **FUSED,
+    )
+
+
+@device_function
+def _block_times(
+    vector: Value,
+    matrix: Value,
+    rows: Value,
+    step: Value,
+    HEIGHT: constexpr,
+    WIDTH: constexpr,
+    BLOCKED: constexpr,
+) -> Value:
+    """Multiply 128 stored `rows` by `vector`, over the 128 columns numbered `step`."""
+    starts = (step * HEIGHT + rows) * 128 if BLOCKED else rows * WIDTH + step * 128
+    block = tl.load(matrix + starts[:, None] + tl.arange(0, 128)[None, :])
+    return tl.sum(block.to(tl.float32) * vector[None, :], 1)
+
+
+@device_function
+def _count_not_finite(values: Value) -> Value:
+    return tl.sum(tl.where(tl.abs(values) < float("inf"), 0, 1))
+
+
+@kernel("first_expert", "x_scale_step", "x_scale_stride")
+def _repair(
+    inputs: Value,
+    strides: Value,
+    scale: Value,
+    first_expert: Value,
+    x: Value,
+    x_strides: Value,
+    x_scale: Value,
+    x_scale_step: Value,
+    x_scale_stride: Value,
+    gate_up: Value,
+    gate_scale: Value,
+    up_scale: Value,
+    down: Value,
+    down_scale: Value,
+    out: Value,
+    was_needed: Value,
+    ROUTER: constexpr,
+    LOCAL: constexpr,
+    K: constexpr,
+    K_WIDE: constexpr,
+    ON_INPUT: constexpr,
+    HIDDEN: constexpr,
+    INNER: constexpr,
+    BLOCKS_WIDE: constexpr,
+    UP_FIRST: constexpr,
+    SHUFFLE: constexpr,
+    BLOCKED: constexpr,
+) -> None:
+    STEPS: constexpr = HIDDEN // 128
+    PARTS: constexpr = INNER // 128
+    token = tl.program_id(0).to(tl.int64)
+    first = tl.load(out + token * HIDDEN).to(tl.float32)  # NaN in a block reaches every column.
+    if first == first:
+        return
+    local, weights = choose(
+        token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
+    )
+    x += token * x_strides[0]
+    x_scale += token * x_scale_stride
+    block, lane = tl.arange(0, BLOCKS_WIDE), tl.arange(0, 128)
+    column = block[:, None] * 128 + lane[None, :]
+    given = tl.load(x + column * x_strides[1], column < HIDDEN, 0.0).to(tl.float32)
+    given *= tl.load(x_scale + block * x_scale_step, block < STEPS, 0.0)[:, None]
+    # Engines pad batches with rows of garbage. Those must stay cheap.
+    if _count_not_finite(given) + _count_not_finite(weights) > 0:
+        return
+    if was_needed is not None:
+        tl.store(was_needed, 1)
+
+    total = tl.zeros((BLOCKS_WIDE, 128), tl.float32)
+    for rank in range(K):
+        is_this = tl.arange(0, K_WIDE) == rank
+        expert = tl.sum(tl.where(is_this, local, 0), 0).to(tl.int64)
+        weight = tl.sum(tl.where(is_this, weights, 0.0), 0)
+        if expert >= 0:
+            matrix = gate_up + expert * (2 * INNER * HIDDEN)
+            second = down + expert * (HIDDEN * INNER)
+            for part in range(PARTS):
+                gate_rows, up_rows = gate_and_up_rows(
+                    part * 128 + lane, INNER, UP_FIRST, False, SHUFFLE
+                )
+                gate, up = tl.zeros((128,), tl.float32), tl.zeros((128,), tl.float32)
+                for step in range(STEPS):
+                    vector = tl.load(x + (step * 128 + lane) * x_strides[1]).to(tl.float32)
+                    vector *= tl.load(x_scale + step * x_scale_step)
+                    at = (expert * 2 * PARTS + part) * STEPS + step
+                    gate += tl.load(gate_scale + at) * _block_times(
+                        vector, matrix, gate_rows, step, 2 * INNER, HIDDEN, BLOCKED
+                    )
+                    up += tl.load(up_scale + at) * _block_times(
+                        vector, matrix, up_rows, step, 2 * INNER, HIDDEN, BLOCKED
+                    )
+                hidden = swiglu(gate, weight * up)
+                for step in range(STEPS):
+                    rows = shuffled(step * 128 + lane, SHUFFLE)
+                    piece = _block_times(hidden, second, rows, part, HIDDEN, INNER, BLOCKED)
+                    piece *= tl.load(down_scale + (expert * STEPS + step) * PARTS + part)
+                    total += tl.where(block[:, None] == step, piece[None, :], 0.0)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

@@ -1,0 +1,106 @@
+"""Inputs that are built to expose the known kinds of defect. They leave torch's own seed alone."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.numerics import codecs, fp8
+from fi_compat.routers import selection
+from fi_compat.spec import LayerSpec
+
+PATTERN = 6
+"""The kinds of token repeat after this many."""
+
+
+def batches(
+    spec: LayerSpec, tensors: ExpertTensors, pre_routed: bool, tokens: int = PATTERN
+) -> Iterator[tuple[str, Batch]]:
+    generator, device = torch.Generator().manual_seed(0), tensors.device
+    x, x_scale = activations(spec, tensors, tokens, generator)
+    top_k, first = spec.routing.top_k, spec.expert_offset
+    if spec.routing.score != "custom":
+        logits = _logits(spec, tensors, tokens, generator)
+        yield "from logits", Batch(x, x_scale, logits)
+    if pre_routed:
+        shape = (tokens, top_k)
+        ids = first + torch.randint(spec.local_experts, shape, generator=generator, device="cpu")
+        ids[1::PATTERN, 0] = ids[1::PATTERN, -1]
+        ids[3::PATTERN, -1], ids[4::PATTERN, 0] = -1, spec.num_experts
+        weights = uniform(generator, *shape) + 0.1
+        yield "pre-routed", Batch(x, x_scale, None, ids.int().to(device), weights.to(device))
+
+
+def with_own_routing(spec: LayerSpec, tensors: ExpertTensors) -> ExpertTensors:
+    """Replace the bias and the map, so that it does not matter what the layer's hold."""
+    if (bias := tensors.router_bias) is not None:
+        small = 0.2 * uniform(torch.Generator().manual_seed(0), spec.num_experts) - 0.1
+        tensors = tensors._replace(router_bias=small.bfloat16().to(bias))
+    if (expert_map := tensors.expert_map) is not None:
+        backwards = spec.local_experts - 1 - torch.arange(spec.num_experts, device=tensors.device)
+        tensors = tensors._replace(expert_map=backwards.clamp_min(-1).to(expert_map))
+    return tensors
+
+
+def uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def activations(
+    spec: LayerSpec, tensors: ExpertTensors, tokens: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor | None]:
+    """Uneven in size by token and by column, with a token of zeros."""
+    sizes = (0.5 + uniform(generator, tokens, 1)) * (0.5 + uniform(generator, 1, spec.hidden))
+    x = (3 * (uniform(generator, tokens, spec.hidden) - 0.5) * sizes).to(tensors.device)
+    x[5::PATTERN] = 0
+    format, static = spec.format, tensors.first.input_scale
+    if spec.static_scales:
+        x = 32 * format.largest / fp8.LARGEST * x  # Well inside the calibrated range.
+        # Not rounded to FP8 first: a backend with dynamic scales would round that grid with a bias.
+        if static is not None:
+            return (x * static).bfloat16(), None
+    elif spec.given_layout is None:
+        return x.bfloat16(), None
+    if format.input_scale.is_whole:
+        return fp8.cast(x), None
+    x, scale = codecs.quantize(format, format.input_scale, x)
+    return x, (scale.view(torch.uint8) if scale.itemsize == 1 else scale).T
+
+
+def falling_logits(spec: LayerSpec, order: Tensor) -> Tensor:
+    """Negative logits that bf16 holds exactly, near zero where `order` is least."""
+    ranks = order.argsort(-1).argsort(-1)
+    return (-0.125 - ranks * min(0.375, 3 / spec.routing.top_k)).clamp_min(-6).bfloat16().float()
+
+
+def _logits(
+    spec: LayerSpec, tensors: ExpertTensors, tokens: int, generator: torch.Generator
+) -> Tensor:
+    """Rows with no choice near a tie, and that meet no defect which a plan may leave in place.
+
+    Such a defect is warned of, and `verify` has inputs of its own for each.
+    """
+    routing = spec.routing
+    order = uniform(generator, 40 * tokens, spec.num_experts)
+    order[::2, spec.expert_offset : spec.expert_offset + spec.local_experts] -= 0.5
+    logits = falling_logits(spec, order).to(tensors.device)
+
+    def choice(logits: Tensor, bias: Tensor | None) -> Tensor:
+        return selection.select(routing, logits, bias)[1].sort().values
+
+    # FlashInfer may round the bias to bf16, and its sigmoid is approximate.
+    rounded = None if tensors.router_bias is None else tensors.router_bias.bfloat16().float()
+    expected = choice(logits, tensors.router_bias)
+    doubts = (choice(logits, rounded) != expected).any(-1).int()
+    if routing.ranks_by_sigmoid:
+        on_scores = dataclasses.replace(routing, bias="scores")
+        for _ in range(2):
+            jitter = 1e-3 * (uniform(generator, *logits.shape).to(logits.device) - 0.5)
+            for nudge in (jitter, -jitter):  # One of the two breaks a tie the other way.
+                bias = nudge if rounded is None else rounded + nudge
+                nudged = selection.select(on_scores, logits, bias)[1].sort().values
+                doubts += (nudged != expected).any(-1)
+    doubts += (expected >= 384).sum(-1) > 8  # last-experts-capped
+    return logits[doubts.argsort(stable=True)[:tokens]]

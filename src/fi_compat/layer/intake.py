@@ -1,0 +1,93 @@
+"""Checks the weights, router and expert map that a user hands over, and describes their layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fi_compat import checks, routers
+from fi_compat.backends.tensors import ExpertTensors, as_stored, is_capturing
+from fi_compat.errors import InputError
+from fi_compat.routers import Router, selection
+from fi_compat.spec import LayerSpec
+from fi_compat.weights import Weights, format_of, scales_of, sizes_of
+from fi_compat.weights.base import check_scale_values
+
+ExpertMap = Tensor | Sequence[int]
+
+
+def spec_of(weights: Weights, router: Router, mapped: bool) -> LayerSpec:
+    """Reads no values, so the weights may be on the meta device."""
+    if not isinstance(weights, Weights):
+        raise InputError(
+            f"weights is a {type(weights).__name__}; expected a weights object such as "
+            "BlockFp8Weights(gate_up, gate_up_scale, down, down_scale)."
+        )
+    experts = weights.num_experts
+    assert experts is not None
+    routing, bias = routers.describe(router)
+    selection.check_fit(routing, experts)
+    if bias is not None:
+        _check_bias(bias, experts)
+    local, hidden, intermediate = sizes_of(weights)
+    offset = 0 if mapped else weights.expert_offset
+    static = "input_scale" in scales_of(weights)
+    return LayerSpec(
+        format_of(weights), experts, local, offset, hidden, intermediate, routing, static,
+        mapped=mapped,
+    )  # fmt: skip
+
+
+def experts_of(weights: Weights) -> ExpertTensors:
+    """The result may share the weights' memory."""
+    _check_loaded("weights are", weights.gate_up)
+    if not is_capturing(weights.gate_up.device):
+        check_scale_values(weights)
+    return as_stored(weights, None)
+
+
+def bias_of(router: Router, spec: LayerSpec, device: torch.device) -> Tensor | None:
+    """Return a copy, in fp32."""
+    bias = routers.describe(router)[1]
+    if bias is None:
+        return None
+    _check_bias(bias, spec.num_experts)
+    _check_loaded("the router's bias is", bias)
+    bias = bias.detach().to(device, torch.float32, copy=True).contiguous()
+    if not is_capturing(device) and bias.isnan().any():
+        raise InputError("bias holds NaN; check that the router's bias was loaded.")
+    return bias
+
+
+def map_of(expert_map: ExpertMap, spec: LayerSpec, device: torch.device) -> Tensor:
+    """Return a copy, in int32."""
+    places = map_tensor(expert_map, spec)
+    _check_loaded("expert_map is", places)
+    outside = (places < -1) | (places >= spec.local_experts)
+    if not is_capturing(places.device) and outside.any():
+        expert = int(outside.nonzero()[0])
+        raise InputError(
+            f"expert_map[{expert}] is {int(places[expert])}; expected a place among these "
+            f"{spec.local_experts} local experts, from 0, or -1 for an expert that runs elsewhere."
+        )
+    return places.to(device, torch.int32, copy=True).contiguous()
+
+
+def map_tensor(expert_map: ExpertMap, spec: LayerSpec) -> Tensor:
+    if isinstance(expert_map, list | tuple | range):
+        places = [checks.integer("an entry of expert_map", each, least=-1) for each in expert_map]
+        expert_map = torch.tensor(places, dtype=torch.int64, device="cpu")
+    meaning = "an entry for each expert of the whole layer, which the weights give as num_experts="
+    return checks.tensor("expert_map", expert_map, checks.INTEGERS, (spec.num_experts,), meaning)
+
+
+def _check_bias(bias: Tensor, experts: int) -> None:
+    checks.tensor("bias", bias, checks.FLOATS, (experts,), "one value per expert of the layer")
+
+
+def _check_loaded(subject: str, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise InputError(
+            f"{subject} on the meta device, without values. Load them first, or use "
+            "fi_compat.Experts, which can wait for them."
+        )

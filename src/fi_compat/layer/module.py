@@ -1,0 +1,195 @@
+"""`Experts`, a layer as an `nn.Module`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fi_compat import checks
+from fi_compat.errors import InputError, StateDictError
+from fi_compat.layer import window
+from fi_compat.layer.call import fp8_moe
+from fi_compat.layer.holder import ROUTING, Entry, Holder, Options
+from fi_compat.layer.intake import ExpertMap
+from fi_compat.plan import Plan
+from fi_compat.routers import Router
+from fi_compat.weights import Weights
+
+# Numbers convert without harm among these. FP8 values and E8M0 scales are taken only as they are.
+_KINDS = (checks.FLOATS, checks.INTEGERS, (torch.uint8, torch.float8_e8m0fnu))
+
+
+class Experts(nn.Module):
+    """A mixture-of-experts layer that owns the one copy of its weights. Takes `prepare`'s options.
+
+    Its parameters and its state dict have the checkpoint's layout on every backend. Writing into
+    them, like `load_state_dict` and `update`, reaches the layer and its captured graphs.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        router: Router,
+        backend: str = "auto",
+        *,
+        routing: str = "auto",
+        self_check: bool | None = None,
+        expert_map: ExpertMap | None = None,
+    ) -> None:
+        super().__init__()
+        self._holder = Holder(weights, router, expert_map, Options(backend, routing, self_check))
+        if isinstance(router, nn.Module):  # A user's own, whose tensors then move with ours.
+            self.router = router
+        self._show()
+
+    @property
+    def plan(self) -> Plan:
+        """What was chosen on the present device, and why."""
+        return self._holder.layer().plan
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        router_logits: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        x_scale: Tensor | None = None,
+        out: Tensor | None = None,
+        topk_ids_out: Tensor | None = None,
+    ) -> Tensor:
+        """As `fp8_moe`."""
+        return fp8_moe(
+            x,
+            self._holder.layer(),
+            router_logits=router_logits,
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            x_scale=x_scale,
+            out=out,
+            topk_ids_out=topk_ids_out,
+        )
+
+    def update(
+        self,
+        weights: Weights | None = None,
+        router: Router | None = None,
+        *,
+        expert_map: ExpertMap | None = None,
+    ) -> None:
+        """As `Layer.update`."""
+        self._holder.update(weights, router, expert_map)
+        self._show()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """PyTorch would report wrong keys only after loading the others."""
+        own = {key for key in state_dict if not (self._modules and key.startswith("router."))}
+        if strict and own != self._holder.outlines.keys():
+            missing, unexpected = (
+                self._holder.outlines.keys() - own,
+                own - set(self._holder.outlines),
+            )
+            raise StateDictError(
+                f"Missing keys: {sorted(missing)}. Unexpected keys: {sorted(unexpected)}. "
+                "Pass strict=False to load the others."
+            )
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Some loaders assign new parameters. Their values are taken as any update's are."""
+        if name in self._holder.outlines:
+            self._load({name: param}, "")
+        else:
+            super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name in self._holder.outlines:
+            self._load({name: tensor}, "")
+        else:
+            super().register_buffer(name, tensor, persistent)
+
+    def extra_repr(self) -> str:
+        return f"gate_up={list(self._holder.outlines['gate_up'].shape)}, {self._holder.device}"
+
+    def _show(self) -> None:
+        """Register a window for each tensor, unless the one that is there still fits."""
+        holder = self._holder
+        for name, like in holder.outlines.items():
+            table: dict[str, Any] = self._buffers if name in ROUTING else self._parameters
+            old, wanted = table.get(name), (like.shape, like.dtype, holder.device)
+            if old is not None and (old.shape, old.dtype, old.device) == wanted:
+                continue
+            new = (
+                like if holder.is_waiting else window.onto(Entry(holder, name), like, holder.device)
+            )
+            table[name] = new if name in ROUTING else nn.Parameter(new, requires_grad=False)
+
+    def _load(self, tensors: Mapping[str, object], prefix: str) -> None:
+        try:
+            self._holder.replace(
+                {name: self._fitted(name, each, prefix) for name, each in tensors.items()}
+            )
+        except InputError as error:
+            raise StateDictError(f"{error} These experts were left as they were.") from None
+        self._show()
+
+    def _fitted(self, name: str, value: object, prefix: str) -> Tensor:
+        like = self._holder.outlines[name]
+        dtypes = next((kind for kind in _KINDS if like.dtype in kind), (like.dtype,))
+        tensor = checks.tensor(prefix + name, value, dtypes, like.shape, "what this module holds")
+        if tensor.is_meta and not self._holder.is_waiting:
+            raise InputError(f"{prefix}{name} is on the meta device, without values.")
+        # A window may show this very module, whose memory is about to be written.
+        return tensor.detach().clone() if isinstance(tensor, window.Window) else tensor.detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        arguments = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, *arguments)
+        names = self._holder.outlines
+        given = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
+        missing_keys += [prefix + name for name in names if name not in given]
+        others = (key for key in given - names.keys() if key.split(".")[0] not in self._modules)
+        unexpected_keys += [prefix + key for key in others]
+        self._load({name: state_dict[prefix + name] for name in names if name in given}, prefix)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        holder = self._holder
+        for name in holder.outlines:
+            if keep_vars or holder.is_waiting:
+                destination[prefix + name] = getattr(self, name)
+            else:
+                destination[prefix + name] = window.filled(Entry(holder, name), holder.saved(name))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        """Follow a change of device. The format fixes the types, so a cast changes nothing."""
+        holder = self._holder
+        device = fn(torch.empty(0, device=holder.device)).device
+        if device != holder.device:
+            # Only `to_empty` leads off the meta device without an error.
+            holder.move(device, placeholders=holder.is_waiting)
+            self._show()
+        for child in self.children() if recurse else ():
+            child._apply(fn)  # type: ignore[no-untyped-call]  # noqa: SLF001
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Buffers arrive as plain tensors, and must show the copy's own values again."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name in ROUTING:
+            self._buffers.pop(name, None)
+        self._show()

@@ -1,0 +1,124 @@
+"""Gives a bound layer new values at its old addresses, so that captured graphs follow.
+
+All that can fail comes before the first write.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from fi_compat import routers
+from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
+from fi_compat.errors import InputError, KnownDefectError, UnsupportedError
+from fi_compat.layer import binding, intake, self_check
+from fi_compat.layer.binding import Binding
+from fi_compat.layer.intake import ExpertMap
+from fi_compat.routers import Router
+from fi_compat.spec import LayerSpec
+from fi_compat.weights import Weights, on
+
+_PREPARE_AGAIN = "An update changes only values; prepare a new layer for this."
+
+
+def update(
+    bound: Binding,
+    current: Router,
+    weights: Weights | None,
+    router: Router | None,
+    expert_map: ExpertMap | None,
+) -> None:
+    spec, device, new = bound.executor.spec, bound.executor.device, bound.tensors
+    _refuse_capture(device)
+    if router is not None:
+        _check_router(spec, current, router)
+        new = new._replace(router_bias=intake.bias_of(router, spec, device))
+    if expert_map is not None:
+        if not spec.mapped:
+            raise InputError(
+                "expert_map is given, but this layer was prepared without one. Pass expert_map= "
+                "when preparing a layer whose experts will move."
+            )
+        new = new._replace(expert_map=intake.map_of(expert_map, spec, device))
+    if weights is not None:
+        _check_weights(spec, intake.spec_of(weights, Router(1), spec.mapped))
+        stored = intake.experts_of(weights if weights.gate_up.is_meta else on(device, weights))
+        stored = new._replace(first=stored.first, second=stored.second)
+        new = _load(bound, stored)
+        check(bound, new, stored)
+    _overwrite(bound.tensors, new)
+
+
+def update_experts(bound: Binding, experts: slice, stored: ExpertTensors) -> None:
+    """Replace some of the local experts by `stored`, which holds only those."""
+    _refuse_capture(bound.executor.device)
+    old = bound.tensors.of_experts(experts)
+    _overwrite(old, _load(bound, old._replace(first=stored.first, second=stored.second)))
+
+
+def check(bound: Binding, loaded: ExpertTensors, stored: ExpertTensors) -> None:
+    """Run the self-check if it has not yet concluded. Graphs hold the plan, so that must stay."""
+    if not bound.awaits_check:
+        return
+    with on_device(stored.device), torch.no_grad():
+        outcome = self_check.run(bound.executor, loaded, stored)
+    if outcome.mismatch:
+        choice = bound.executor.choice
+        raise KnownDefectError(
+            f"With these weights the {choice.backend} backend, with {choice.routing} routing, "
+            f"fails the self-check, which the earlier ones left open: {outcome.mismatch}. Prepare "
+            'a new layer from them with backend="auto", and capture its graphs again.'
+        )
+    bound.awaits_check = not outcome.conclusive
+
+
+def _load(bound: Binding, stored: ExpertTensors) -> ExpertTensors:
+    executor = bound.executor
+    binding.review(executor.choice, executor.spec, stored)
+    return executor.backend.load(executor.choice.assessment, executor.spec, stored)
+
+
+def _overwrite(old: ExpertTensors, new: ExpertTensors) -> None:
+    with torch.inference_mode():  # Only in this mode can tensors of either kind be written.
+        for target, values in zip(old.flat(), new.flat(), strict=True):
+            if target is not None and values is not None:
+                target.copy_(values)
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise UnsupportedError(
+            "A layer cannot be updated while a CUDA graph is captured, since new values are "
+            "checked on the host. Update it between replays."
+        )
+
+
+def _check_router(spec: LayerSpec, current: Router, router: Router) -> None:
+    routing = routers.describe(router)[0]
+    for name, old, new in _differences(spec.routing, routing):
+        raise InputError(
+            f"router has {name}={new!r}, but the layer's has {old!r}. {_PREPARE_AGAIN}"
+        )
+    is_bare = type(router) is type(current) is Router
+    if routing.score == "custom" and router is not current and not is_bare:
+        raise InputError(
+            f"router is another {type(router).__name__} than the layer's, and a captured graph "
+            "would go on with the old one. Change that one's tensors in place, or prepare again."
+        )
+
+
+def _check_weights(spec: LayerSpec, new: LayerSpec) -> None:
+    for name, was, now in _differences(spec, dataclasses.replace(new, routing=spec.routing)):
+        way_out = _PREPARE_AGAIN
+        if name == "expert_offset":
+            way_out = "To move experts, prepare the layer with expert_map= and update that."
+        elif name == "num_experts":
+            way_out = "Give the weights the whole layer's num_experts=."
+        raise InputError(f"weights have {name}={now!r}, but the layer has {was!r}. {way_out}")
+
+
+def _differences(old: object, new: object) -> Iterator[tuple[str, object, object]]:
+    """By field. Sizes come before num_experts, which follows them unless it is given."""
+    for name in sorted(vars(old), key=lambda name: name == "num_experts"):
+        if vars(old)[name] != vars(new)[name]:
+            yield name, vars(old)[name], vars(new)[name]

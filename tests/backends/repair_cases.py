@@ -1,0 +1,47 @@
+"""The kernel that computes rows of NaN again, on an output that is spoiled by hand."""
+
+import torch
+
+from fi_compat import routers
+from fi_compat.backends.tensors import Batch
+from fi_compat.fused_moe.arguments import with_tile_scales
+from fi_compat.spec import LayerSpec, Layout, formats
+from tests import cases, oracle, problems
+from tests.flashinfer_calls import call_for
+
+LAYOUTS = ("plain", "shuffled", "shuffled blocked")
+_CASE = cases.SMALL.but(
+    rule=oracle.Rule("Renormalize", 3), experts=8, share=(1, 6), hidden=384, inner=256, tokens=4
+)
+
+
+def launch(layout, device):
+    """Token 0 is sound, 1 and 2 are spoiled, and 3 is an engine's padding."""
+    from fi_compat.backends.trtllm import fused_repair
+
+    call = call_for(_CASE, device, layout)
+    given = call.arguments
+    names = "gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"
+    tensors, _ = with_tile_scales(*(given[name] for name in names), None)
+    given["hidden_states_scale"][1, 3] = torch.nan
+    batch = Batch(given["hidden_states"], given["hidden_states_scale"], given["routing_logits"])
+    routing, _ = routers.describe(problems.router_for(_CASE.rule))
+    lying = Layout(up_first=True, shuffle=16 * ("shuffled" in layout), blocked="blocked" in layout)
+    spec = LayerSpec(formats.BLOCK_FP8, 8, 6, 1, 384, 256, routing, given_layout=lying)
+
+    def run(spoiled):
+        out = torch.full((4, 384), 7.0, dtype=torch.bfloat16, device=device)
+        out[spoiled] = torch.nan
+        flag = torch.zeros(1, dtype=torch.int32, pin_memory=device == "cuda")
+        fused_repair.repair(spec, tensors, batch, out, flag)
+        return out.cpu(), flag.item()
+
+    return call.expected.cpu(), run([1, 2, 3]), run([3])
+
+
+def check_repair(layout, device):
+    expected, (out, was_needed), (_, was_needed_for_padding) = launch(layout, device)
+    assert (was_needed, was_needed_for_padding) == (1, 0)
+    assert (out[0] == 7).all()
+    assert max(oracle.relative_errors(out[1:3], expected[1:3])) < 0.01  # Only bf16 rounds.
+    assert out[3].isnan().all()
