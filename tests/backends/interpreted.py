@@ -14,7 +14,6 @@ from fi_compat.spec import gpus
 from tests import cases, oracle
 from tests.backends import repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
-from tests.placements import check_chosen_ids
 
 _SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
 CASES = [
@@ -53,6 +52,7 @@ def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
     from fi_compat.backends.trtllm import fused_staging
+    from tests.placements import check_chosen_ids
 
     _round_as_a_gpu_does()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))

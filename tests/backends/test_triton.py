@@ -7,7 +7,9 @@ import torch
 
 import fi_compat as fc
 from fi_compat.backends.trtllm import staging
+from fi_compat.weights import tensors_of
 from tests import cases, graphs, problems
+from tests.backends import repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
@@ -128,12 +130,18 @@ def test_threads_and_streams():
     graphs.check_threads_and_streams(cases.SMALL, backend="triton", self_check=False)
 
 
-def test_prepare_makes_no_copy_of_the_weights():
+def test_a_layer_holds_one_copy_of_the_weights():
     weights = problems.experts(128, 256, 128, "block", "cuda").weights()
+    size = sum(each.nbytes for each in tensors_of(weights).values())
     before = torch.cuda.memory_allocated()
     layer = fc.prepare(weights, fc.SoftmaxRouter(8), "triton", self_check=False)
     assert layer.plan.backend == "triton"
-    assert torch.cuda.memory_allocated() == before
+    assert size <= torch.cuda.memory_allocated() - before < 1.1 * size
+
+
+@pytest.mark.parametrize("layout", repair_cases.LAYOUTS)
+def test_rows_of_nan_are_computed_again(layout):
+    repair_cases.check_repair(layout, "cuda")
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
