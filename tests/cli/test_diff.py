@@ -62,10 +62,10 @@ def test_only_a_named_model_decides_the_exit_status(diff):
 @pytest.mark.parametrize(
     ("old", "new", "model", "reason"),
     [
-        ("0.5.2", "0.5.3", "llama4-scout", "trtllm external in place of trtllm native.*twice"),
+        ("0.5.2", "0.5.3", "llama4-maverick", "trtllm external in place of trtllm native.*twice"),
         ("0.6.3", "0.6.2", "kimi-k2", "given logits, 2 calls in place of 1 call"),
         ("0.6.3", "0.6.2", "qwen3-next-80b", "given topk_ids, 2 calls in place of 1 call"),
-        ("0.6.7", "0.6.6", "qwen3-next-80b", "gains last-experts-capped"),
+        ("0.6.7", "0.6.6", "qwen3-next-80b", "trtllm external in place of .*last-experts-capped"),
         # No gain makes up for a loss: this one also becomes native.
         ("0.4.1", "0.5.3", "qwen3-next-80b", "gains activation-unset-slots"),
     ],
@@ -75,6 +75,13 @@ def test_each_way_of_getting_worse(old, new, model, reason):
     found = impact.assess(*builds, gpus.named("b200"), models.named(model))
     assert found.verdict == "worse"
     assert re.match(reason, found.worse[0])
+
+
+def test_taking_over_the_routing_to_be_rid_of_a_defect_is_not_worse(diff):
+    status, _, by_name = diff("0.6.2", "0.6.3", "--model", "qwen3-next-80b")
+    model = by_name["qwen3-next-80b"]
+    assert (model["old"]["routing"], model["new"]["routing"]) == ("native", "external")
+    assert (status, model["verdict"]) == (0, "better")
 
 
 def test_a_reader_that_stops_early_does_not_turn_a_finding_into_a_pass(cli, monkeypatch):

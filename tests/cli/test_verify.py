@@ -109,7 +109,16 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     assert_same_keys(json.loads(sample("verify_schema_1").read_text()), printed)
 
     drawn = [picture.direct(features_of("0.4.1"), models.resolve(name)[1]) for name in names]
-    assert drawn == ["wrong", "right", "wrong"]
+    assert drawn == ["wrong", "rare", "wrong"]
+
+
+def test_a_defect_that_the_plan_leaves_is_shown_in_a_row_of_its_own(verify, config):
+    name = config("next", QWEN | {"num_experts_per_tok": 10}, 512)
+    status, out = verify("--model", name, "--tokens", 2, rig="0.5.3")
+    table = [line.split() for line in out.split("\n\n")[1].splitlines()[1:]]
+    assert status == 0
+    assert [row[-1] for row in table if "last-experts-capped" in " ".join(row)] == ["wrong"]
+    assert "last-experts-capped" in out.split("\n\n")[-1]
 
 
 def test_each_planted_defect_is_one_row_and_the_run_goes_on(verify, config, checkpoint):

@@ -59,7 +59,7 @@ def way(chosen: Choice) -> str:
 def _slower(
     before: Choice, after: Choice, build: Features, gpu: Gpu | None, spec: LayerSpec
 ) -> Iterator[str]:
-    """A way that `auto` leaves by choice is not lost: it can still be asked for by name."""
+    """A way is not lost if `auto` leaves it to be rid of a defect, and it can still be named."""
 
     def place(chosen: Choice) -> tuple[int, bool]:
         return (*BACKENDS, None).index(chosen.backend), chosen.routing != "native"
@@ -67,7 +67,9 @@ def _slower(
     if place(after) > place(before):
         assert before.backend is not None
         assert before.routing is not None
-        if plan.choose(build, gpu, spec, before.backend, before.routing).backend:
+        is_mended = set(ids(before.assessment.warnings)) - set(ids(after.assessment.warnings))
+        alike = plan.choose(build, gpu, spec, before.backend, before.routing)
+        if is_mended & set(ids(alike.assessment.warnings)):
             return
         lost = (
             r for r in after.rejected if (r.backend, r.routing) == (before.backend, before.routing)
@@ -98,6 +100,5 @@ def _caveats_gained(
         return []
     alike = plan.choose(build, gpu, spec, before.backend, before.routing)
     unavoidable = set(ids((alike if alike.backend else after).assessment.caveats))
-    unavoidable |= set(ids(after.assessment.warnings))  # A wrong result by default is a loss.
     gained = unavoidable - {*ids(before.assessment.caveats), *_NO_LOSS}
     return [note for note in after.assessment.caveats if note.id in gained]
