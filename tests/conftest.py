@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -43,10 +44,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_warnings():
+def _fresh_process():
     from fi_compat import errors
 
     errors._already_said.clear()
+    if binding := sys.modules.get("fi_compat.layer.binding"):
+        binding.forget_failures()
 
 
 @pytest.fixture(scope="session")

@@ -44,11 +44,8 @@ def test_the_newest_build_takes_one_call_and_leaves_no_defect():
     for spec in models.MODELS.values():
         plan = choose(features_of("0.7.8"), B200, spec)
         assert (plan.assessment.from_logits, plan.assessment.warnings) == ((1, 1), ())
-        assert (
-            (plan.routing == "native")
-            == (spec.routing.score == "softmax")
-            == (not plan.workarounds)
-        )
+        is_plain = set(ids(plan.workarounds)) <= {"short-intermediates"}
+        assert (plan.routing == "native") == (spec.routing.score == "softmax") == is_plain
 
 
 @pytest.mark.parametrize("version", RELEASES)
@@ -189,7 +186,8 @@ def test_a_backend_refuses_what_it_has_not_listed(backend, changes, objection):
 
 @pytest.mark.parametrize("defect", DEFECTS.values(), ids=DEFECTS)
 def test_a_defect_s_record_agrees_with_the_releases(defect):
-    present = [Version(name) for name in RELEASES if defect.present_in(features_of(name))]
+    releases = *RELEASES, "0.6.17"  # No pinned build has pdl-on-sm107.
+    present = [Version(name) for name in releases if defect.present_in(features_of(name))]
     assert present
     if defect.first_good:
         assert max(present) < Version(defect.first_good)

@@ -59,6 +59,8 @@ class Features:
     markers: Table[bool] = Table()
     defaults: Table[Table[str]] = Table()
     """Each MoE function's default values, as its source spells them."""
+    artifact: str | None = None
+    """The name of its closed GEMM binaries."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data."""
@@ -126,5 +128,6 @@ def _read(path: Path, in_use: bool) -> Features:
             "limits": limits.read(texts),
             "markers": markers.read(texts),
             "defaults": api.defaults,
+            "artifact": identity.artifact(build),
         }
     )

@@ -130,6 +130,10 @@ def test_threads_and_streams():
     graphs.check_threads_and_streams(cases.SMALL, backend="triton", self_check=False)
 
 
+def test_without_dependent_launch():
+    assert_right(*cases.run(cases.NEXT, "cuda", backend="triton", enable_pdl=False)[1:])
+
+
 def test_a_layer_holds_one_copy_of_the_weights():
     weights = problems.experts(128, 256, 128, "block", "cuda").weights()
     size = sum(each.nbytes for each in tensors_of(weights).values())

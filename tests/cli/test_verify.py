@@ -121,6 +121,15 @@ def test_a_defect_that_the_plan_leaves_is_shown_in_a_row_of_its_own(verify, conf
     assert "last-experts-capped" in out.split("\n\n")[-1]
 
 
+def test_autotuning_comes_first_and_every_tile_is_checked(verify, config):
+    """The planted defect shows only once the tuner has run."""
+    flags = "--model", config("small", QWEN, 20), "--tokens", 2, "--autotune", "--json"
+    status, printed = verify(*flags, rig="0.7.8", plant="tuned=20")
+    native, external, _ = printed["models"][0]["rows"]
+    assert (status, native["verdict"], external["verdict"]) == (1, "wrong", "ok")
+    assert {100, 200, 400, 800, 4096} <= {case["tokens"] for case in external["cases"]}
+
+
 def test_each_planted_defect_is_one_row_and_the_run_goes_on(verify, config, checkpoint):
     names = config("crash", QWEN, 20), config("wrong", QWEN, 28), config("raise", QWEN, 36)
     flags = "--checkpoint", checkpoint, "--layer", 1, "--tokens", 48

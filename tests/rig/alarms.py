@@ -44,7 +44,7 @@ def _is_first_scale(value):
 
 
 def _is_first_matrix(value):
-    return value.shape == (32, 256, 256)
+    return value.shape == (32, 2, 256, 128)
 
 
 def _bytes_rolled(dimension):
@@ -61,11 +61,12 @@ DEFECTS = {
     "logits of the next token": _where(_is_logits, lambda logits: logits.roll(1, 0)),
     "one token's logits": _where(_is_logits, _first_token_lost),
     "logits of long batches": _where(_is_logits, lambda v: v.flip(1) if len(v) > 100 else v),
+    "logits of the widest tile": _where(_is_logits, lambda v: v.flip(1) if len(v) > 512 else v),
     "swapped scales": _where(_is_first_scale, lambda scales: scales.flip(1)),
     "scales of the next expert": _where(_is_first_scale, lambda scales: scales.roll(1, 0)),
     "scales 5% too large": _where(_is_first_scale, lambda scales: 1.05 * scales),
     "weights of the next expert": _where(_is_first_matrix, _bytes_rolled(0)),
-    "rows off by one": _where(_is_first_matrix, _bytes_rolled(1)),
+    "rows off by one": _where(_is_first_matrix, _bytes_rolled(2)),
 }
 
 

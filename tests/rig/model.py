@@ -7,6 +7,7 @@ what the real modules did on Hopper.
 import re
 import types
 
+import numpy as np
 import torch
 from packaging.version import Version
 
@@ -15,7 +16,7 @@ from tests.rig import model_row_scaled
 from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
-_MOST_TOKENS = 600
+_MOST_TOKENS_WHEN_TUNING = 600
 _RELU2 = 6
 
 
@@ -80,7 +81,7 @@ class NativeModel:
             model_row_scaled.check_call(era, call, kernel)
         if per_tensor and era.before("0.5.0") and call.tile_tokens_dim == 8:
             check(call.hidden_states.shape[1] % 512 == 0, "no kernel for this hidden size")
-        if tokens > _MOST_TOKENS:  # Only the tuner sends more, and it does not read the result.
+        if tokens > _MOST_TOKENS_WHEN_TUNING and _is_tuning():  # Nobody reads that result.
             return [call.output]
         weights, ids = route(era, call, kernel)
 
@@ -97,14 +98,17 @@ class NativeModel:
         rows = torch.zeros(len(local), x.shape[1])
         if block:
             x = x * raw(call.hidden_states_scale).T.repeat_interleave(128, 1)
+        examples, kind_of = _kinds(x)
         for expert in local[here].unique().tolist():
             (pairs,) = (local == expert).nonzero(as_tuple=True)
-            inputs = x[pairs // call.top_k]
+            # Tokens that are alike are computed once, which makes the self-check's batches quick.
+            kinds, places = kind_of[pairs // call.top_k].unique(return_inverse=True)
+            inputs = x[examples[kinds]]
             if block or per_tensor:
                 run = self._block_expert if block else self._per_tensor_expert
-                rows[pairs] = run(call, expert, inputs)
+                rows[pairs] = run(call, expert, inputs)[places]
             else:
-                rows[pairs] = model_row_scaled.expert(call, kernel, expert, inputs)
+                rows[pairs] = model_row_scaled.expert(call, kernel, expert, inputs)[places]
         rows = rows.bfloat16().float()
 
         if not call.do_finalize:
@@ -155,10 +159,24 @@ _DEFAULTS = {
 }
 
 
+def _is_tuning():
+    from flashinfer.autotuner import AutoTuner
+
+    return AutoTuner.get().is_tuning_mode
+
+
 def _kernel(name, call):
     if "block" in name:
         return "mxfp8" if call.quantization_type == 2 else "block"
     return "per-channel" if "channel" in name else "per-tensor"
+
+
+def _kinds(rows):
+    """Return a row number for each distinct row, and which of those each row is."""
+    data = rows.contiguous().numpy()
+    whole_rows = data.view(f"V{data.shape[1] * data.itemsize}")[:, 0]
+    _, examples, kind_of = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return torch.from_numpy(examples), torch.from_numpy(kind_of)
 
 
 def _unshuffled(matrix, group):

@@ -39,6 +39,10 @@ def expert(call, kernel, number, x):
     if kernel == "per-channel":
         scales = (hidden.abs().amax(-1, keepdim=True) / 448).clamp_min(1 / (448 * 512))
         hidden = (hidden / scales).clamp(-448, 448).to(FP8).float() * scales
+    elif kernel == "mxfp8":  # The scale is the largest value's exponent less 8, so some saturate.
+        groups = hidden.view(len(hidden), -1, 32)
+        scales = 2.0 ** (groups.abs().amax(-1, keepdim=True).log2().floor() - 8).clamp_min(-126)
+        hidden = ((groups / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(1)
     else:
         hidden = microscales.rounded(hidden, kernel)
     return hidden @ _matrix(call, kernel, "gemm2", number).T * scalar("output2_scales_scalar")

@@ -5,7 +5,7 @@ import torch
 
 import fi_compat as fc
 from fi_compat import fused_moe
-from fi_compat.backends.trtllm import support
+from fi_compat.backends.trtllm import mending
 from fi_compat.backends.trtllm.repair import Repair
 from tests import cases, oracle, placements, problems, stateful
 from tests.flashinfer_calls import call_for
@@ -184,5 +184,5 @@ def test_what_needs_our_router_is_refused_under_named_native_routing(rig):
 
 
 def test_an_out_that_overlaps_the_input_of_a_later_chunk(computing_rig, monkeypatch):
-    monkeypatch.setattr(support, "_MAX_GRID_TILES", 48)  # At most 32 tokens a call.
+    monkeypatch.setattr(mending, "_MAX_GRID_TILES", 48)  # At most 32 tokens a call.
     placements.check_overlaps(cases.SMALL.but(tokens=70), computing_rig.device, backend="trtllm")

@@ -142,7 +142,10 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
         monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))
     for other in DEFECTS.values():
         # Several defects send the same routing outside, so those are forgotten together.
-        if other is defect or {other.action, defect.action} <= set(_OUTSIDE):
+        # Repeated tokens take a larger tile, for which there may be a kernel.
+        if other.id in (defect.id, "short-intermediates") or {other.action, defect.action} <= set(
+            _OUTSIDE
+        ):
             monkeypatch.setitem(
                 DEFECTS, other.id, dataclasses.replace(other, spoils=lambda call: False)
             )

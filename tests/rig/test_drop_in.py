@@ -221,7 +221,7 @@ def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch)
 
 
 def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
-    monkeypatch.setattr("fi_compat.backends.trtllm.support._MAX_GRID_TILES", 48)
+    monkeypatch.setattr("fi_compat.backends.trtllm.mending._MAX_GRID_TILES", 48)
     before = computing_rig.native.calls
     for twists in ("quantized out", "pre-routed"):
         assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])

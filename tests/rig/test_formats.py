@@ -8,7 +8,7 @@ import torch
 import fi_compat as fc
 from fi_compat.fused_moe import ActivationType
 from fi_compat.layer.preparation import bind_weights
-from fi_compat.versions import NEWEST
+from fi_compat.versions import NEWEST, binaries
 from tests import cases, graphs, oracle, problems
 from tests.flashinfer_calls import call_for, swizzled
 from tests.rig.direct import call_directly
@@ -159,14 +159,15 @@ def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden):
     case = SMALL.but("bf16-logits", format="nvfp4", hidden=hidden)
     check(rig, case)
     call = call_for(case, rig.device)
-    if hidden % 256 == 0 and not fc.probe().markers["fp4-tiles-of-512"]:
+    needs_512 = binaries.have_only_fp4_tiles_of_512(fc.probe())
+    if hidden % 256 == 0 and not needs_512:
         (result,) = call.through_drop_in()
         assert not rig.computes or oracle.is_right(result, call.expected)
         return
     with pytest.raises(fc.FiCompatError, match=f"not {hidden}; fi_compat.prepare pads it"):
         call.through_drop_in()
     # From 0.6.5 to 0.7.6 a kernel may be found for it, and is reported to give wrong values.
-    if fc.probe().markers["fp4-tiles-of-512"] or rig.version == str(NEWEST):
+    if needs_512 or rig.version == str(NEWEST):
         with pytest.raises((RuntimeError, ValueError), match=r"(?i)config|kernel"):
             call_directly(call, rig.version)
 

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -111,12 +112,13 @@ def test_placeholders_are_inconclusive_and_the_real_weights_are_then_checked(
     layers[0].update(healthy.weights())
     assert not layers[0]._bound.awaits_check
 
-    plant(reversed_logits)
-    x = problems.activations(5, 256, rig.device)
+    x, sound = problems.activations(5, 256, rig.device), rig.native.module
     before = fc.fp8_moe(x, layers[1], router_logits=x[:, :32])
+    plant(reversed_logits)
     with pytest.raises(fc.UnsupportedError, match="fails the self-check"):
         layers[1].update(healthy.weights())
-    assert torch.equal(fc.fp8_moe(x, layers[1], router_logits=x[:, :32]), before)
+    with mock.patch.object(rig.native, "module", sound):
+        assert torch.equal(fc.fp8_moe(x, layers[1], router_logits=x[:, :32]), before)
     for parameter, values in zip(module.parameters(), healthy.tensors, strict=True):
         parameter.copy_(values)
     with pytest.raises(fc.UnsupportedError, match="fails the self-check"):

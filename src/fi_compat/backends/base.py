@@ -88,10 +88,8 @@ class Runner(ABC):
     """Runs batches. It holds no weights, so it serves every layer of one description."""
 
     shortcut: Shortcut | None = None
-    longest_unaltered = 0
-    """The most tokens that `unaltered` takes."""
-    sizes_to_check: tuple[int, ...] = ()
-    """Batch sizes at which this runner's other kernels start, for the self-check."""
+    unaltered_sizes = range(0)
+    """The numbers of tokens that `unaltered` takes."""
 
     @abstractmethod
     def __call__(
@@ -108,9 +106,17 @@ class Runner(ABC):
         """Return all that one call to FlashInfer returns, for options that change the result."""
         raise NotImplementedError
 
+    def sizes_to_check(self, pre_routed: bool) -> Sequence[int]:
+        """Batch sizes that reach the kernels which a few tokens do not."""
+        return ()
+
     def has_met_slow_values(self) -> bool:
         """Did a call since the last asking meet values that `review` calls slow? Never waits."""
         return False
+
+    def tuning(self) -> contextlib.AbstractContextManager[None]:
+        """Forget earlier tuning, and tune the calls made meanwhile, if this runner is tuned."""
+        return contextlib.nullcontext()
 
     def untuned(self) -> contextlib.AbstractContextManager[None]:
         """Keep the calls made meanwhile out of any autotuning."""

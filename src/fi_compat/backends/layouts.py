@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fi_compat.spec import Layout
+from fi_compat.spec import BLOCK, Layout
 
 
 def stored_rows(layout: Layout, rows: int, gated: bool, device: torch.device) -> Tensor:
@@ -34,24 +34,33 @@ def read(matrix: Tensor, layout: Layout, gated: bool) -> Tensor:
 
 
 def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int]) -> Tensor:
-    """Copy [E, N, K] into a row layout, zero-padded to `shape`; gate and up pad separately."""
+    """Copy [E, N, K] into a layout, zero-padded to `shape`; gate and up pad separately."""
     experts, rows, columns = matrices.shape
     place = stored_rows(layout, shape[0], gated, matrices.device)
     if gated:
         place = place.view(2, -1)[:, : rows // 2].flatten()
     data = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices
-    stored = data.new_zeros((experts, *shape))
-    stored[:, :, :columns].index_copy_(1, place[:rows], data)
+    if not layout.blocked:
+        stored = data.new_zeros((experts, *shape))
+        stored[:, :, :columns].index_copy_(1, place[:rows], data)
+        return stored.view(matrices.dtype)
+    if columns < shape[1]:
+        data = torch.nn.functional.pad(data, (0, shape[1] - columns))
+    stored = data.new_zeros((experts, shape[1] // BLOCK, shape[0], BLOCK))
+    stored.transpose(1, 2).index_copy_(1, place[:rows], data.reshape(experts, rows, -1, BLOCK))
     return stored.view(matrices.dtype)
 
 
 def unwrite(stored: Tensor, layout: Layout, gated: bool, shape: tuple[int, int]) -> Tensor:
     """Invert `write`, and drop the padding beyond `shape`."""
-    place = stored_rows(layout, stored.shape[1], gated, stored.device)
+    data = stored.view(torch.uint8) if stored.itemsize == 1 else stored
+    if layout.blocked:
+        data = data.transpose(1, 2)
+    place = stored_rows(layout, data.shape[1], gated, stored.device)
     if gated:
         place = place.view(2, -1)[:, : shape[0] // 2].flatten()
-    data = stored.view(torch.uint8) if stored.itemsize == 1 else stored
-    return data[:, :, : shape[1]].index_select(1, place[: shape[0]]).view(stored.dtype)
+    rows = data.index_select(1, place[: shape[0]]).flatten(2)
+    return rows[:, :, : shape[1]].contiguous().view(stored.dtype)
 
 
 def unshuffle(by_row: Tensor, group: int) -> Tensor:

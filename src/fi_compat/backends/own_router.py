@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.tensors import ExpertTensors, on_device
+from fi_compat.backends.triton import availability
 from fi_compat.routers import selection
-from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec import LayerSpec
 
 
 class OwnRouter:
@@ -16,8 +17,7 @@ class OwnRouter:
     def __init__(self, spec: LayerSpec, device: torch.device) -> None:
         # To a layer that holds every expert, local ids are global ones.
         self._whole = dataclasses.replace(spec, local_experts=spec.num_experts, expert_offset=0)
-        gpu = gpus.of_device(device)
-        self._fused = gpu is not None and gpu.triton
+        self._fused = availability.launches_on(device)
 
     def __call__(self, tensors: ExpertTensors, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return fp32 weights and int32 global ids, [tokens, top_k], best first."""

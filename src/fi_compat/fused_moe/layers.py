@@ -54,6 +54,7 @@ def replan() -> None:
     Results are right without this, and graphs that are already captured stay right.
     """
     _passed_on.clear()
+    binding.forget_failures()
     for at_address in list(_layers.values()):
         for _, layer in at_address:
             layer.expire()
@@ -160,7 +161,7 @@ class CachedLayer:
         if not options:
             assert executor is not None
             return executor.launch(tensors, batch, output, hints)
-        fits = executor is not None and 0 < tokens <= executor.runner.longest_unaltered
+        fits = executor is not None and tokens in executor.runner.unaltered_sizes
         if executor is None or not (fits or EMULATED.isdisjoint(options)):
             return self._emulate(tensors, batch, output, hints, options)
         if not tokens:

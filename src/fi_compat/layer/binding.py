@@ -23,6 +23,12 @@ _MOST_LAYERS = 256
 
 _log = logging.getLogger(__name__)
 _passes = collections.Counter[object]()
+# An exception does not depend on the weights' values, and a failed download takes a minute.
+_raised: dict[object, str] = {}
+
+
+def forget_failures() -> None:
+    _raised.clear()
 
 
 @dataclasses.dataclass
@@ -81,6 +87,8 @@ def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
     """Return the binding, or the reason why this plan does not work after all."""
     device = stored.device
     key = spec, choice.backend, choice.routing, device
+    if key in _raised:
+        return _raised[key]
     try:
         executor, tensors = Executor(spec, choice, device), stored
         if spec.given_layout is None:
@@ -94,10 +102,13 @@ def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
     except (torch.cuda.OutOfMemoryError, RecursionError):  # Neither is the backend's fault.
         raise
     except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
-        if device.type == "cuda" and not is_capturing(device):
-            torch.cuda.synchronize()  # Raises if the GPU faulted; no other backend can help then.
-        detail = " ".join(str(error).split())
-        return f"trying it raised {type(error).__name__}: {detail[:600]}"
+        reason = f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:600]}"
+        if not is_capturing(device):
+            if device.type == "cuda":
+                torch.cuda.synchronize()  # Raises if the GPU faulted; then no backend can help.
+            if not isinstance(error, MemoryError):
+                _raised[key] = reason
+        return reason
     if outcome.mismatch:
         return f"the self-check failed: {outcome.mismatch}"
     _passes[key] += outcome.conclusive

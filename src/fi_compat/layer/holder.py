@@ -22,6 +22,7 @@ from fi_compat.layer.call import Layer
 from fi_compat.layer.intake import ExpertMap
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
+from fi_compat.spec.layer import Hints
 from fi_compat.weights import Weights, format_of, tensors_of
 
 ROUTING = "router_bias", "expert_map"
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     backend: str
     routing: str
     self_check: bool | None
+    hints: Hints
 
 
 class Holder:

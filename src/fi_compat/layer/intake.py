@@ -10,6 +10,7 @@ from fi_compat.backends.tensors import ExpertTensors, as_stored, is_capturing
 from fi_compat.errors import InputError
 from fi_compat.routers import Router, selection
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.layer import Hints
 from fi_compat.weights import Weights, format_of, scales_of, sizes_of
 from fi_compat.weights.base import check_scale_values
 
@@ -36,6 +37,14 @@ def spec_of(weights: Weights, router: Router, mapped: bool) -> LayerSpec:
         format_of(weights), experts, local, offset, hidden, intermediate, routing, static,
         mapped=mapped,
     )  # fmt: skip
+
+
+def hints_of(enable_pdl: bool | None, tune_max_num_tokens: int | None) -> Hints:
+    if not isinstance(enable_pdl, bool | None):
+        raise InputError(f"enable_pdl is {enable_pdl!r}; expected True, False or None.")
+    if tune_max_num_tokens is not None:
+        tune_max_num_tokens = checks.integer("tune_max_num_tokens", tune_max_num_tokens, least=1)
+    return Hints(enable_pdl, tune_max_num_tokens)
 
 
 def experts_of(weights: Weights) -> ExpertTensors:

@@ -11,7 +11,7 @@ from fi_compat.errors import InputError, StateDictError
 from fi_compat.layer import window
 from fi_compat.layer.call import fp8_moe
 from fi_compat.layer.holder import ROUTING, Entry, Holder, Options
-from fi_compat.layer.intake import ExpertMap
+from fi_compat.layer.intake import ExpertMap, hints_of
 from fi_compat.plan import Plan
 from fi_compat.routers import Router
 from fi_compat.weights import Weights
@@ -36,9 +36,12 @@ class Experts(nn.Module):
         routing: str = "auto",
         self_check: bool | None = None,
         expert_map: ExpertMap | None = None,
+        enable_pdl: bool | None = None,
+        tune_max_num_tokens: int | None = None,
     ) -> None:
         super().__init__()
-        self._holder = Holder(weights, router, expert_map, Options(backend, routing, self_check))
+        options = Options(backend, routing, self_check, hints_of(enable_pdl, tune_max_num_tokens))
+        self._holder = Holder(weights, router, expert_map, options)
         if isinstance(router, nn.Module):  # A user's own, whose tensors then move with ours.
             self.router = router
         self._show()

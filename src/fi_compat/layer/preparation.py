@@ -1,10 +1,13 @@
 """`prepare`, which checks a layer's weights and router, and binds them to a backend."""
 
+import dataclasses
+
 from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.layer import binding, intake
 from fi_compat.layer.call import Layer
 from fi_compat.layer.intake import ExpertMap
 from fi_compat.routers import Router
+from fi_compat.spec.layer import NO_HINTS, Hints
 from fi_compat.weights import Weights, tensors_of
 
 
@@ -16,6 +19,8 @@ def prepare(
     routing: str = "auto",
     self_check: bool | None = None,
     expert_map: ExpertMap | None = None,
+    enable_pdl: bool | None = None,
+    tune_max_num_tokens: int | None = None,
 ) -> Layer:
     """Choose how to run a layer on its weights' device, and copy the weights into that form.
 
@@ -23,8 +28,12 @@ def prepare(
     "external". One that is named is used or refused, never swapped. `self_check=False` skips
     the comparison with the reference, as FI_COMPAT_SELF_CHECK=0 does by default.
     `expert_map[id]` is that expert's place in `weights`, or -1 if it runs on another rank.
+    `enable_pdl` lets kernels start before the last one ends. `tune_max_num_tokens` is the longest
+    batch that FlashInfer tunes for, and that the self-check runs.
     """
-    return Layer(bind_weights(weights, router, backend, routing, self_check, expert_map), router)
+    hints = intake.hints_of(enable_pdl, tune_max_num_tokens)
+    bound = bind_weights(weights, router, backend, routing, self_check, hints, expert_map)
+    return Layer(bound, router)
 
 
 def bind_weights(
@@ -33,10 +42,11 @@ def bind_weights(
     backend: str,
     routing: str = "auto",
     check: bool | None = None,
+    hints: Hints = NO_HINTS,
     expert_map: ExpertMap | None = None,
 ) -> binding.Binding:
     spec = intake.spec_of(weights, router, mapped=expert_map is not None)
-    stored = intake.experts_of(weights)
+    spec, stored = dataclasses.replace(spec, hints=hints), intake.experts_of(weights)
     stored = stored._replace(router_bias=intake.bias_of(router, spec, stored.device))
     if expert_map is not None:
         stored = stored._replace(expert_map=intake.map_of(expert_map, spec, stored.device))

@@ -22,6 +22,7 @@ from fi_compat.numerics import codecs
 # reaches the larger ones without giving the reference more experts to dequantise.
 _BATCH_SIZES = (2, PATTERN, 50 * PATTERN)
 _SECOND_LOOKS = 15
+_ROWS_AT_ONCE = 1024
 _FP8_NOISE = 0.046
 """Uniform noise of this relative size has the variance of rounding to FP8."""
 _LEAST_ROW = 1e-20
@@ -73,14 +74,13 @@ class _Comparison:
 
     def outcome(self) -> Outcome:
         spec = self.reference.spec
-        sizes = {*_BATCH_SIZES, *(max(size, *_BATCH_SIZES) for size in self.runner.sizes_to_check)}
         # A drop-in call from logits is never given a choice instead.
         pre_routed = spec.given_layout is None or spec.routing.score == "custom"
         batches = dict(hard_inputs.batches(spec, self.stored, pre_routed))
         answers = [self.reference(self.stored, batch, None) for batch in batches.values()]
         conclusive = is_telling = _is_telling(torch.cat(answers))
         for (label, batch), expected in zip(batches.items(), answers, strict=True):
-            for size in sorted(sizes):
+            for size in sorted({*_BATCH_SIZES, *self.runner.sizes_to_check(batch.logits is None)}):
                 # Placeholders are run too: that compiles the kernels, and shows what raises.
                 tokens = torch.arange(size, device=expected.device) % PATTERN
                 got = self.runner(self.loaded, batch.take(tokens), None)
@@ -136,8 +136,10 @@ class _Comparison:
 
 
 def _errors(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    miss = (got.double() - expected.double()).norm(dim=-1)
-    size = expected.double().norm(dim=-1)
+    # In pieces, since an engine sizes its cache by the memory that its first call takes.
+    pieces = zip(got.split(_ROWS_AT_ONCE), expected.split(_ROWS_AT_ONCE), strict=True)
+    norms = [((a.double() - b.double()).norm(dim=-1), b.double().norm(dim=-1)) for a, b in pieces]
+    miss, size = (torch.cat(each) for each in zip(*norms, strict=True))
     # A row that should be zero is judged against the others, not against itself.
     floor = (1e-4 * size.max()).clamp_min(1e-30)
     overall, rows = miss.norm() / size.norm().clamp_min(floor), miss / size.clamp_min(floor)

@@ -108,7 +108,8 @@ def _check_router(spec: LayerSpec, current: Router, router: Router) -> None:
 
 
 def _check_weights(spec: LayerSpec, new: LayerSpec) -> None:
-    for name, was, now in _differences(spec, dataclasses.replace(new, routing=spec.routing)):
+    new = dataclasses.replace(new, routing=spec.routing, hints=spec.hints)
+    for name, was, now in _differences(spec, new):
         way_out = _PREPARE_AGAIN
         if name == "expert_offset":
             way_out = "To move experts, prepare the layer with expert_map= and update that."

@@ -152,7 +152,7 @@ class Window(Tensor):
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self.detach().clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

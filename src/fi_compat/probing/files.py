@@ -23,8 +23,8 @@ _UNREADABLE = (
 _PACKAGE = "flashinfer/__init__.py"
 _WANTED = re.compile(
     r"""
-      flashinfer/( __init__ | _build_meta | tllm_enums | autotuner(/autotuner)?
-                 | jit/(env|fused_moe) | fused_moe/[^/]+ )\.py
+      flashinfer/( __init__ | _build_meta | artifacts | tllm_enums | autotuner(/autotuner)?
+                 | jit/(env|fused_moe|cubin_loader) | fused_moe/[^/]+ )\.py
     | (flashinfer/data/)? csrc/( (.+/)?trtllm_(fused_moe_[^/]+|batched_gemm_runner)\.cuh?
                                | fused_moe/trtllm_backend/.+\.cuh? )
     | (flashinfer/data/)? include/flashinfer/trtllm/fused_moe/Routing[^/]+

@@ -162,8 +162,6 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         yes("runner", "invokePerTokenQuantization"),
         no("runner", _DEEPSEEK),
     ),
-    # The kernel table is not shipped. This parameter came with the first that has tiles of 256.
-    "fp4-tiles-of-512": (no("block function", "do_finalize"), yes("block function", "def ")),
     "fp4-input-overflow": (
         yes("launcher", r"_vec_size = \(num_tokens \* hidden_size\)"),
         no("launcher", r"_vec_size = \(static_cast<int64_t>\(num_tokens\)"),
@@ -197,6 +195,16 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
     "split-k-unfiltered": (
         no("GEMM runner", "mClusterDimZ"),
         yes("GEMM runner", "mPassingConfigIndices"),
+    ),
+    "static-tile-64-hangs": (
+        no("GEMM runner", "mUseTmaOobOpt"),
+        yes("GEMM runner", "mPassingConfigIndices"),
+    ),
+    "pdl-always-on": (yes("runner", "mUsePdl = true"), no("runner", "mUsePdl")),
+    "pdl-on-sm107": (
+        no("Python core", "_device_support_moe_pdl"),
+        yes("JIT recipe", "sm107"),
+        no("JIT recipe", "fused_moe_trtllm_sm100"),
     ),
     "tuner-cache-grows": (
         no("autotuner", r"lru_cache\(maxsize=\d+\) def _find_nearest_profile"),

@@ -2,8 +2,11 @@
 
 import functools
 import importlib.util
+import os
 import re
-from dataclasses import dataclass
+import subprocess
+import sys
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from packaging.version import Version
@@ -31,6 +34,8 @@ _CAPABILITIES = {
     "rtx5090": (12, 0),
     "rtxpro6000": (12, 0),
 }
+# Every Triton from 3.4 on compiles for these. For any other, the installed one is tried.
+_KNOWN_TO_TRITON = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,10 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     triton: bool = True
-    """Triton 3.4 or later is installed and can target this GPU's platform."""
+    """Triton 3.4 or later is installed and compiles for this GPU."""
+    no_triton_because: str = (
+        "Triton is not installed, or is older than 3.4; it comes with PyTorch 2.8 and later"
+    )
 
     @property
     def architecture(self) -> str:
@@ -67,13 +75,26 @@ def of_device(device: "torch.device") -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return Gpu(f"{device.type} device of another maker", (0, 0), triton=False)
     major, minor = torch.cuda.get_device_capability(device)
-    return Gpu(torch.cuda.get_device_name(device), (major, minor), _has_triton())
+    return with_installed_triton(Gpu(torch.cuda.get_device_name(device), (major, minor)))
 
 
-def _has_triton() -> bool:
+def with_installed_triton(gpu: Gpu) -> Gpu:
     if importlib.util.find_spec("triton") is None:
-        return False
-    return Version(importlib.import_module("triton").__version__).release >= (3, 4)
+        return replace(gpu, triton=False)
+    version = importlib.import_module("triton").__version__
+    if Version(version).release < (3, 4):
+        return replace(gpu, triton=False)
+    if gpu.capability in _KNOWN_TO_TRITON or _triton_compiles_for(gpu.architecture):
+        return gpu
+    reason = f"Triton {version} cannot compile for {gpu.architecture}; upgrade it, with PyTorch"
+    return replace(gpu, triton=False, no_triton_because=reason)
+
+
+@functools.cache
+def _triton_compiles_for(architecture: str) -> bool:
+    command = sys.executable, "-m", "fi_compat.spec.triton_trial", architecture.removeprefix("sm_")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run(command, env=environment, capture_output=True).returncode == 0
 
 
 def current() -> Gpu | None:

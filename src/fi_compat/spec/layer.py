@@ -9,6 +9,22 @@ from fi_compat.spec.routing import Routing
 
 
 @dataclass(frozen=True)
+class Hints:
+    """`prepare`'s options that change no result. None leaves the choice to the backend."""
+
+    enable_pdl: bool | None = None
+    tune_max_num_tokens: int | None = None
+
+    @property
+    def longest_batch(self) -> int:
+        """That serving is expected to use. The default is FlashInfer's."""
+        return self.tune_max_num_tokens or 8192
+
+
+NO_HINTS = Hints()
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     format: Format
     num_experts: int
@@ -26,6 +42,7 @@ class LayerSpec:
     mapped: bool = False
     """An expert map says where each expert is held, and `expert_offset` is 0."""
     activation: Activation = SWIGLU
+    hints: Hints = NO_HINTS
 
     @property
     def layout(self) -> Layout:

@@ -16,6 +16,7 @@ class Layout:
     """FlashInfer's BlockMajorK: [E, K / 128, N, 128] in place of [E, N, K]."""
 
 
-FLASHINFER_BLOCK = Layout(up_first=True)
+FLASHINFER_BLOCK = Layout(up_first=True, shuffle=16, blocked=True)
+"""Of the block kernel's layouts, the one that is reported to be fastest on Blackwell."""
 FLASHINFER_INTERLEAVED = Layout(up_first=True, interleaved=True, shuffle=32)
 """For the kernels that fuse the activation. Scales that vary by row move with their rows."""

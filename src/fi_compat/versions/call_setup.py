@@ -42,6 +42,7 @@ class CallSetup:
     """Passed as local_expert_offset: the column of a slice's first expert."""
     logits: LogitsType = "either"
     groups: tuple[int | None, int | None] = (None, None)
+    min_tokens: int = 1
     max_tokens: int = 0
     remedies: tuple[Remedy, ...] = ()
     """What the backend must do around this call."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.remedies import Action, Remedy
 
@@ -19,6 +20,7 @@ class Call(NamedTuple):
     features: Features
     spec: LayerSpec
     setup: CallSetup
+    gpu: Gpu | None = None
 
     def native(self, *methods: str) -> bool:
         return self.setup.kind == "native" and (not methods or self.setup.method in methods)
@@ -28,6 +30,7 @@ class Effect(enum.Enum):
     """What a defect does to a direct call that meets it."""
 
     RAISES = enum.auto()
+    HANGS = enum.auto()
     WRONG = enum.auto()
     """A wrong result for ordinary input, and no error."""
     RARE = enum.auto()
@@ -72,5 +75,5 @@ class Defect:
         present = self.present_in(call.features)
         if present is None:
             # A remedy is safe on any build. A warning about a defect that we cannot see is noise.
-            present = self.action is not Action.WARN
+            present = self.action not in (Action.WARN, Action.WARN_IF_TUNED)
         return present and bool(self.spoils(call))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, Format, LayerSpec, Layout, formats
 from fi_compat.spec.layouts import FLASHINFER_BLOCK, FLASHINFER_INTERLEAVED
+from fi_compat.versions import binaries
 from fi_compat.versions.silence import holds
 
 FP4_EXTRAS = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
@@ -45,6 +46,8 @@ class Kernel:
     """The first GEMM reads its input in tiles of this depth, and cannot take part of one."""
     narrowest: Callable[[Features], int] = lambda features: _narrowest_fp8(features)
     """What the intermediate size must be a multiple of."""
+    widest_tile: int = 128
+    """The most rows in a GEMM's tile, on any build. Each tile size has binaries of its own."""
     members: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """Arguments that get an enum's member, on the builds that have them."""
     weights_the_input: bool = False
@@ -134,6 +137,7 @@ PER_TENSOR_FP8 = Kernel(
     "trtllm_fp8_per_tensor_scale",
     {name.replace("_scale_", "_scales_"): place for name, place in _OUTPUT_SCALES.items()},
     ("use_routing_scales_on_input",),
+    widest_tile=256,
     weights_the_input=True,
 )
 PER_CHANNEL_FP8 = Kernel(
@@ -153,6 +157,7 @@ MXFP8 = Kernel(
     _TILE_SCALES,
     (*_BLOCK_OWN, "fp8_quantization_type"),
     depth=lambda features: 256,
+    widest_tile=256,
     members={"fp8_quantization_type": ("Fp8QuantizationType", "MxFp8")},
     absence=_no_mxfp8,
 )
@@ -162,7 +167,8 @@ NVFP4 = Kernel(
     _TILE_SCALES | _OUTPUT_SCALES,
     ("hidden_states_scale", *FP4_EXTRAS),
     layout_multiples=(BLOCK, 64),
-    depth=lambda features: 512 if holds(features, "fp4-tiles-of-512") else 256,
+    depth=lambda features: 512 if binaries.have_only_fp4_tiles_of_512(features) else 256,
+    widest_tile=256,
     narrowest=lambda features: 64,
     members={"hidden_states_scale_layout": ("SfLayout", "layout_linear")},
     has_own_launcher=True,

@@ -2,9 +2,10 @@
 
 import contextlib
 import enum
+import functools
 import importlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, cast
 
 from torch import Tensor
@@ -27,6 +28,8 @@ class _Cached(Protocol):
 class _Tuner(Protocol):
     is_tuning_mode: bool
     _find_nearest_profile: _Cached
+
+    def clear_cache(self) -> None: ...
 
 
 class _TunerClass(Protocol):
@@ -61,6 +64,28 @@ def function(name: str) -> MoeFunction:
     return originals.get(name) or cast(MoeFunction, _find(name, *_HOMES))
 
 
+def load_module() -> None:
+    """Have FlashInfer compile or fetch its native module. That can take minutes to fail."""
+    if failure := _module_failure():
+        raise UnsupportedError(failure)
+
+
+@functools.cache
+def _module_failure() -> str | None:
+    load = cast(Callable[[], object] | None, _search("get_trtllm_moe_sm100_module", *_HOMES))
+    try:
+        if load is not None:
+            load()
+    except (MemoryError, RecursionError):
+        raise
+    except Exception as error:  # noqa: BLE001 (compilers and downloads raise all kinds)
+        return (
+            "FlashInfer could not build or fetch its MoE module, which is tried once per process "
+            f"({type(error).__name__}: {error})"
+        )
+    return None
+
+
 def exported(name: str) -> MoeFunction:
     """What a caller of `flashinfer.fused_moe` gets, which may be ours."""
     return cast(MoeFunction, getattr(importlib.import_module("flashinfer.fused_moe"), name))
@@ -78,26 +103,26 @@ def member(enum_name: str, name: str) -> enum.IntEnum:
     return members[name]
 
 
-def _tuner() -> _Tuner:
+def tuner() -> _Tuner:
     return cast(_TunerClass, _find("AutoTuner", "autotuner")).get()
 
 
 @contextlib.contextmanager
 def untuned() -> Iterator[None]:
     """Suspend an enclosing `autotune()`. From 0.6.7 a nested `autotune(False)` does not."""
-    tuner = _tuner()
-    if not tuner.is_tuning_mode:
+    shared = tuner()
+    if not shared.is_tuning_mode:
         yield
         return
-    tuner.is_tuning_mode = False
+    shared.is_tuning_mode = False
     try:
         yield
     finally:
-        tuner.is_tuning_mode = True
+        shared.is_tuning_mode = True
 
 
 def trim_tuner_cache() -> None:
     """Bound the memo of shape lookups. Tuned tactics live elsewhere and are kept."""
     if next(_calls) % _CALLS_BETWEEN_TRIMS == 0:
         with contextlib.suppress(AttributeError):  # A build that we cannot read may not have it.
-            _tuner()._find_nearest_profile.cache_clear()  # noqa: SLF001 (It has no other way.)
+            tuner()._find_nearest_profile.cache_clear()  # noqa: SLF001 (It has no other way.)

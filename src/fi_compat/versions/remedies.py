@@ -18,6 +18,8 @@ class Action(enum.Enum):
     """Handled on every build at no cost, so plans do not mention it."""
     WARN = enum.auto()
     """No remedy is applied. The plan lists a caveat, and the user is warned once."""
+    WARN_IF_TUNED = enum.auto()
+    """As WARN, but the warning waits for a call inside FlashInfer's `autotune()`."""
     WATCH = enum.auto()
     """It depends on the weights' values, so no plan lists it. The user is warned on sight."""
 
@@ -49,6 +51,8 @@ class Remedy(enum.Enum):
     )
     COPY_OUTPUT = Action.MEND, "the result is copied into it"
     NO_TUNING = Action.MEND, "the call is kept out of autotuning"
+    NO_PDL = Action.MEND, "it is turned off, whatever enable_pdl says"
+    REPEAT_TOKENS = Action.MEND, "a short batch's tokens are repeated until the buffers are larger"
     TRIM_CACHE = Action.MEND, "that cache is emptied at intervals"
 
     MERGE_DUPLICATES = Action.ROUTINE, "duplicates are merged before the call"
@@ -56,9 +60,12 @@ class Remedy(enum.Enum):
     CHUNK_BY_TILES = Action.ROUTINE, "long batches run in chunks"
     SKIP_CALL = Action.ROUTINE, "FlashInfer is not called"
     COPY_INPUT = Action.ROUTINE, "such tensors are copied first"
+    NO_PDL_WHEN_LONG = Action.ROUTINE, "it is off above 8192 tokens, unless enable_pdl is given"
+    REACH_EVERY_TILE = Action.ROUTINE, "the self-check runs a batch for each tile size, at load"
 
     ASK_FOR_TRITON = Action.WATCH, 'none; backend="triton" is not affected'
     NONE = Action.WARN, "none"
+    NONE_UNLESS_TUNED = Action.WARN_IF_TUNED, "none; if autotuning hangs, serve without it"
 
     def __init__(self, action: Action, text: str, what_is_bounded: str = "") -> None:
         self.action, self.text = action, text

@@ -9,7 +9,7 @@ _ASSUMED = {
     "zero-block-nan": True,
     "two-stage-top-k": True,
     "per-tensor-weights-on-input": True,
-    "fp4-tiles-of-512": True,
+    "pdl-always-on": False,
     "fp32-logits-read-as-bf16": False,
     "logits-read-as-given": False,
     "tile-argument-used": False,

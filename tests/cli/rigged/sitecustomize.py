@@ -12,6 +12,10 @@ import sys
 def _spoil(kind, logits):
     import torch
 
+    if kind == "tuned":  # Wrong only once the tuner has picked a kernel.
+        from flashinfer.autotuner import AutoTuner
+
+        return _spoil("wrong", logits) if AutoTuner.get().profiling_cache else logits
     if kind == "wrong":
         return logits.flip(1).contiguous()
     if kind == "raise":

@@ -99,6 +99,7 @@ def _ninja_file(version, level):
     includes = _includes(version, toolkit)
     own = " ".join(flag for flag in spec["nvcc"] if not flag.startswith(("-gencode", "-O")))
     defines = " ".join(flag for flag in spec["nvcc"] if flag.startswith("-D"))
+    defines += " -DRECORDING_DRIVER" * (level == "launcher")
     nvcc = f"nvcc {includes} {NVCC_FLAGS} {own}"
     cxx = f"g++ {includes} -w -fPIC"
 
@@ -116,6 +117,7 @@ def _ninja_file(version, level):
             steps[source] = f"{nvcc} {QUICK_ROUTING_FLAGS}" if quick else nvcc
     if level == "launcher":
         steps["idle_runtime.c"] = "gcc -fPIC"
+        steps["recording_driver.c"] = f"gcc -fPIC {includes}"
         libraries = "-Wl,-Bsymbolic"
     else:
         steps["claim_blackwell.cpp"] = cxx
@@ -127,7 +129,7 @@ def _ninja_file(version, level):
     for source, compiler in steps.items():
         path = Path(source)
         objects.append(f"{path.parent.name}-{path.stem}.o".lstrip("-"))
-        shared = "" if path.is_absolute() else " | stand_in_gemm.h"
+        shared = "" if path.is_absolute() else " | stand_in_gemm.h report_gemm.h"
         escaped = source.replace(" ", "$ ")
         lines += [f"build {objects[-1]}: compile {escaped}{shared}", f" compiler = {compiler}"]
     return "\n".join([*lines, f"build moe.so: link {' '.join(objects)}", ""])

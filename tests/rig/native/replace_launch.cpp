@@ -1,10 +1,12 @@
 // Compiles the release's own GEMM runner with only the cubin launch replaced, so that its real
-// table of Blackwell kernels and their validity checks still decide what can run.
+// table of Blackwell kernels and their validity checks still decide what can run. At the
+// launcher level the GEMM's own host code runs too, against `recording_driver.c`.
 #include <cuda_runtime.h>
 
 #include "flashinfer/exception.h"
 #include "flashinfer/trtllm/batched_gemm/KernelRunner.h"
 #include "flashinfer/trtllm/batched_gemm/trtllmGen_bmm_export/BatchedGemmInterface.h"
+#include "report_gemm.h"
 #include "stand_in_gemm.h"
 
 namespace batchedGemm::batchedGemm {
@@ -27,9 +29,9 @@ struct StandInInterface : BatchedGemmInterface {
     return 0;
   }
 
-  template <class... Unused>
-  int32_t run(BatchedGemmConfig const& config, void*, BatchedGemmData const& data, void* stream,
-              Unused&&...) {
+  template <class... Rest>
+  int32_t run(BatchedGemmConfig const& config, void* workspace, BatchedGemmData const& data,
+              void* stream, Rest&&... rest) {
     auto const& options = config.mOptions;
     auto const& in = data.mInputBuffers;
     StandInGemm gemm{};
@@ -60,7 +62,12 @@ struct StandInInterface : BatchedGemmInterface {
     gemm.tile_to_expert = in.mPtrCtaIdxXyToBatchIdx;
     gemm.tile_to_row_limit = in.mPtrCtaIdxXyToMnLimit;
     gemm.used_tiles = in.mPtrNumNonExitingCtas;
+#ifdef RECORDING_DRIVER
+    report_gemm(config, gemm);
+    return BatchedGemmInterface::run(config, workspace, data, stream, rest...);
+#else
     return launch_stand_in_gemm(gemm, stream);
+#endif
   }
 };
 

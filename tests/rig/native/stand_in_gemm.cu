@@ -84,7 +84,8 @@ __device__ void store_microscaled(StandInGemm const& g, float value, size_t row,
     int const next = __shfl_xor_sync(~0u, code, 1);
     if (column % 2 == 0) bytes[(row * columns + column) / 2] = code | next << 4;
   } else {
-    int const exponent = fmaxf(ceilf(log2f(largest / kFp8Max)), -126.f);
+    // As 0.6.13's machine code has it: the exponent alone, less 8. Values above 448 saturate.
+    int const exponent = fmaxf(logbf(largest) - 8, -126.f);
     scale_bits = exponent + 127;
     bytes[row * columns + column] = __nv_fp8_e4m3(ldexpf(value, -exponent)).__x;
   }

@@ -10,6 +10,8 @@ QUANTIZE_BLOCKS = 16
 """Blocks of one token that a program quantises."""
 SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
+LOADS_FOR_EVERY_TILE = 5, 20, 30, 120
+"""Pairs per expert at which `choose` gives each of its grouped configurations."""
 
 
 class Tiles(NamedTuple):

@@ -20,9 +20,8 @@ class TritonRunner(Runner):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._capability = spec, gpu.capability
         self._specialisable = configs.can_specialise(spec, gpu.capability)
-        # The kernels for long batches start at 25 tokens per expert.
-        self.sizes_to_check = (parts(30 * spec.num_experts, spec.routing.top_k),)
-        overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
+        can_overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
+        overlap = can_overlap and spec.hints.enable_pdl is not False
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
         self._first: dict[str, object] = {"OVERLAP": overlap, **FUSED}
         self._later = self._first | ({"launch_pdl": True} if overlap else {})
@@ -40,6 +39,11 @@ class TritonRunner(Runner):
             "UP_FIRST": layout.up_first,
             "INTERLEAVED": layout.interleaved,
         }
+
+    def sizes_to_check(self, pre_routed: bool) -> list[int]:
+        spec, loads = self._spec, configs.LOADS_FOR_EVERY_TILE
+        sizes = (parts(load * spec.num_experts, spec.routing.top_k) for load in loads)
+        return [min(size, spec.hints.longest_batch) for size in sizes]
 
     def __call__(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None

@@ -39,7 +39,7 @@ def _objections(gpu: Gpu | None, spec: LayerSpec) -> Iterator[str]:
         here = f"{gpu.name} is {gpu.architecture}" if gpu else "this is a CPU"
         yield f"needs FP8 tensor cores, sm_89 or later; {here}"
     elif not gpu.triton:
-        yield "Triton is not installed, or is older than 3.4; it comes with PyTorch 2.8 and later"
+        yield gpu.no_triton_because
     for name, size in (("hidden", spec.hidden), ("intermediate", spec.intermediate)):
         if size % 16:
             yield f"the {name} size must be a multiple of 16, not {size}"

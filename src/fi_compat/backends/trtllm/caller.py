@@ -4,6 +4,7 @@ Arguments go by keyword, since releases move them. The exception saves host time
 function's go by position, as far as the probe has seen them in an order that we can fill.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import takewhile
@@ -13,10 +14,13 @@ from torch import Tensor
 
 from fi_compat.backends.base import Extra
 from fi_compat.backends.tensors import ExpertTensors
+from fi_compat.backends.trtllm.notes import tuning_warnings
+from fi_compat.errors import warn_once
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.versions import kernels, library, methods
 from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.defect import Call
 from fi_compat.versions.remedies import Remedy
 from fi_compat.versions.silence import holds
 
@@ -24,6 +28,8 @@ from fi_compat.versions.silence import holds
 # makes the spare columns win.
 _SPARE_BIAS = 2.0**-14
 _BLOCK_MAJOR_K = 2
+_MOST_TOKENS_WITH_PDL = 8192  # pdl-stall. SGLang draws the line here too.
+_TILES = 8, 16, 32, 64, 128, 192
 _TENSORS = (
     *("routing_bias", "hidden_states", "hidden_states_scale"),
     *("gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"),
@@ -58,7 +64,10 @@ class Caller:
         elif "tile_tokens_dim" in self._parameters:
             self._fixed["tile_tokens_dim"] = None  # It is ignored, and any other value warns.
             self._parameters -= {"tile_tokens_dim"}
-        self._is_plain = not (self._untuned or self._trims) and self._load is None
+        self._never_pdl = Remedy.NO_PDL in setup.remedies
+        self._is_plain = not (self._untuned or self._trims or self._never_pdl or self._load)
+        self._tuner = library.tuner()
+        self._if_tuned = () if self._untuned else (*tuning_warnings(Call(features, spec, setup)),)
         order = self._first, *_TENSORS, *_SIZES, "local_num_experts", "routed_scaling_factor"
         self._in_order: tuple[object, ...] | None = None
         self._then: tuple[object, ...] = ()
@@ -67,6 +76,9 @@ class Caller:
             self._in_order = tuple(self._fixed.pop(name) for name in names)
             following = features.parameters[setup.function][16:]
             self._then = tuple(map(self._fixed.pop, takewhile(self._fixed.__contains__, following)))
+        for name, value in vars(spec.hints).items():
+            if value is not None and name in self._parameters:
+                self._fixed[name] = value
 
     def __call__(
         self,
@@ -80,6 +92,10 @@ class Caller:
     ) -> Tensor | Sequence[Tensor]:
         """`extra` may hold hints that this build has no use for. The plan has vetted the rest."""
         (first, second, router_bias, _), arguments = tensors, self._fixed
+        if self._if_tuned and self._tuner.is_tuning_mode:
+            for note in self._if_tuned:
+                warn_once(str(note))
+        is_long = x.shape[0] > _MOST_TOKENS_WITH_PDL
         leading: tuple[object, ...] = ()
         if self._in_order:
             bias, columns, top_k, groups, kept, inner, offset, scale = self._in_order
@@ -88,7 +104,7 @@ class Caller:
                 first.values, first.scale, second.values, second.scale,
                 columns, top_k, groups, kept, inner, offset, experts, scale, *self._then,
             )  # fmt: skip
-            if self._is_plain and out is None and not extra:
+            if self._is_plain and out is None and not extra and not is_long:
                 return self._function(*leading, **arguments)
         arguments = arguments.copy()
         if not leading:
@@ -111,12 +127,27 @@ class Caller:
             for name, value in extra.items():
                 if name in self._parameters:
                     arguments[name] = value
+        if self._never_pdl or (is_long and "enable_pdl" not in arguments):
+            arguments["enable_pdl"] = False
         if self._trims:
             library.trim_tuner_cache()
         if self._untuned:
             with library.untuned():
                 return self._function(*leading, **arguments)
         return self._function(*leading, **arguments)
+
+
+def sizes_for_every_tile(features: Features, spec: LayerSpec, setup: CallSetup) -> list[int]:
+    """Batch sizes at which an untuned call takes each of the larger tiles.
+
+    FlashInfer takes the largest tile that is smaller than an expert's average load.
+    """
+    load = setup.top_k * setup.rows / setup.slice_size
+    if holds(features, "tile-argument-used"):
+        load = spec.routing.top_k / spec.num_experts
+    longest = min(spec.hints.longest_batch, setup.max_tokens)
+    tiles = (tile for tile in _TILES if tile < setup.kernel.widest_tile)
+    return sorted({min(math.ceil(1.25 * tile / load), longest) for tile in tiles})
 
 
 def _tile(tokens_per_expert: float) -> int:

@@ -10,6 +10,7 @@ from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call, Defect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.remedies import Action
+from fi_compat.versions.silence import holds
 
 
 class Price(NamedTuple):
@@ -22,7 +23,7 @@ class Price(NamedTuple):
 
 def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
     """`avoided` are the defects that ruled out a more direct way."""
-    _, spec, setup = call
+    _, spec, setup, _ = call
     for defect in (*avoided, *affecting(call, Action.MEND)):
         yield Note(defect.id, defect.remedy.text)
     if setup.kind in ("topk-logits", "sigmoid-logits"):
@@ -46,7 +47,7 @@ def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
 
 
 def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
-    features, spec, setup = call
+    features, spec, setup, _ = call
     if call.native() and setup.logits in ("bf16", "bf16-in-fp32"):
         yield Note(
             "logits-rounded",
@@ -57,6 +58,12 @@ def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
         yield Note("pre-routed-calls", f"topk_ids input takes {pre_routed.calls} FlashInfer calls")
     if spec.static_scales and not setup.kernel.format.calibrated:
         yield Note("static-scales-unused", "activations get dynamic scales, one per 128 values")
+    yield from tuning_warnings(call)
+    if spec.hints.enable_pdl is False and holds(features, "pdl-always-on"):
+        yield Note("pdl-partly-on", "before 0.6.14, enable_pdl=False reaches only the GEMMs")
+    can_tune = "tune_max_num_tokens" in features.parameters[setup.function]
+    if spec.hints.tune_max_num_tokens and not can_tune:
+        yield Note("tuning-limit-unused", f"this build's {setup.function} has no tuning limit")
     if versions.is_newer(features):
         yield Note(
             "newer-build",
@@ -67,6 +74,11 @@ def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
 
 def warnings(call: Call) -> Iterator[Note]:
     for defect in affecting(call, Action.WARN):
+        yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
+
+
+def tuning_warnings(call: Call) -> Iterator[Note]:
+    for defect in affecting(call, Action.WARN_IF_TUNED):
         yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
 
 

@@ -7,7 +7,7 @@ from fi_compat.backends import layouts
 from fi_compat.backends.tensors import ExpertTensors, Projection, fp32_scales, present
 from fi_compat.backends.trtllm import scans
 from fi_compat.numerics import codecs, fp8
-from fi_compat.spec import BLOCK, LayerSpec, round_up
+from fi_compat.spec import BLOCK, LayerSpec, parts, round_up
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.remedies import Remedy
 
@@ -22,12 +22,9 @@ class _Matrix:
         )
         self._padded = (2 * inner, hidden) if gated else (hidden, inner)
         self._format, self._kernel, self._gated = spec.format, setup.kernel, gated
-        self._moves = gated or bool(setup.kernel.layout.shuffle) or self._size != self._padded
         self._swizzles = codecs.scale_type(spec.format).itemsize == 1
 
     def packed(self, stored: Projection) -> Projection:
-        if not self._moves:
-            return stored
         values = self._write(stored.values, self._padded[1] // self._format.values_per_byte)
         if not self._kernel.row_scaled:
             return stored._replace(values=values)
@@ -37,9 +34,8 @@ class _Matrix:
         return stored._replace(values=values, scale=scale)
 
     def unpacked(self, loaded: Projection) -> Projection:
-        values, scale = loaded.values, loaded.scale
-        if self._moves:
-            values = self._read(values, self._size[1] // self._format.values_per_byte)
+        values = self._read(loaded.values, self._size[1] // self._format.values_per_byte)
+        scale = loaded.scale
         if self._kernel.row_scaled:
             by_row = (
                 layouts.unswizzle(present(scale)) if self._swizzles else present(scale)[..., None]
@@ -69,15 +65,15 @@ def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
     if not setup.kernel.block_scaled:
         return stored._replace(first=first, second=second)
 
-    blocks = second.values.shape[2] // BLOCK, spec.hidden // BLOCK
+    blocks = parts(spec.intermediate, BLOCK), spec.hidden // BLOCK
     gate, up, down = fp32_scales(stored, spec)
     first = first._replace(scale=torch.cat([up.expand(-1, *blocks), gate.expand(-1, *blocks)], 1))
     second = second._replace(scale=down.expand(-1, *blocks[::-1]).contiguous())
     if stored.first.scale is None:  # Each block now has its matrix's scale.
         first = first._replace(global_scale=None, gate_global_scale=None)
         second = second._replace(global_scale=None)
-    if Remedy.CLEAR_ZEROS in setup.remedies and (dead := scans.dead_blocks(stored, spec)).any():
-        second = _mute(first, second, dead)
+    if Remedy.CLEAR_ZEROS in setup.remedies:
+        _mute(first, second, scans.dead_blocks(stored, spec))
     return stored._replace(first=first, second=second)
 
 
@@ -112,16 +108,20 @@ def _with_output_scales(first: Projection, second: Projection) -> tuple[Projecti
     )
 
 
-def _mute(first: Projection, second: Projection, dead: Tensor) -> Projection:
-    """Write noise into `first`'s dead blocks, and return a `second` whose zeros cancel it."""
-    experts, rows, hidden = first.values.shape
-    noise = torch.randn(2, BLOCK, hidden, generator=torch.Generator().manual_seed(0), device="cpu")
+def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
+    """Write noise into `first`'s dead blocks, and into `second` the zeros that cancel it.
+
+    Both are in BlockMajorK. Shuffling keeps each row within its block.
+    """
+    if not dead.any():
+        return
+    experts, steps, rows, _ = first.values.shape
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(steps, 2, BLOCK, BLOCK, generator=generator, device="cpu")
     noise = fp8.cast(noise.float()).to(first.values.device)
-    values = first.values.view(experts, 2, rows // 2 // BLOCK, BLOCK, hidden)
-    scales = present(first.scale).view(experts, 2, rows // 2 // BLOCK, -1)
-    down = second.values.clone()  # It may still be the caller's.
+    values = first.values.view(experts, steps, 2, rows // 2 // BLOCK, BLOCK, BLOCK)
+    scales = present(first.scale).view(experts, 2, rows // 2 // BLOCK, steps)
     for expert, block in dead.nonzero().tolist():
-        values[expert, :, block] = noise
-        scales[expert, :, block] = 1 / hidden
-        down.view(torch.uint8)[expert, :, block * BLOCK : (block + 1) * BLOCK] = 0
-    return second._replace(values=down)
+        values[expert, :, :, block] = noise
+        scales[expert, :, block] = 1 / (steps * BLOCK)
+        second.values.view(torch.uint8)[expert, block] = 0

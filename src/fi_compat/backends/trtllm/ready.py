@@ -23,20 +23,20 @@ class Readiness:
         given = (_BF16, _FP32) if self.is_possible else ()
         self._logits_types = tuple(each for each in given if logits_dtype(setup, each) == each)
         blocks = spec.hidden // BLOCK if setup.kernel.block_scaled else 0
-        self._sizes = spec.hidden, blocks, spec.num_experts, setup.max_tokens
+        self._sizes = spec.hidden, blocks, spec.num_experts, setup.min_tokens, setup.max_tokens
         self._device = device
         self._one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
 
     def accepts(
         self, x: Tensor, x_scale: Tensor | None, logits: Tensor, out: Tensor | None
     ) -> bool:
-        hidden, blocks, experts, most = self._sizes
+        hidden, blocks, experts, least, most = self._sizes
         device = self._device
         try:
             tokens, width = shape = x.shape
             return (
                 width == hidden
-                and 0 < tokens <= most
+                and least <= tokens <= most
                 and x.dtype is _FP8
                 and logits.dtype in self._logits_types
                 and logits.shape == (tokens, experts)

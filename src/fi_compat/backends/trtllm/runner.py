@@ -8,28 +8,36 @@ from torch import Tensor
 
 from fi_compat.backends.base import Extra, Runner
 from fi_compat.backends.tensors import Batch, ExpertTensors, present
+from fi_compat.backends.triton import availability
 from fi_compat.backends.trtllm import staging
-from fi_compat.backends.trtllm.caller import Caller
+from fi_compat.backends.trtllm.caller import Caller, sizes_for_every_tile
 from fi_compat.backends.trtllm.ready import Readiness
 from fi_compat.backends.trtllm.repair import Repair
+from fi_compat.errors import warn_once
 from fi_compat.features import Features
-from fi_compat.spec import LayerSpec
-from fi_compat.versions import library
+from fi_compat.spec import LayerSpec, parts
+from fi_compat.versions import library, tuner
 from fi_compat.versions.call_setup import CallSetup, Recipe
 
 
 class TrtllmRunner(Runner):
     def __init__(
-        self, features: Features, spec: LayerSpec, recipe: Recipe, device: torch.device, fused: bool
+        self, features: Features, spec: LayerSpec, recipe: Recipe, device: torch.device
     ) -> None:
-        """`fused`: stage with Triton kernels, not with PyTorch operations."""
+        library.load_module()
+        fused = availability.launches_on(device)  # Otherwise PyTorch's operations do the staging.
+        if device.type == "cuda" and not fused:
+            warn_once(
+                "Triton cannot run here, so quantising and routing for FlashInfer take several "
+                f"PyTorch launches in place of one: {availability.hindrance(device)}"
+            )
         self._from_logits = self._pre_routed = _Path(
             features, spec, recipe.from_logits, device, fused
         )
         if recipe.pre_routed is not None and recipe.pre_routed != recipe.from_logits:
             self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
-        self.longest_unaltered = recipe.from_logits.max_tokens
+        self.unaltered_sizes = range(self._from_logits.min_tokens, self._from_logits.max_tokens + 1)
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
         if as_given and self._from_logits.readiness.is_possible:
@@ -56,8 +64,15 @@ class TrtllmRunner(Runner):
     ) -> Tensor | Sequence[Tensor]:
         return self._from_logits.call_once(tensors, batch, out, extra)
 
+    def sizes_to_check(self, pre_routed: bool) -> Sequence[int]:
+        return (self._pre_routed if pre_routed else self._from_logits).sizes_for_every_tile
+
     def has_met_slow_values(self) -> bool:
         return self._repair is not None and self._repair.was_needed()
+
+    def tuning(self) -> contextlib.AbstractContextManager[None]:
+        library.tuner().clear_cache()
+        return tuner.tuning(skip_ops=())
 
     def untuned(self) -> contextlib.AbstractContextManager[None]:
         return library.untuned()
@@ -74,7 +89,9 @@ class _Path:
         device: torch.device,
         fused: bool,
     ) -> None:
-        self.max_tokens, self.readiness = setup.max_tokens, Readiness(spec, setup, device)
+        self.min_tokens, self.max_tokens = setup.min_tokens, setup.max_tokens
+        self.sizes_for_every_tile = sizes_for_every_tile(features, spec, setup)
+        self.readiness = Readiness(spec, setup, device)
         self._spec, self._setup, self._direct = spec, setup, setup.direct
         self._slices, self._experts = setup.slices(spec), spec.local_experts
         # Calling a bound method takes less host time than calling the object.
@@ -102,6 +119,8 @@ class _Path:
         return result if out is None and type(result) is Tensor else _delivered(result, out)
 
     def run(self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra) -> Tensor:
+        if batch.x.shape[0] < self.min_tokens:
+            return self._run_repeated(tensors, batch, out, extra)
         if self._static_input and batch.x_scale is not None:
             tensors, batch = _for_input_scale(tensors, batch.x_scale), batch._replace(x_scale=None)
         dtype = batch.x.dtype if out is None else out.dtype
@@ -118,6 +137,20 @@ class _Path:
         out = batch.new_output() if out is None else out
         self._combine(partials, staged, out)
         return out
+
+    def _run_repeated(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
+    ) -> Tensor:
+        """Copies of a token go to the same experts, so they cost no further reading of weights."""
+        times = parts(self.min_tokens, len(batch.x))
+        x, *routing = (
+            None if each is None else each[:, None].expand(-1, times, -1).flatten(0, 1)
+            for each in (batch.x, *batch[2:])
+        )
+        longer = Batch(present(x), batch.x_scale, *routing)  # A per-tensor scale is one value.
+        whole = None if out is None else out.new_empty(longer.x.shape)
+        result = self.run(tensors, longer, whole, extra)[::times]
+        return result.contiguous() if out is None else out.copy_(result)
 
     def call_once(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra

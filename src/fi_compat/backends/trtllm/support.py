@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import fi_compat.features
 from fi_compat import versions
 from fi_compat.backends.base import Assessment, Backend, Cost, Review, Runner
-from fi_compat.backends.trtllm import notes
+from fi_compat.backends.trtllm import mending, notes
 from fi_compat.features import Features
-from fi_compat.spec import BLOCK, LayerSpec, gpus, round_up
+from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import SWIGLU
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions import kernels, methods, pre_routing
@@ -18,16 +18,13 @@ from fi_compat.versions.defect import Call, Defect, Effect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.eras import era_of, reads_logits_as_known
 from fi_compat.versions.kernels import Kernel
-from fi_compat.versions.remedies import Action, Remedy
+from fi_compat.versions.remedies import Action
 from fi_compat.versions.silence import holds
 
 if TYPE_CHECKING:
     import torch
 
     from fi_compat.backends.tensors import ExpertTensors
-
-_MAX_GRID_TILES = 65_535
-_SMALLEST_TILE, _LARGEST_TILE = 8, 128
 
 
 class _Way(NamedTuple):
@@ -56,15 +53,12 @@ class TrtllmBackend(Backend):
             return Assessment(objections)
         if absent := tuple(kernels.absences(features, spec)):
             return Assessment(objections + absent)
-        return _assess(features, spec, routing == "native", [*objections])
+        return _assess(features, gpu, spec, routing == "native", [*objections])
 
     def runner(self, assessment: Assessment, spec: LayerSpec, device: "torch.device") -> Runner:
         from fi_compat.backends.trtllm.runner import TrtllmRunner
 
-        gpu = gpus.of_device(device)
-        assert gpu is not None
-        build = fi_compat.features.probe()
-        return TrtllmRunner(build, spec, recipe_of(assessment), device, fused=gpu.triton)
+        return TrtllmRunner(fi_compat.features.probe(), spec, recipe_of(assessment), device)
 
     def review(self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors") -> Review:
         from fi_compat.backends.trtllm import scans
@@ -99,7 +93,9 @@ def recipe_of(assessment: Assessment) -> Recipe:
     return assessment.instructions
 
 
-def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[str]) -> Assessment:
+def _assess(
+    features: Features, gpu: Gpu | None, spec: LayerSpec, native: bool, objections: list[str]
+) -> Assessment:
     kernel, avoided = _kernel(features, spec)
     objections += _shapes(features, spec, kernel, avoided)
     inside = _native(features, spec, kernel)
@@ -112,7 +108,8 @@ def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[
     if objections or way.setup is None:
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
 
-    call = Call(features, spec, way.setup)
+    first = mending.mended(Call(features, spec, way.setup, gpu))
+    call = Call(features, spec, first, gpu)
     warnings, unless_named = tuple(notes.warnings(call)), tuple[str, ...]()
     if native:
         staying = affecting(call, Action.PREFER_OUTSIDE)
@@ -126,16 +123,18 @@ def _assess(features: Features, spec: LayerSpec, native: bool, objections: list[
         avoided += inside.avoided
         if inside.setup is not None:
             avoided += affecting(Call(features, spec, inside.setup), Action.PREFER_OUTSIDE)
-    second = None if pre_routed.objections else pre_routed.setup
+    second = None
+    if pre_routed.setup is not None and not pre_routed.objections:
+        second = mending.mended(call._replace(setup=pre_routed.setup))
     return Assessment(
         unless_named=unless_named,
         workarounds=tuple(notes.workarounds(call, avoided)),
         caveats=(*notes.caveats(call, pre_routed.setup), *warnings),
         warnings=warnings,
         rounds_statically=kernel.format.calibrated,
-        from_logits=Cost(way.setup.calls, way.setup.rows),
+        from_logits=Cost(first.calls, first.rows),
         pre_routed=None if second is None else Cost(second.calls, second.rows),
-        instructions=Recipe(way.setup, second),
+        instructions=Recipe(first, second),
     )
 
 
@@ -223,14 +222,8 @@ def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) 
         offset=spec.expert_offset,
         logits=era.logits_type(method),
         groups=era.groups(method, spec.routing),
-        padded_hidden=_padded_hidden(features, spec, kernel),
+        padded_hidden=mending.padded_hidden(features, spec, kernel),
     )
-
-
-def _padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:
-    padded = round_up(spec.hidden, kernel.depth(features))
-    can_pad = kernel.row_scaled and spec.given_layout is None
-    return padded if can_pad and padded > spec.hidden else 0
 
 
 def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
@@ -248,7 +241,7 @@ def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
             defects = []
         found += [*_signature(features, spec, setup), *map(_objection, defects)]
         if not found:
-            return _Way(_mended(features, spec, setup), [], [])
+            return _Way(setup, [], [])
         objections += found
         avoided += [defect for defect in defects if defect not in avoided]
     unique = list(dict.fromkeys(objections))
@@ -259,7 +252,7 @@ def _external(features: Features, spec: LayerSpec, kernel: Kernel, own_router: b
     setup = pre_routing.cheapest(features, spec, kernel, own_router)
     if setup is None:
         return _Way(None, ["this build's source shows no safe way to take chosen experts"], [])
-    setup = _mended(features, spec, setup)
+    setup = mending.mended(Call(features, spec, setup))
     objections = [*_signature(features, spec, setup)]
     if setup.kind != "packed" or not setup.direct or spec.routing.weight_on_input:
         # Synthetic logits renumber the experts, and sums of calls mix per-call results.
@@ -287,21 +280,6 @@ def _signature(features: Features, spec: LayerSpec, setup: CallSetup) -> Iterato
         yield f"this build's {name} no longer takes {gone}"
     if setup.kind != "native" and setup.method not in features.enums.get("RoutingMethodType", {}):
         yield f"this build's source does not show {setup.method} routing"
-
-
-def _mended(features: Features, spec: LayerSpec, setup: CallSetup) -> CallSetup:
-    remedies = tuple(each.remedy for each in affecting(Call(features, spec, setup), Action.MEND))
-    rows = (_MAX_GRID_TILES - setup.columns) * _SMALLEST_TILE
-    if Remedy.CHUNK_BY_ROWS in remedies:
-        widest = max(2 * round_up(spec.intermediate, BLOCK), spec.hidden)
-        rows = min(rows, 2**31 // widest - _LARGEST_TILE * setup.slice_size)
-    max_tokens = max(1, rows // (setup.top_k * setup.rows))
-    padded = _padded_hidden(features, spec, setup.kernel)
-    if Remedy.CHUNK_BY_INPUT in remedies:
-        max_tokens = min(max_tokens, (2**31 - 1) // ((padded or spec.hidden) * setup.rows))
-    return dataclasses.replace(
-        setup, remedies=remedies, max_tokens=max_tokens, padded_hidden=padded
-    )
 
 
 def _objection(defect: Defect) -> str:

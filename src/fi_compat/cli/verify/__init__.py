@@ -41,6 +41,11 @@ def add_to(add_parser: flags.AddParser) -> None:
         "--direct", action="store_true", help="add what the plain FlashInfer call gives"
     )
     parser.add_argument(
+        "--autotune",
+        action="store_true",
+        help="run FlashInfer's autotuner on each layer first, and check the kernels that it picks",
+    )
+    parser.add_argument(
         "--require",
         metavar="BACKEND",
         help="trtllm, native or triton must be among those that ran (default: trtllm on Blackwell)",
@@ -73,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     ranks = [Ranks(t, tp, e, ep) for e in range(ep) for t in range(tp)]
     with contextlib.closing(Supervisor(options.timeout)) as supervisor:
         machine = supervisor.start()
-        found = rows.gather(supervisor, chosen, ranks, tokens, options.direct)
+        found = rows.gather(supervisor, chosen, ranks, tokens, options.direct, options.autotune)
 
     by_name = {model.name: [row for row in found if row.model == model] for model in chosen}
     texts = {name: [*_failures(machine, own, options.require)] for name, own in by_name.items()}
@@ -136,6 +141,7 @@ def _as_json(
         "gpu": builds.gpu_json(machine.gpu),
         "tp": options.tp,
         "ep": options.ep,
+        "autotune": options.autotune,
         "passed": not failures,
         "failures": failures,
         "models": [
@@ -165,6 +171,7 @@ def _parts(
             ("GPU", builds.gpu_text(machine.gpu)),
             ("Weights", ", ".join(dict.fromkeys(weights))),
             *flags.ranks_facts(options),
+            *[("Tuning", "FlashInfer's autotuner ran first")] * options.autotune,
             *(("Problem", problem) for problem in machine.build.problems),
         ]
     )

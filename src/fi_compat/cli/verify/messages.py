@@ -26,6 +26,7 @@ class Task(NamedTuple):
     backend: str
     routing: str
     tokens: tuple[int, ...]
+    autotune: bool
 
 
 class Machine(NamedTuple):

@@ -93,6 +93,7 @@ def gather(
     ranks: Sequence[Ranks],
     tokens: tuple[int, ...],
     direct: bool,
+    autotune: bool,
 ) -> list[Row]:
     groups = [[Row(model, *way) for way in _WAYS] for model in models]
     # Direct calls come last, so that what they may overwrite cannot spoil another row.
@@ -101,9 +102,8 @@ def gather(
         for group in groups:
             for rank in ranks:
                 for row in (row for row in group if not row.stopped):
-                    _extend(
-                        row, supervisor, Task(row.model, rank, row.backend, row.routing, tokens)
-                    )
+                    task = Task(row.model, rank, row.backend, row.routing, tokens, autotune)
+                    _extend(row, supervisor, task)
     finally:
         _show_progress(())
     return sorted((row for group in groups for row in group), key=lambda r: models.index(r.model))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fi_compat import plan
-from fi_compat.backends.base import ids
+from fi_compat.backends.base import Runner, ids
 from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.backends.trtllm import packing, support
@@ -18,6 +18,7 @@ from fi_compat.layer import Layer, fp8_moe, self_check
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.layer import NO_HINTS, Hints
 from fi_compat.versions import defect
 from fi_compat.versions.call_setup import Recipe
 from fi_compat.versions.defects import affecting
@@ -31,6 +32,7 @@ class Subject(NamedTuple):
     bias: Tensor | None
     """The tensor that `call` reads the router's bias from."""
     left_in_place: list[str]
+    runner: Runner
     caveats: tuple[str, ...] = ()
 
 
@@ -47,7 +49,8 @@ def objections(machine: Machine, task: Task, spec: LayerSpec) -> tuple[str, ...]
 
 def backend(task: Task, weights: Weights, router: Router) -> Subject:
     """As `fp8_moe` runs it, but without the self-check, which would hide the numbers."""
-    bound = bind_weights(weights, router, task.backend, task.routing, check=False)
+    hints = Hints(tune_max_num_tokens=max(*task.tokens, NO_HINTS.longest_batch))
+    bound = bind_weights(weights, router, task.backend, task.routing, False, hints)
     layer = Layer(bound, router)
     return Subject(
         lambda batch: fp8_moe(
@@ -60,6 +63,7 @@ def backend(task: Task, weights: Weights, router: Router) -> Subject:
         self_check.reference_for(bound.executor),
         bound.tensors.router_bias,
         ids(bound.executor.choice.assessment.warnings),
+        bound.executor.runner,
         layer.plan.caveats,
     )
 
@@ -70,14 +74,16 @@ def direct(machine: Machine, spec: LayerSpec, stored: ExpertTensors) -> Subject:
     assert setup is not None
     logits = "fp32" if setup.logits == "bf16-in-fp32" else setup.logits
     setup = dataclasses.replace(setup, logits=logits, max_tokens=sys.maxsize)
-    assert machine.gpu is not None
-    recipe, fused = Recipe(setup, None), machine.gpu.triton
-    runner = TrtllmRunner(machine.build, spec, recipe, stored.device, fused)
+    runner = TrtllmRunner(machine.build, spec, Recipe(setup, None), stored.device)
     loaded, rounds = packing.repack(stored, spec, setup), setup.kernel.format.calibrated
     reference = ReferenceRunner(spec, rounds, native=rounds)
     bias = None if stored.router_bias is None else stored.router_bias.clone()
     loaded = loaded._replace(router_bias=bias)
     known = affecting(defect.Call(machine.build, spec, setup), Action.PREFER_OUTSIDE)
     return Subject(
-        lambda batch: runner(loaded, batch, None), reference, bias, [each.id for each in known]
+        lambda batch: runner(loaded, batch, None),
+        reference,
+        bias,
+        [each.id for each in known],
+        runner,
     )

@@ -6,16 +6,19 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fi_compat.backends.base import Runner
 from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.cli.verify import provoking
 from fi_compat.layer import hard_inputs
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.layer import NO_HINTS
 
 _DISTINCT_TOKENS = 144
 # FlashInfer and our kernels have their own paths for batches of up to 16 tokens.
 _FEW, _MANY = 16, 120
 # The overall error of a few tokens is a matter of chance, so small batches are judged together.
 _ENOUGH_TOKENS, _MOST_CALLS = 48, 24
+_LONGEST_TUNED = NO_HINTS.longest_batch
 PADDING = 4
 
 Twist = Literal["timed", "strided", "padded", "graph"] | None
@@ -50,9 +53,7 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
     def trial(
         name: str, pool: Batch, size: int, twist: Twist = None, among: Tensor = alive
     ) -> Trial:
-        calls = min(-(-_ENOUGH_TOKENS // size), _MOST_CALLS)
-        places = torch.arange(calls * size, device=among.device) % len(among)
-        return Trial(name, pool, among[places].view(calls, size), twist)
+        return Trial(name, pool, _calls(among, size), twist)
 
     if spec.routing.score == "softmax":  # A shift changes neither its choice nor its weights.
         plain = hard._replace(logits=(hard.logits + 3).bfloat16().float())
@@ -78,3 +79,24 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
         yield Trial(each.name, pool, everyone[None, :_ENOUGH_TOKENS], None, each.defect, each.bias)
     if hard.x.is_cuda:
         yield trial("CUDA graph", plain, _FEW, "graph")
+
+
+def for_every_tile(runner: Runner, others: Sequence[Trial], tuned: bool) -> Iterator[Trial]:
+    """Repeat two of the trials at the sizes where other kernels take over.
+
+    The tuner picks kernels for each power of two.
+    """
+    by_name = {each.name: each for each in others}
+    for pre_routed, like in ((False, by_name["strided input"]), (True, by_name["many topk_ids"])):
+        sizes = {*runner.sizes_to_check(pre_routed)}
+        if tuned:
+            sizes |= {2**power for power in range(_LONGEST_TUNED.bit_length())}
+        among = like.tokens.flatten()
+        for size in sorted(sizes):
+            name = f"{size} token{'s' * (size > 1)}{' of topk_ids' * pre_routed}, for its tile"
+            yield Trial(name, like.pool, _calls(among, size), None)
+
+
+def _calls(among: Tensor, size: int) -> Tensor:
+    calls = min(-(-_ENOUGH_TOKENS // size), _MOST_CALLS)
+    return among[torch.arange(calls * size, device=among.device) % len(among)].view(calls, size)

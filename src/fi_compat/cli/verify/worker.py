@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fi_compat import features
 from fi_compat.backends.reference.runner import ReferenceRunner
+from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli.verify import calling, subjects, trials
 from fi_compat.cli.verify.layers import Layers
 from fi_compat.cli.verify.messages import DIRECT, End, Machine, Measure, Step, Task
@@ -17,6 +18,7 @@ from fi_compat.layer import intake, self_check
 from fi_compat.spec import gpus, sharding
 
 _LONGEST_DETAIL = 400
+_TUNED = DIRECT, *(name for name, each in BACKENDS.items() if each.calls_flashinfer)
 
 
 class _Share:
@@ -86,10 +88,17 @@ class _Worker:
         yield Step("preparing")
         if task.backend == DIRECT:
             subject = subjects.direct(self.machine, share.spec, share.stored)
-            yield from _measure(share, subject, [each for each in share.trials if each.is_plain])
         else:
             subject = subjects.backend(task, share.weights, share.router)
-            yield from _measure(share, subject, share.trials)
+        tuned = task.autotune and task.backend in _TUNED
+        by_tile = [*trials.for_every_tile(subject.runner, share.trials, tuned)]
+        chosen = [
+            each for each in share.trials + by_tile if task.backend != DIRECT or each.is_plain
+        ]
+        if tuned:
+            yield Step("autotuning")
+            _tune(subject, chosen)
+        yield from _measure(share, subject, chosen)
 
     def _load(self, task: Task) -> _Share:
         is_loaded = self._share is not None and self._share.key == (task.model, task.ranks)
@@ -98,6 +107,14 @@ class _Worker:
             gc.collect()
         self._share = self._share or _Share(self._layers, task)
         return self._share
+
+
+def _tune(subject: subjects.Subject, chosen: list[trials.Trial]) -> None:
+    """As an engine does, with the longest batch: here one from logits, and one pre-routed."""
+    by_length = sorted(chosen, key=lambda trial: trial.tokens.shape[1])
+    with subject.runner.tuning():
+        for trial in {each.pool.logits is None: each for each in by_length}.values():
+            subject.call(trial.pool.take(trial.tokens[0]))
 
 
 def _measure(

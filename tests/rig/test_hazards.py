@@ -1,0 +1,162 @@
+"""The remedies for what only Blackwell would show, as far as FlashInfer's Python shows them."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+
+import fi_compat as fc
+from fi_compat.spec import gpus
+from fi_compat.versions import library
+from fi_compat.versions.defects import DEFECTS
+from tests import cases, oracle, problems
+from tests.flashinfer_calls import call_for
+from tests.test_plan import ids
+
+pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
+ROUTER = fc.SoftmaxRouter(2)
+
+
+@pytest.fixture
+def weights(rig):
+    return problems.experts(8, 256, 128, "block", rig.device).weights()
+
+
+@pytest.fixture
+def keywords(rig, monkeypatch):
+    """Those of each call to FlashInfer's own functions."""
+    seen, find = [], library.function
+
+    def watched(name):
+        return lambda *leading, **named: (seen.append(named), find(name)(*leading, **named))[1]
+
+    monkeypatch.setattr(library, "function", watched)
+    return seen
+
+
+def run(layer, tokens, device):
+    x = torch.ones(tokens, 256, dtype=torch.bfloat16, device=device)
+    return fc.fp8_moe(x, layer, router_logits=x[:, :8].cumsum(1))
+
+
+@pytest.mark.parametrize("make", [fc.prepare, fc.Experts])
+def test_hints_reach_flashinfer_or_the_plan_says_that_they_do_not(rig, weights, keywords, make):
+    made = make(weights, ROUTER, enable_pdl=False, tune_max_num_tokens=512)
+    made.update(weights)
+    run(made if make is fc.prepare else made._holder.layer(), 3, rig.device)
+    build, caveats = fc.probe(), ids(made.plan.caveats)
+    has_limit = "tune_max_num_tokens" in build.parameters["trtllm_fp8_block_scale_moe"]
+    assert keywords[-1]["enable_pdl"] is False
+    assert keywords[-1].get("tune_max_num_tokens") == (512 if has_limit else None)
+    assert ("tuning-limit-unused" in caveats) != has_limit
+    assert ("pdl-partly-on" in caveats) == (
+        tuple(map(int, rig.version.split(".")[:3])) < (0, 6, 14)
+    )
+
+
+def test_a_long_batch_runs_without_dependent_launch(rig, weights, keywords):
+    layer = fc.prepare(weights, ROUTER)
+    for tokens in (8192, 8193):
+        run(layer, tokens, rig.device)
+    assert [each.get("enable_pdl") for each in keywords] == [None, False]
+
+
+def test_on_sm107_dependent_launch_is_off_where_flashinfer_would_leave_it_on(
+    rig, keywords, monkeypatch
+):
+    if rig.version != "0.7.8":
+        pytest.skip("needs a build with a module for sm_107")
+    rubin = dataclasses.replace(gpus.of_device(rig.device), capability=(10, 7))
+    monkeypatch.setattr(gpus, "of_device", lambda device: rubin)
+    everywhere = dataclasses.replace(DEFECTS["pdl-on-sm107"], provided=lambda features: True)
+    for defect in (DEFECTS["pdl-on-sm107"], everywhere):
+        monkeypatch.setitem(DEFECTS, defect.id, defect)
+        call = call_for(cases.SMALL, rig.device)
+        own = call.arguments["gemm1_weights"].clone()
+        call.through_drop_in(gemm1_weights=own, enable_pdl=True)
+    assert [each["enable_pdl"] for each in keywords] == [True, False]
+
+
+def test_tuning_is_warned_of_where_it_can_pick_a_kernel_that_hangs(rig, weights):
+    from flashinfer.autotuner import AutoTuner, autotune
+
+    layer = fc.prepare(weights, ROUTER)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(layer, 2, rig.device)
+        assert not [each for each in caught if "static-tile" in str(each.message)]
+        with autotune(True):
+            run(layer, 2, rig.device)
+    AutoTuner.get().clear_cache()
+    is_tuned = not any("autotuning" in each for each in layer.plan.workarounds)
+    is_warned = any("static-tile-64-hangs" in str(each.message) for each in caught)
+    assert is_warned == (is_tuned and rig.version != "0.7.8")
+
+
+@pytest.mark.parametrize("twists", ["", "fp16 out", "quantized strided", "pre-routed odd-ids"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_short_per_tensor_batch_is_right_when_repeated(computing_rig, twists, tokens):
+    case = cases.LLAMA4.but(twists, tokens=tokens, hidden=1024, inner=1024, experts=4)
+    layer, got, expected = cases.run(case, computing_rig.device)
+    oracle.assert_right(got, expected)
+    assert got.is_contiguous()
+    uses_it = "static-scales-unused" not in ids(layer.plan.caveats)
+    assert ("short-intermediates" in ids(layer.plan.workarounds)) == uses_it
+
+
+def test_a_module_that_cannot_be_built_is_tried_once(rig, weights, monkeypatch):
+    from flashinfer.fused_moe import core
+
+    def offline():
+        attempts.append(1)
+        raise RuntimeError("no route to the artifact server")
+
+    attempts = []
+    monkeypatch.setattr(core, "get_trtllm_moe_sm100_module", offline)
+    monkeypatch.delattr("flashinfer.fused_moe.get_trtllm_moe_sm100_module", raising=False)
+    library._module_failure.cache_clear()
+    try:
+        for top_k in (1, 2, 3):
+            with pytest.raises(fc.UnsupportedError, match=r"once per process.*no route"):
+                fc.prepare(weights, fc.SoftmaxRouter(top_k), "trtllm")
+    finally:
+        library._module_failure.cache_clear()
+    assert len(attempts) == 1
+
+
+def test_a_binary_that_cannot_be_loaded_is_not_tried_for_every_layer(rig, weights, monkeypatch):
+    class Failing:
+        def __getattr__(self, name):
+            raise RuntimeError("Error occurred when running GEMM")
+
+    monkeypatch.setattr(rig.native, "module", Failing())
+    before = rig.native.calls
+    for _ in range(3):
+        with pytest.raises(fc.UnsupportedError, match="when running GEMM"):
+            fc.prepare(weights, ROUTER, "trtllm", self_check=True)
+    assert rig.native.calls == before + 1
+
+
+@pytest.mark.parametrize("lack", ["architecture", "compiler"])
+def test_flashinfer_runs_where_triton_cannot(rig, monkeypatch, lack):
+    if rig.level != "hopper":
+        pytest.skip("on a CPU every test runs without Triton")
+    from fi_compat.backends.triton import availability
+    from fi_compat.backends.trtllm import fused_staging
+    from fi_compat.spec import triton_trial
+
+    monkeypatch.delattr(fused_staging, "stage")
+    if lack == "architecture":
+        without = dataclasses.replace(gpus.of_device(rig.device), triton=False)
+        monkeypatch.setattr(gpus, "of_device", lambda device: without)
+    else:
+        monkeypatch.setattr(triton_trial, "fill", None)
+    availability._failure_of_a_launch.cache_clear()
+    try:
+        with pytest.warns(fc.FiCompatWarning, match="Triton cannot run here"):
+            layer, got, expected = cases.run(cases.DEEPSEEK, "cuda", self_check=True)
+    finally:
+        availability._failure_of_a_launch.cache_clear()
+    assert layer.plan.backend == "trtllm"
+    oracle.assert_right(got, expected)
