@@ -196,9 +196,8 @@ def captured(server, tokens):
             return out
     else:
         name = next(name for name in inputs if "logits" in name)
-        inputs[name] = inputs[name].repeat_interleave(2, 1)[
-            :, ::2
-        ]  # Strides rule out the shortcut.
+        # Strides rule out the shortcut.
+        inputs[name] = inputs[name].repeat_interleave(2, 1)[:, ::2]
         with mock.patch.object(
             Executor, "launch", autospec=True, side_effect=Executor.launch
         ) as spy:

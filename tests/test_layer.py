@@ -14,7 +14,7 @@ from fi_compat import features
 from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.trtllm.support import TrtllmBackend
 from fi_compat.spec import gpus
-from tests import cases, graphs, oracle, problems
+from tests import cases, graphs, narrow, oracle, problems
 from tests.builds import features_of
 
 STORED = problems.experts(8, 256, 128)
@@ -194,3 +194,12 @@ def test_importing_starts_nothing():
         "assert 'flashinfer' not in sys.modules and not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_row_bound_holds_as_documented_for_narrow_layers(device):
+    assert narrow.row_errors(128, device).max() <= 0.15
+    rows = narrow.row_errors(16, device)
+    assert 0 < (rows > 0.15).float().mean() < 0.01
+    assert rows.max() < 0.5
+    assert rows.square().mean().sqrt() <= 0.08

@@ -57,9 +57,10 @@ def _ours(names):
 
 
 @pytest.mark.parametrize("case", WAYS, ids=str)
-def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case):
+@pytest.mark.parametrize("tokens", [1, 600])  # Between these, a per-tensor batch may be copied.
+def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case, tokens):
     layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
-    inputs, _ = batch(7, 0)
+    inputs, _ = batch(tokens, 0)
     assert _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs))) in (
         ["_stage"],
         ["_stage", "_combine"],
