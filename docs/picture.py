@@ -2,9 +2,9 @@
 
 from fi_compat import models, plan
 from fi_compat.backends.trtllm import support
+from fi_compat.backends.trtllm.direct import forecast, outcome_of
 from fi_compat.spec import gpus
-from fi_compat.versions import methods
-from fi_compat.versions.defect import Call, Effect
+from fi_compat.versions.defect import Call
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.remedies import Action
 
@@ -13,36 +13,28 @@ OUTCOMES = {
     "right": ("#cfe8dc", "", "right"),
     "external": ("#cfe8dc", "e", "right, with our router"),
     "rare": ("#fbe3a1", "~", "wrong on rare input"),
+    "hangs": ("#f2b279", "h", "reported to hang"),
     "wrong": ("#b8382c", "&#215;", "wrong, with no error"),
     "raises": ("#c9ccd1", "!", "raises an error"),
 }
 
-_WORST_FIRST = {Effect.RAISES: "raises", Effect.WRONG: "wrong", Effect.RARE: "rare"}
 _LEFT_IN_PLACE = Action.PREFER_OUTSIDE, Action.WARN
-_HARMFUL = Action.ROUTE_OUTSIDE, Action.AVOID_KERNEL, Action.MEND, *_LEFT_IN_PLACE
+_B200 = gpus.named("b200")
 
 _CELL, _ROW, _LEFT, _TOP, _GAP = 50, 22, 64, 76, 30
 
 
-def _worst(defects):
-    effects = {defect.effect for defect in defects}
-    return next((outcome for each, outcome in _WORST_FIRST.items() if each in effects), "right")
-
-
 def direct(build, spec):
     """What the call that `verify --direct` makes would do."""
-    setup = support.plain_setup(build, spec)
-    if setup is None or any(methods.objections(build, spec, setup.kernel, setup.method)):
-        return "raises"
-    return _worst(affecting(Call(build, spec, setup), *_HARMFUL))
+    return forecast(build, _B200, spec).outcome
 
 
 def through_us(build, spec):
-    chosen = plan.choose(build, gpus.named("b200"), spec, "trtllm")
+    chosen = plan.choose(build, _B200, spec, "trtllm")
     if chosen.backend is None:
         return "raises"
     call = Call(build, spec, support.recipe_of(chosen.assessment).from_logits)
-    left = _worst(affecting(call, *_LEFT_IN_PLACE))
+    left = outcome_of(affecting(call, *_LEFT_IN_PLACE))
     return "external" if (left, chosen.routing) == ("right", "external") else left
 
 
@@ -83,7 +75,9 @@ def svg(builds, columns):
             _text(x + 31, bottom + 31, meaning, "start", 12),
         ]
         x += 54 + 6 * len(meaning)
-    note = "As planned for a B200, from each release's source. Nothing has run on Blackwell."
+    note = (
+        "Drawn from the planner, which reads each release's source. Nothing has run on Blackwell."
+    )
     parts.append(_text(_LEFT, bottom + 59, note, "start", style=' fill="#59636e"'))
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

@@ -10,8 +10,10 @@ import sys
 
 from fi_compat import FiCompatError, models, plan, versions
 from fi_compat.cli import document, sources
-from fi_compat.cli.diff import Comparison, changes
+from fi_compat.cli.diff import changes
+from fi_compat.cli.diff.comparison import Comparison
 from fi_compat.cli.document import Section, Sentence
+from fi_compat.cli.lineup import Lineup
 from fi_compat.cli.sources import index
 from fi_compat.probing.markers import MARKERS
 from fi_compat.spec import gpus
@@ -22,6 +24,8 @@ B200 = gpus.named("b200")
 def gaps(build):
     """Yield what the probe cannot make out in a build."""
     yield from build.problems
+    if build.artifact is None:
+        yield "the name of its GEMM binaries is not found"
     yield from (f"marker {name} has no answer" for name in MARKERS if name not in build.markers)
     for name, spec in models.MODELS.items():
         if build.status == "ok" and not plan.choose(build, B200, spec, "trtllm").backend:
@@ -30,7 +34,7 @@ def gaps(build):
 
 def against(known, build):
     """Return whether `build` has drifted from `known`, and the account of it."""
-    comparison = Comparison(known, build, B200, models.MODELS)
+    comparison = Comparison(known, build, B200, Lineup(models.MODELS, {}))
     flipped = [
         f"marker {name} turns {value}"
         for name, value in build.markers.items()

@@ -14,6 +14,10 @@ class InputError(FiCompatError, ValueError):
     """An argument or a file is not what was expected."""
 
 
+class UnsupportedModelError(InputError):
+    """A config is well formed, and describes experts that we cannot run."""
+
+
 class UnsupportedError(FiCompatError, RuntimeError):
     """The request is well formed, but nothing here can run it correctly."""
 

@@ -61,6 +61,8 @@ class Features:
     """Each MoE function's default values, as its source spells them."""
     artifact: str | None = None
     """The name of its closed GEMM binaries."""
+    companions: Table[str] = Table()
+    """The versions of the packages beside it that it depends on."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data."""
@@ -113,7 +115,7 @@ def _read(path: Path, in_use: bool) -> Features:
     build = files.load(path)
     api = python_api.read(build)
     texts = markers.Texts(build, api)
-    who = identity.read(build)
+    who, artifact = identity.read(build), identity.artifact_path(build)
     found = installation.problems(build, who.version, in_use)
     broken = bool(api.problems) or any(problem.fatal for problem in found)
     return Features.from_dict(
@@ -128,6 +130,7 @@ def _read(path: Path, in_use: bool) -> Features:
             "limits": limits.read(texts),
             "markers": markers.read(texts),
             "defaults": api.defaults,
-            "artifact": identity.artifact(build),
+            "artifact": artifact and artifact.partition("/")[2],
+            "companions": installation.companions_of(build, in_use),
         }
     )

@@ -3,20 +3,27 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from fi_compat import __version__
-from fi_compat.cli import check, diff, report, verify
+from fi_compat.cli import check, choose, diff, report, verify
 from fi_compat.cli.text import printable
 from fi_compat.errors import FiCompatError
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, as for any other bad input."""
+        self.exit(2, f"{self.prog}: error: {printable(message)}. See `{self.prog} --help`.\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="fi-compat", description="Plan, compare and verify MoE layers on FlashInfer builds."
     )
     parser.add_argument("--version", action="version", version=f"fi-compat {__version__}")
     add_parser = parser.add_subparsers(dest="command", required=True).add_parser
-    for command in (report, diff, check, verify):
+    for command in (report, choose, diff, check, verify):
         command.add_to(add_parser)
     options = parser.parse_args(arguments)
     try:

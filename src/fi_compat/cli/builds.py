@@ -1,8 +1,10 @@
 """How every command describes a build and a GPU."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fi_compat import versions
+from fi_compat.cli.document import Links
 from fi_compat.features import Features
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.defects import DEFECTS
@@ -16,6 +18,15 @@ def build_text(build: Features) -> str:
     remarks += ["broken"] * (build.status == "broken")
     remarks += [f"newer than {versions.NEWEST}, the newest known"] * versions.is_newer(build)
     return f"{build.version or 'unknown version'} ({', '.join(filter(None, remarks))})"
+
+
+def companion_facts(build: Features) -> list[tuple[str, str]]:
+    listed = ", ".join(f"{name} {version}" for name, version in build.companions.items())
+    return [("Beside it", listed)] * bool(listed)
+
+
+def defect_links(label: str, names: Iterable[str]) -> Links:
+    return Links(label, {name: DEFECTS[name].link for name in names if name in DEFECTS})
 
 
 def build_json(build: Features) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from fi_compat import plan
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.cli import builds, flags, sources
+from fi_compat.cli import builds, flags, lineup, readiness, sources
 from fi_compat.cli.text import printable
 from fi_compat.errors import unknown_name
 from fi_compat.features import Features
-from fi_compat.spec import LayerSpec, gpus
+from fi_compat.plan import Choice
+from fi_compat.spec import gpus
 from fi_compat.spec.gpus import Gpu
 
 _REQUIREMENTS: dict[str | None, tuple[str, str]] = {
@@ -33,6 +34,12 @@ def add_to(add_parser: flags.AddParser) -> None:
         metavar="BACKEND",
         help="trtllm, triton, reference, or native: trtllm with its own routing (default: any)",
     )
+    parser.add_argument(
+        "--offline",
+        action="store_true",
+        help="the image will run without a network, so it must hold FlashInfer's binaries",
+    )
+    flags.add_format(parser)
     flags.add_build(parser)
     flags.add_gpu(parser, "this machine's, or b200 if it has none")
     parser.set_defaults(run=run)
@@ -41,7 +48,7 @@ def add_to(add_parser: flags.AddParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.require not in _REQUIREMENTS:
         raise unknown_name("requirement", options.require, filter(None, _REQUIREMENTS))
-    specs = flags.shares(options, flags.layers(options))
+    asked = lineup.read(options)
     gpu = gpus.current() if options.gpu is None else gpus.named(options.gpu)
     build = sources.load(options.flashinfer)
     if gpu is None and options.gpu is None:
@@ -49,18 +56,20 @@ def run(options: argparse.Namespace) -> int:
         gpu = gpus.named("b200")
         print("fi-compat: no GPU here, so judging for a B200; --gpu names one.", file=sys.stderr)
 
-    findings = [*build.problems]
-    for name, spec in specs.items():
-        findings += _findings(build, gpu, name, spec, options.require)
+    way = _REQUIREMENTS[options.require]
+    plans = {name: plan.choose(build, gpu, spec, *way) for name, spec in asked.specs.items()}
+    findings = [*build.problems, *asked.refused.values()]
+    findings += readiness.problems(build, plans.values(), options.offline, ask_server=True)
+    for name, chosen in plans.items():
+        findings += _findings(build, gpu, name, chosen, options.require)
     for finding in findings:
         print(printable(finding), file=sys.stderr)
     return int(bool(findings))
 
 
 def _findings(
-    build: Features, gpu: Gpu | None, name: str, spec: LayerSpec, required: str | None
+    build: Features, gpu: Gpu | None, name: str, chosen: Choice, required: str | None
 ) -> Iterator[str]:
-    chosen = plan.choose(build, gpu, spec, *_REQUIREMENTS[required])
     if chosen.backend is None:
         how = {None: "", "native": " with native routing"}.get(required, f" on {required}")
         where = f"GPU: {builds.gpu_text(gpu)}; FlashInfer: {builds.build_text(build)}"

@@ -27,7 +27,22 @@ class Sentence(NamedTuple):
     text: str
 
 
-Part = Facts | Grid | Section | Sentence
+class Links(NamedTuple):
+    """Only Markdown has them. Left out when there are none."""
+
+    label: str
+    addresses: Mapping[str, str | None]
+    """By the text to show. The addresses are our own, never a file's."""
+
+
+class Folded(NamedTuple):
+    """Markdown shows only the title, until it is clicked."""
+
+    title: str
+    parts: Sequence["Part"]
+
+
+Part = Facts | Grid | Section | Sentence | Links | Folded
 
 _LABEL_WIDTH = 12
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
@@ -65,6 +80,8 @@ def _text_lines(part: Part) -> Iterator[str]:
             yield from (paragraph(item, "  - ") for item in items)
         case Sentence(text):
             yield paragraph(text)
+        case Folded(_, parts):
+            yield as_text(parts)
 
 
 def as_markdown(parts: Iterable[Part]) -> str:
@@ -83,6 +100,11 @@ def _markdown_lines(part: Part) -> Iterator[str]:
             yield from (f"- {literal(item)}" for item in items)
         case Sentence(text):
             yield f"**{literal(text)}**"
+        case Links(label, addresses) if addresses:
+            links = (f"[{literal(t)}]({at})" if at else literal(t) for t, at in addresses.items())
+            yield f"{label}: {', '.join(links)}"
+        case Folded(title, parts) if inside := as_markdown(parts):
+            yield f"<details><summary>{title}</summary>\n\n{inside}\n\n</details>"
 
 
 def literal(text: str) -> str:

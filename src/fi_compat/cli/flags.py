@@ -1,20 +1,25 @@
 """The flags that several commands share, and what they come to."""
 
 import argparse
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable, Mapping
 
 from fi_compat import models
-from fi_compat.cli import sources
-from fi_compat.errors import InputError
-from fi_compat.spec import LayerSpec, sharding
+from fi_compat.cli import document, sources
+from fi_compat.cli.text import show
+from fi_compat.spec import formats
+from fi_compat.spec.layer import MOST_RANKS
 
 AddParser = Callable[..., argparse.ArgumentParser]
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
+def up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 100 and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return parse
 
 
 def add_build(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +30,9 @@ def add_build(parser: argparse.ArgumentParser) -> None:
 
 def add_gpu(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
-        "--gpu", metavar="NAME", help=f"such as b200, h100, sm_103 or cpu (default: {default})"
+        "--gpu",
+        metavar="NAME",
+        help=f"such as b200, sm_103, cpu, or a name from nvidia-smi (default: {default})",
     )
 
 
@@ -42,25 +49,35 @@ def add_models(parser: argparse.ArgumentParser, default: str | None) -> None:
     )
     for flag, what in (("--tp", "the intermediate size"), ("--ep", "the experts")):
         parser.add_argument(
-            flag, metavar="N", type=positive, default=1, help=f"split {what} over N ranks"
+            flag, metavar="N", type=up_to(MOST_RANKS), default=1, help=f"split {what} over N ranks"
         )
 
 
-def layers(options: argparse.Namespace) -> dict[str, LayerSpec]:
-    """Each model's whole layer, by the name that it is shown under."""
-    return dict(map(models.resolve, options.model or models.MODELS))
+def add_format(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(each.name for each in formats.FORMATS)
+    parser.add_argument(
+        "--format", metavar="NAME", help=f"plan for weights in this format: {names} (default: "
+        "each model's own)"
+    )  # fmt: skip
 
 
-def shares(options: argparse.Namespace, whole: dict[str, LayerSpec]) -> dict[str, LayerSpec]:
-    """The first rank's share of each layer, which no other rank's exceeds."""
-    found = {}
-    for name, spec in whole.items():
-        try:
-            found[name] = sharding.shard(spec, tp_size=options.tp, ep_size=options.ep)
-        except InputError as error:
-            raise InputError(f"{name} with --tp {options.tp} --ep {options.ep}: {error}") from error
-    return found
+def add_styles(parser: argparse.ArgumentParser) -> None:
+    style = parser.add_mutually_exclusive_group()
+    style.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
+    style.add_argument("--json", action="store_true", help="print JSON")
 
 
-def ranks_facts(options: argparse.Namespace) -> list[tuple[str, str]]:
-    return [("Ranks", f"TP {options.tp} x EP {options.ep}")] * (options.tp * options.ep > 1)
+def print_result(
+    options: argparse.Namespace, data: Mapping[str, object], parts: Iterable[document.Part]
+) -> None:
+    if options.json:
+        show(json.dumps(data, indent=2))
+    else:
+        show((document.as_markdown if options.markdown else document.as_text)(parts))
+
+
+def facts(options: argparse.Namespace) -> list[tuple[str, str]]:
+    """What these flags have changed."""
+    ranks = [("Ranks", f"TP {options.tp} x EP {options.ep}")] * (options.tp * options.ep > 1)
+    format = vars(options).get("format")
+    return [*ranks, ("Format", format)] if format else ranks

@@ -1,19 +1,17 @@
 """`fi-compat report`: the build, the GPU, and each model's plan."""
 
 import argparse
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from fi_compat import __version__, plan
 from fi_compat.backends.base import ids
-from fi_compat.cli import builds, document, flags, sources
-from fi_compat.cli.document import Facts, Grid, Part, by_model
+from fi_compat.cli import builds, flags, lineup, readiness, sources
+from fi_compat.cli.document import Facts, Folded, Grid, Part, by_model
+from fi_compat.cli.lineup import CANNOT_RUN, Lineup
 from fi_compat.cli.sources.saved import SCHEMA
-from fi_compat.cli.text import show
 from fi_compat.features import Features
-from fi_compat.plan import Choice
-from fi_compat.spec import LayerSpec, gpus
+from fi_compat.spec import gpus
 from fi_compat.spec.gpus import Gpu
 
 
@@ -27,74 +25,82 @@ def add_to(add_parser: flags.AddParser) -> None:
     flags.add_build(parser)
     flags.add_gpu(parser, "this machine's")
     flags.add_models(parser, "all of those names")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    flags.add_format(parser)
+    flags.add_styles(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    specs = flags.shares(options, flags.layers(options))
+    asked = lineup.read(options)
     gpu = gpus.current() if options.gpu is None else gpus.named(options.gpu)
-    build = sources.load(options.flashinfer)
-    plans = {name: plan.choose(build, gpu, spec) for name, spec in specs.items()}
-    if options.json:
-        show(json.dumps(_as_json(options, build, gpu, specs, plans), indent=2))
-    else:
-        show(document.as_text(_parts(options, build, gpu, specs, plans)))
-    return int(bool(build.problems) or any(each.backend is None for each in plans.values()))
+    report = _Report(options, sources.load(options.flashinfer), gpu, asked)
+    flags.print_result(options, report.to_dict(), report.parts())
+    return int(report.has_finding)
 
 
-def _as_json(
-    options: argparse.Namespace,
-    build: Features,
-    gpu: Gpu | None,
-    specs: Mapping[str, LayerSpec],
-    plans: Mapping[str, Choice],
-) -> dict[str, Any]:
-    return {
-        "schema": SCHEMA,
-        "fi_compat": __version__,
-        "flashinfer": builds.build_json(build),
-        "gpu": builds.gpu_json(gpu),
-        "tp": options.tp,
-        "ep": options.ep,
-        "problems": build.problems,
-        "models": [
-            {
-                "name": name,
-                "format": spec.format.name,
-                "local_experts": spec.local_experts,
-                "intermediate": spec.intermediate,
-                **plans[name].to_dict(),
-            }
-            for name, spec in specs.items()
-        ],
-    }
+class _Report:
+    def __init__(
+        self, options: argparse.Namespace, build: Features, gpu: Gpu | None, asked: Lineup
+    ) -> None:
+        self._options, self._build, self._gpu, self._asked = options, build, gpu, asked
+        self._plans = {name: plan.choose(build, gpu, spec) for name, spec in asked.specs.items()}
+        self._problems = [*build.problems, *readiness.problems(build, self._plans.values())]
+        all_run = not asked.refused and all(each.backend for each in self._plans.values())
+        self.has_finding = bool(self._problems) or not all_run
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "fi_compat": __version__,
+            "flashinfer": builds.build_json(self._build),
+            "gpu": builds.gpu_json(self._gpu),
+            "tp": self._options.tp,
+            "ep": self._options.ep,
+            "problems": self._problems,
+            "models": [
+                {
+                    "name": name,
+                    "format": spec.format.name,
+                    "local_experts": spec.local_experts,
+                    "intermediate": spec.intermediate,
+                    **self._plans[name].to_dict(),
+                }
+                for name, spec in self._asked.specs.items()
+            ],
+            "refused": self._asked.refused_json(),
+        }
 
-def _parts(
-    options: argparse.Namespace,
-    build: Features,
-    gpu: Gpu | None,
-    specs: Mapping[str, LayerSpec],
-    plans: Mapping[str, Choice],
-) -> Iterator[Part]:
-    where = f" at {build.location}" if build.location else ""
-    ranks = flags.ranks_facts(options)
-    yield Facts(
-        [
-            ("FlashInfer", builds.build_text(build) + where),
-            ("GPU", builds.gpu_text(gpu)),
-            *ranks,
-            *(("Problem", problem) for problem in build.problems),
-        ]
-    )
-    rows = [("Model", *["Experts x width"] * bool(ranks), "Backend", "Routing", "Workarounds")]
-    for name, each in plans.items():
-        share = [f"{specs[name].local_experts} x {specs[name].intermediate}"] * bool(ranks)
-        names = ", ".join(ids(each.assessment.workarounds))
-        rows.append((name, *share, each.backend or "none", each.routing or "-", names or "-"))
-    yield Grid(rows)
-    yield by_model("Workarounds", {name: each.workarounds for name, each in plans.items()})
-    yield by_model("Caveats", {name: each.caveats for name, each in plans.items()})
-    objections = {name: plan.objection_lines(each.rejected) for name, each in plans.items()}
-    yield by_model("Objections", objections)
+    def parts(self) -> Iterator[Part]:
+        build, plans = self._build, self._plans
+        where = f" at {build.location}" if build.location else ""
+        yield Facts(
+            [
+                ("FlashInfer", builds.build_text(build) + where),
+                *builds.companion_facts(build),
+                ("GPU", builds.gpu_text(self._gpu)),
+                *flags.facts(self._options),
+                *(("Problem", problem) for problem in self._problems),
+            ]
+        )
+        yield self._grid()
+        yield self._asked.refusals()
+        caveats = (name for each in plans.values() for name in ids(each.assessment.caveats))
+        yield builds.defect_links("Defects that stay", caveats)
+        objections = {name: plan.objection_lines(each.rejected) for name, each in plans.items()}
+        details = (
+            by_model("Workarounds", {name: each.workarounds for name, each in plans.items()}),
+            by_model("Caveats", {name: each.caveats for name, each in plans.items()}),
+            by_model("Objections", objections),
+        )
+        yield Folded("Workarounds, caveats and objections", details)
+
+    def _grid(self) -> Grid:
+        is_split = self._options.tp * self._options.ep > 1
+        rows = [("Model", *["Experts x width"] * is_split, "Backend", "Routing", "Workarounds")]
+        for name, each in self._plans.items():
+            spec = self._asked.specs[name]
+            share = [f"{spec.local_experts} x {spec.intermediate}"] * is_split
+            names = ", ".join(ids(each.assessment.workarounds))
+            rows.append((name, *share, each.backend or "none", each.routing or "-", names or "-"))
+        rows += [(name, *"-" * is_split, CANNOT_RUN, "-", "-") for name in self._asked.refused]
+        return Grid(rows)

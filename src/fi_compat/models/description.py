@@ -13,6 +13,7 @@ from fi_compat.models.section import Section
 from fi_compat.spec import BLOCK, Format, LayerSpec, Routing, formats
 from fi_compat.spec.activations import SWIGLU
 from fi_compat.spec.formats import FormatName
+from fi_compat.spec.layer import MOST_LAYERS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -123,7 +124,7 @@ def _expert_count(config: Section) -> int:
             raise config.error(key, f"{other} is {value}, and the two must agree")
     if not count:
         others = "" if counts else f"so are {' and '.join(_EXPERT_COUNTS[1:])}, and "
-        raise config.error(key, f"{others}a dense model has no experts to run")
+        raise config.refusal(key, f"{others}a dense model has no experts to run")
     return count
 
 
@@ -131,7 +132,7 @@ def _model_type(nesting: list[Section]) -> str:
     config = next((each for each in reversed(nesting) if each.values.get("model_type")), nesting[0])
     model_type = config.word("model_type").removesuffix("_text")
     if model_type not in FAMILIES:
-        raise config.error(
+        raise config.refusal(
             "model_type",
             f"its routing is not known. Build the router yourself, or use one of: "
             f"{', '.join(FAMILIES)}",
@@ -140,7 +141,10 @@ def _model_type(nesting: list[Section]) -> str:
 
 
 def _moe_layers(config: Section) -> tuple[int, ...]:
-    layers = range(config.integer("num_hidden_layers", 0, least=0))
+    layers = range(config.integer("num_hidden_layers", 0, least=0, most=MOST_LAYERS))
+    for key in ("mlp_layer_types", "moe_layers", "mlp_only_layers"):
+        if len(config.items(key)) > MOST_LAYERS:
+            raise config.error(key, f"that is over the limit of {MOST_LAYERS} layers")
     if "mlp_layer_types" in config:
         kinds = config.items("mlp_layer_types")
         return tuple(layer for layer, kind in enumerate(kinds) if kind == "sparse")

@@ -88,17 +88,26 @@ def read_json(path: Path) -> Mapping[str, object]:
         return found
 
     try:
-        if path.suffix == ".safetensors" or path.stat().st_size > _LARGEST_JSON:
+        if path.suffix == ".safetensors":
             raise InputError(f"{path} is not a JSON file. Give the folder, or its {CONFIG}.")
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_JSON + 1)  # A device or a pipe has no size to ask for.
+        if len(data) > _LARGEST_JSON:
+            raise InputError(
+                f"{path} is not a JSON file of at most {_LARGEST_JSON >> 20} MiB. Give the folder, "
+                f"or its {CONFIG}."
+            )
         # Only free text can be in a legacy encoding, and none of that is used.
         value = json.loads(
             data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=unique
         )
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:  # Such as an integer of thousands of digits.
+        reason = str(error).partition(";")[0]
+        raise InputError(f"{path} is not valid JSON: {reason}.") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} holds a {type(value).__name__}; expected a JSON object.")
     return value

@@ -67,7 +67,7 @@ def scheme_of(config: Section, layers: Sequence[int]) -> Scheme:
         return Scheme(MXFP8)
     if method == "fp8":
         return _native(config)
-    raise config.error("quant_method", "expected fp8, mxfp8, compressed-tensors or modelopt")
+    raise config.refusal("quant_method", "expected fp8, mxfp8, compressed-tensors or modelopt")
 
 
 def _native(config: Section) -> Scheme:
@@ -79,7 +79,7 @@ def _native(config: Section) -> Scheme:
     if not block:
         return Scheme(PER_TENSOR_FP8, config.word("activation_scheme", "dynamic") == "static")
     if block not in ([BLOCK, BLOCK], [1, MXFP8_GROUP]):
-        raise config.error("weight_block_size", "expected [128, 128], or [1, 32] for MXFP8")
+        raise config.refusal("weight_block_size", "expected [128, 128], or [1, 32] for MXFP8")
     return Scheme(BLOCK_FP8 if block[0] == BLOCK else MXFP8)
 
 
@@ -92,7 +92,7 @@ def _modelopt(config: Section) -> Scheme:
             {_modelopt(modules.section(name)) for name in routed}, config, "quantized_layers"
         )
     if algorithm not in _MODELOPT:
-        raise config.error("quant_algo", f"expected one of {', '.join(_MODELOPT).upper()}")
+        raise config.refusal("quant_algo", f"expected one of {', '.join(_MODELOPT).upper()}")
     return _MODELOPT[algorithm]
 
 
@@ -132,7 +132,7 @@ def _group(group: Section) -> Scheme:
     format = _COMPRESSED.get((*kind, size))
     if format is None:
         expected = "expected FP8 by tensor, channel or block, MXFP8 or NVFP4"
-        raise group.error("weights", f"that is {kind[0]}{kind[1]} by {kind[2]}, {expected}")
+        raise group.refusal("weights", f"that is {kind[0]}{kind[1]} by {kind[2]}, {expected}")
     if format.weight_scale == Tile(BLOCK, BLOCK):
         blocks = [BLOCK, BLOCK], (BLOCK, BLOCK), f"{BLOCK}x{BLOCK}"
         weights.absent_or("block_structure", *blocks, because="expected [128, 128]")
@@ -146,5 +146,5 @@ def _group(group: Section) -> Scheme:
 def _only(schemes: set[Scheme], config: Section, key: str) -> Scheme:
     if len(schemes) != 1:
         found = ", ".join(sorted(scheme.format.name for scheme in schemes)) or "none"
-        raise config.error(key, f"expected one format for all routed experts, and found {found}")
+        raise config.refusal(key, f"expected one format for all routed experts, and found {found}")
     return next(iter(schemes))

@@ -1,11 +1,12 @@
 """Typed access to part of a config, with errors that name the file and the key."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fi_compat.errors import InputError
+from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.spec.layer import LARGEST_SIZE
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,15 @@ class Section:
         return self.values.get(key) is not None
 
     def error(self, key: str, complaint: str) -> InputError:
+        return InputError(self._about(key, complaint))
+
+    def refusal(self, key: str, reason: str) -> UnsupportedModelError:
+        """For a value that is valid, and asks for what we lack."""
+        return UnsupportedModelError(self._about(key, reason))
+
+    def _about(self, key: str, remark: str) -> str:
         shown = json.dumps(self.values[key], default=str)[:120] if key in self else "missing"
-        return InputError(f"{self.origin}: {self.path}{key} is {shown}; {complaint}.")
+        return f"{self.origin}: {self.path}{key} is {shown}; {remark}."
 
     def section(self, key: str) -> "Section":
         value = self.values.get(key)
@@ -29,12 +37,16 @@ class Section:
             raise self.error(key, "expected an object")
         return Section(value, self.origin, f"{self.path}{key}.")
 
-    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def integer(
+        self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE
+    ) -> int:
         value = self._get(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, int) or value < least:
             raise self.error(key, f"expected an integer of at least {least}")
+        if value > most:
+            raise self.error(key, f"that is over the limit of {most}")
         return value
 
     def number(self, key: str) -> float:
@@ -42,7 +54,7 @@ class Section:
         if (
             isinstance(value, bool)
             or not isinstance(value, int | float)
-            or not math.isfinite(value)
+            or not abs(value) <= sys.float_info.max
         ):
             raise self.error(key, "expected a finite number")
         return float(value)
@@ -69,7 +81,7 @@ class Section:
     def absent_or(self, key: str, *allowed: object, because: str) -> None:
         value = self.values.get(key)
         if key in self and (value.lower() if isinstance(value, str) else value) not in allowed:
-            raise self.error(key, because)
+            raise self.refusal(key, because)
 
     def _get(self, key: str, default: object) -> object:
         return self.values[key] if key in self else default

@@ -77,8 +77,8 @@ def _git_head(git: Path) -> tuple[str | None, list[str]]:
     return commit, sorted(name for name, target in refs.items() if target == commit)
 
 
-def artifact(build: BuildFiles) -> str | None:
-    """Name the closed GEMM binaries that the build loads."""
-    pattern = r"""TRTLLM_GEN_BMM\b[^=]*=[\s(]*["']\w+/(batched_gemm-[\w-]+)"""
+def artifact_path(build: BuildFiles) -> str | None:
+    """Where the closed GEMM binaries lie, on their server and in a cache. It ends in their name."""
+    pattern = r"""TRTLLM_GEN_BMM\b[^=]*=[\s(]*["'](\w+/batched_gemm-[\w-]+)"""
     found = re.search(pattern, build.texts.get("flashinfer/artifacts.py", ""))
     return found[1] if found else None

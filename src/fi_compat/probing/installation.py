@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,13 +34,9 @@ def problems(build: BuildFiles, version: str | None, in_use: bool) -> list[Probl
     """Check the packages beside a build and, if it is this process's own, the environment too."""
     if not build.location.is_dir():
         return []
-    folders = [str(build.location), *(sys.path if in_use else ())]
+    folders = _folders(build, in_use)
     loader = build.texts.get("flashinfer/jit/env.py", "")
-    companions = {
-        name: installed
-        for name in (_CUBIN, _JIT_CACHE, *_providers(folders))
-        if (installed := _version_of(name, folders))
-    }
+    companions = _installed((_CUBIN, _JIT_CACHE, *_providers(folders)), folders)
     stale = _stale(companions, version)
     checked = not (in_use and os.environ.get(_BYPASS))
     ignored = {name for name in stale if checked and _ignores(loader, name)}
@@ -58,6 +54,40 @@ def problems(build: BuildFiles, version: str | None, in_use: bool) -> list[Probl
         found += [] if prebuilt else _compiler(_install(_JIT_CACHE, version or "", "", loader))
         found += _cache()
     return found
+
+
+def companions_of(build: BuildFiles, in_use: bool) -> dict[str, str]:
+    """The versions of the packages that FlashInfer's MoE path depends on. An archive has none."""
+    if not build.location.is_dir():
+        return {}
+    folders = _folders(build, in_use)
+    names = _CUBIN, _JIT_CACHE, *_providers(folders), "apache-tvm-ffi", "torch", "triton"
+    return _installed(names, folders)
+
+
+def packaged_binaries(build: BuildFiles, version: str | None) -> Path | None:
+    """The folder of flashinfer-cubin's files, if this process's FlashInfer would take them."""
+    for found in importlib.metadata.distributions(name=_CUBIN, path=_folders(build, True)):
+        is_stale = _stale({_CUBIN: found.version}, version) and not os.environ.get(_BYPASS)
+        return None if is_stale else Path(str(found.locate_file("flashinfer_cubin/cubins")))
+    return None
+
+
+def command_for_binaries(version: str | None) -> str:
+    return _install(_CUBIN, version or "", "", "")
+
+
+def workspace() -> Path:
+    base = os.path.expanduser(os.environ.get("FLASHINFER_WORKSPACE_BASE") or "~")
+    return Path(base, ".cache", "flashinfer").absolute()
+
+
+def _folders(build: BuildFiles, in_use: bool) -> list[str]:
+    return [str(build.location), *(sys.path if in_use else ())]
+
+
+def _installed(names: Iterable[str], folders: list[str]) -> dict[str, str]:
+    return {name: version for name in names if (version := _version_of(name, folders))}
 
 
 def _version_of(name: str, folders: list[str]) -> str | None:
@@ -170,8 +200,7 @@ def _compiler(install: str) -> Iterator[Problem]:
 
 
 def _cache() -> Iterator[Problem]:
-    base = os.path.expanduser(os.environ.get("FLASHINFER_WORKSPACE_BASE") or "~")
-    cache = Path(base, ".cache", "flashinfer").absolute()
+    cache = workspace()
     nearest = next(folder for folder in (cache, *cache.parents) if os.path.lexists(folder))
     if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
         yield Problem(

@@ -11,29 +11,29 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from fi_compat.errors import unknown_name
+from fi_compat.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
     import torch
 
-_CAPABILITIES = {
-    "a100": (8, 0),
-    "l4": (8, 9),
-    "l40s": (8, 9),
-    "rtx4090": (8, 9),
-    "h20": (9, 0),
-    "h100": (9, 0),
-    "h200": (9, 0),
-    "h800": (9, 0),
-    "gh200": (9, 0),
-    "b100": (10, 0),
-    "b200": (10, 0),
-    "gb200": (10, 0),
-    "b300": (10, 3),
-    "gb300": (10, 3),
-    "rtx5090": (12, 0),
-    "rtxpro6000": (12, 0),
+# Patterns for a product's name, as nvidia-smi prints it or run together.
+_PRODUCTS = {
+    (7, 0): "v100s?",
+    (7, 5): "t4|rtx ?20[6-8]0",
+    (8, 0): "a100|a800|a30",
+    (8, 6): r"a2|a10g?|a16|a40|rtx ?30[5-9]0|rtx ?a\d{3,4}",
+    (8, 9): r"l2|l4|l20|l40s?|rtx ?40[5-9]0d?|rtx ?\d{3,4}( sff)? ?ada",
+    (9, 0): "h20|h100|h200|h800|gh200",
+    (10, 0): "b100|b200|gb200",
+    (10, 3): "b300|gb300",
+    (11, 0): "thor",
+    (12, 0): r"rtx ?50[5-9]0d?|rtx ?pro ?\d{3,4}d?",
+    (12, 1): "gb10|dgx ?spark",
 }
+_EXAMPLES = (
+    *("a100", "l4", "l40s", "rtx4090", "h20", "h100", "h200", "h800", "gh200", "b100", "b200"),
+    *("gb200", "b300", "gb300", "rtx5090", "rtxpro6000", "gb10", "sm_100", "cpu"),
+)
 # Every Triton from 3.4 on compiles for these. For any other, the installed one is tried.
 _KNOWN_TO_TRITON = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)
 
@@ -54,15 +54,23 @@ class Gpu:
 
 
 def named(name: str) -> Gpu | None:
-    """Look up a product name or an architecture such as `sm_103`. `cpu` gives None."""
-    key = re.sub(r"[\s_-]|nvidia", "", name.lower())
+    """Look up a product's name or an architecture such as `sm_103`. `cpu` gives None."""
+    words = " ".join(re.sub(r"[_-]|nvidia", " ", name.lower()).split())
+    key = words.replace(" ", "")
     if key == "cpu":
         return None
-    if key in _CAPABILITIES:
-        return Gpu(key.upper(), _CAPABILITIES[key])
     if match := re.fullmatch(r"sm(\d{1,2})(\d)[af]?", key):
         return Gpu(f"sm_{match[1]}{match[2]}", (int(match[1]), int(match[2])))
-    raise unknown_name("GPU", name, [*_CAPABILITIES, "sm_100", "cpu"])
+    found = {
+        capability: match[0].replace(" ", "").upper()
+        for capability, pattern in _PRODUCTS.items()
+        if (match := re.fullmatch(pattern, key) or re.search(rf"\b({pattern})\b", words))
+    }
+    if len(found) > 1:
+        raise InputError(f"The GPU name holds {' and '.join(found.values())}; name one of them.")
+    for capability, product in found.items():
+        return Gpu(product, capability)
+    raise unknown_name("GPU", name, _EXAMPLES)
 
 
 @functools.cache

@@ -7,6 +7,10 @@ from fi_compat.spec.formats import Format
 from fi_compat.spec.layouts import Layout
 from fi_compat.spec.routing import Routing
 
+LARGEST_SIZE = 2**20
+"""Of any size in a config or a flag. It is far beyond any real model."""
+MOST_LAYERS = MOST_RANKS = 4096
+
 
 @dataclass(frozen=True)
 class Hints:

@@ -7,6 +7,11 @@ from fi_compat.probing.identity import parse_version
 
 OLDEST = Version("0.4.1")
 NEWEST = Version("0.7.8")
+KNOWN = (
+    *("0.4.1", "0.5.0", "0.5.2", "0.5.3", "0.6.0", "0.6.2", "0.6.3", "0.6.5", "0.6.6", "0.6.7"),
+    *("0.6.8", "0.6.11", "0.6.12", "0.6.15", "0.6.18", "0.7.8"),
+)
+"""The releases that fi_compat is tested on."""
 
 
 def release_of(features: Features) -> Version | None:

@@ -87,6 +87,8 @@ class Changes:
     enums: Sequence[Member]
     limits: Sequence[Limit]
     defects: Defects
+    artifacts: Sequence[str] = ()
+    """The old and the new name of the GEMM binaries, if both are known and they differ."""
 
     def sections(self) -> list[Section]:
         """Those that have something to say."""
@@ -97,6 +99,9 @@ class Changes:
             Section("Arguments", [*map(str, self.arguments)]),
             Section("Enums", [*_enum_lines(self.enums)]),
             Section("Limits", [*map(str, self.limits)]),
+            Section(
+                "GEMM binaries", [" gives way to ".join(self.artifacts)] if self.artifacts else []
+            ),
         ]
         return [section for section in sections if section.items]
 
@@ -108,7 +113,10 @@ def between(old: Features, new: Features) -> Changes:
         for change in _differing(before or {}, after or {})
     ]
     limits = [Limit(*change) for change in _differing(old.limits, new.limits)]
-    return Changes([*_signatures(old, new)], members, limits, _defects(old, new))
+    artifacts: tuple[str, ...] = ()
+    if old.artifact and new.artifact and old.artifact != new.artifact:
+        artifacts = old.artifact, new.artifact
+    return Changes([*_signatures(old, new)], members, limits, _defects(old, new), artifacts)
 
 
 def _differing(

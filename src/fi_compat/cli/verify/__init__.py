@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fi_compat import __version__, models
-from fi_compat.cli import builds, document, flags
+from fi_compat.cli import builds, document, flags, lineup
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
 from fi_compat.cli.text import show
 from fi_compat.cli.verify import rows
@@ -17,6 +17,7 @@ from fi_compat.cli.verify.messages import DIRECT, Machine, Model
 from fi_compat.cli.verify.rows import VERIFIED, Row
 from fi_compat.cli.verify.supervisor import Supervisor
 from fi_compat.errors import InputError, unknown_name
+from fi_compat.spec.layer import LARGEST_SIZE, MOST_RANKS
 from fi_compat.spec.sharding import Ranks
 
 SCHEMA = 1
@@ -53,7 +54,7 @@ def add_to(add_parser: flags.AddParser) -> None:
     parser.add_argument(
         "--tokens",
         metavar="N",
-        type=flags.positive,
+        type=flags.up_to(LARGEST_SIZE),
         nargs="+",
         default=[1, 64, 1024],
         help="the batch sizes to check and time (default: 1 64 1024)",
@@ -61,7 +62,7 @@ def add_to(add_parser: flags.AddParser) -> None:
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=flags.positive,
+        type=flags.up_to(LARGEST_SIZE),
         default=1800,
         help="for any one step, compilation included (default: 1800)",
     )
@@ -73,8 +74,10 @@ def run(options: argparse.Namespace) -> int:
     if options.require not in (None, *_REQUIREMENTS):
         raise unknown_name("requirement", options.require, _REQUIREMENTS)
     chosen, tokens = _models(options), tuple(dict.fromkeys(options.tokens))
-    flags.shares(options, {model.name: model.spec for model in chosen})
+    lineup.shares(options, {model.name: model.spec for model in chosen})
     tp, ep = options.tp, options.ep
+    if tp * ep > MOST_RANKS:
+        raise InputError(f"--tp {tp} --ep {ep} is over the limit of {MOST_RANKS} ranks in all.")
     ranks = [Ranks(t, tp, e, ep) for e in range(ep) for t in range(tp)]
     with contextlib.closing(Supervisor(options.timeout)) as supervisor:
         machine = supervisor.start()
@@ -94,7 +97,8 @@ def run(options: argparse.Namespace) -> int:
 def _models(options: argparse.Namespace) -> list[Model]:
     """A folder that has its weights is a checkpoint, whichever flag names it."""
     found = {}
-    specs = flags.layers(options) if options.model or options.checkpoint is None else {}
+    names = options.model or (models.MODELS if options.checkpoint is None else ())
+    specs = dict(map(models.resolve, names))
     if options.checkpoint is not None:
         specs[options.checkpoint] = models.spec_of(models.describe_model(options.checkpoint))
     for name, spec in specs.items():
@@ -170,7 +174,7 @@ def _parts(
             ("FlashInfer", builds.build_text(machine.build)),
             ("GPU", builds.gpu_text(machine.gpu)),
             ("Weights", ", ".join(dict.fromkeys(weights))),
-            *flags.ranks_facts(options),
+            *flags.facts(options),
             *[("Tuning", "FlashInfer's autotuner ran first")] * options.autotune,
             *(("Problem", problem) for problem in machine.build.problems),
         ]

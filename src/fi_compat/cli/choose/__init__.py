@@ -1,0 +1,120 @@
+"""`fi-compat choose`: builds against models, and the build to take."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fi_compat import __version__, plan, versions
+from fi_compat.cli import builds, flags, lineup, sources
+from fi_compat.cli.choose import ranking
+from fi_compat.cli.choose.ranking import Contender
+from fi_compat.cli.diff.impact import way
+from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
+from fi_compat.cli.lineup import CANNOT_RUN, Lineup
+from fi_compat.cli.sources import remembered
+from fi_compat.plan import Choice
+from fi_compat.spec import gpus
+from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.defects import DEFECTS
+
+SCHEMA = 1
+
+
+def add_to(add_parser: flags.AddParser) -> None:
+    parser = add_parser(
+        "choose",
+        help="weigh builds for your models, and recommend one",
+        description="Weigh builds for your models, and recommend one. Exits 1 if none runs every "
+        "model.",
+    )
+    parser.add_argument(
+        "builds",
+        metavar="BUILD",
+        nargs="*",
+        help=f"{sources.KINDS} (default: the releases that fi_compat is tested on)",
+    )
+    flags.add_gpu(parser, "b200")
+    flags.add_models(parser, "all of those names")
+    flags.add_format(parser)
+    flags.add_styles(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    asked = lineup.read(options)
+    gpu = gpus.named("b200" if options.gpu is None else options.gpu)
+    found = [*map(sources.load, options.builds)] or map(remembered.release, versions.KNOWN)
+    contenders = [ranking.contender(build, gpu, asked.specs) for build in found]
+    advice = _Advice(options, gpu, asked, contenders)
+    flags.print_result(options, advice.to_dict(), advice.parts())
+    return int(advice.best is None or bool(asked.refused))
+
+
+class _Advice:
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        gpu: Gpu | None,
+        asked: Lineup,
+        contenders: Sequence[Contender],
+    ) -> None:
+        self._options, self._gpu, self._asked, self._contenders = options, gpu, asked, contenders
+        self.best, self._reason = ranking.best(contenders)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "fi_compat": __version__,
+            "gpu": builds.gpu_json(self._gpu),
+            "tp": self._options.tp,
+            "ep": self._options.ep,
+            "recommended": self.best and self.best.build.version,
+            "reason": self._reason,
+            "builds": [
+                builds.identity_json(each.build)
+                | {"models": [{"name": name, **p.to_dict()} for name, p in each.plans.items()]}
+                for each in self._contenders
+            ],
+            "refused": self._asked.refused_json(),
+        }
+
+    def parts(self) -> Iterator[Part]:
+        verdict = f"Take {self.best.build.version}" if self.best else "No recommendation"
+        but = f" Not judged: {', '.join(self._asked.refused)}." * bool(self._asked.refused)
+        yield Sentence(f"{verdict}: {self._reason}.{but}")
+        yield Facts([("GPU", builds.gpu_text(self._gpu)), *flags.facts(self._options)])
+        yield self._grid()
+        yield self._asked.refusals()
+        plans = [chosen for each in self._contenders for chosen in each.plans.values()]
+        harmful = dict.fromkeys(name for p in plans for name in ranking.harmful_defects_left(p))
+        yield Section("Marked with !", [f"{name}: {DEFECTS[name].symptom}" for name in harmful])
+        yield builds.defect_links("Defects", harmful)
+        yield Section(
+            "Problems",
+            [f"{_name(each)}: {text}" for each in self._contenders for text in each.build.problems],
+        )
+        shown = self.best or self._contenders[-1]
+        remarks = {
+            name: chosen.caveats if chosen.backend else plan.objection_lines(chosen.rejected)
+            for name, chosen in shown.plans.items()
+        }
+        yield by_model(f"On {_name(shown)}", remarks)
+
+    def _grid(self) -> Grid:
+        """Builds go down the page and models across it, unless there are more models."""
+        rows = [["Model", *map(_name, self._contenders)]]
+        for name in self._asked.specs:
+            rows.append([name, *(_cell(each.plans[name]) for each in self._contenders)])
+        rows += [[name, *[CANNOT_RUN] * len(self._contenders)] for name in self._asked.refused]
+        if len(rows) > len(rows[0]):
+            return Grid(rows)
+        rows[0][0] = "FlashInfer"
+        return Grid([*zip(*rows, strict=True)])
+
+
+def _name(each: Contender) -> str:
+    return each.build.version or each.build.status
+
+
+def _cell(chosen: Choice) -> str:
+    return way(chosen) + " !" * bool(ranking.harmful_defects_left(chosen))

@@ -1,0 +1,77 @@
+"""Weighs builds against one another, for a set of models."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fi_compat import plan, versions
+from fi_compat.backends.base import ids
+from fi_compat.backends.registry import BACKENDS
+from fi_compat.features import Features
+from fi_compat.plan import Choice
+from fi_compat.probing.identity import parse_version
+from fi_compat.spec import LayerSpec
+from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.defect import Effect
+from fi_compat.versions.defects import DEFECTS
+
+
+class Contender(NamedTuple):
+    build: Features
+    plans: Mapping[str, Choice]
+
+    @property
+    def is_fit(self) -> bool:
+        return not self.build.problems and all(each.backend for each in self.plans.values())
+
+    @property
+    def costs(self) -> dict[str, int]:
+        """By what it is to have less of them. Each outweighs all those after it."""
+        plans = self.plans.values()
+        staying = [name for each in plans for name in defects_left(each)]
+        harmful = [name for each in plans for name in harmful_defects_left(each)]
+        costs = [each.assessment.from_logits for each in plans]
+        order = *BACKENDS, None
+        return {
+            "has a faster backend": sum(order.index(each.backend) for each in plans),
+            "leaves fewer defects that can give a wrong result or hang": len(harmful),
+            "takes fewer FlashInfer calls": sum(c.calls * c.rows_per_token for c in costs if c),
+            "is no newer than the releases that fi_compat knows": versions.is_newer(self.build),
+            "leaves fewer known defects": len(staying),
+            "routes more of the models itself": sum(each.routing != "native" for each in plans),
+        }
+
+
+def defects_left(chosen: Choice) -> list[str]:
+    return [name for name in ids(chosen.assessment.caveats) if name in DEFECTS]
+
+
+def harmful_defects_left(chosen: Choice) -> list[str]:
+    return [name for name in defects_left(chosen) if DEFECTS[name].effect is not Effect.NONE]
+
+
+def contender(build: Features, gpu: Gpu | None, specs: Mapping[str, LayerSpec]) -> Contender:
+    return Contender(build, {name: plan.choose(build, gpu, spec) for name, spec in specs.items()})
+
+
+def best(contenders: Sequence[Contender]) -> tuple[Contender | None, str]:
+    """Return the build to take, if any runs every model, and the reason."""
+    versioned = [(parse_version(each.build.version or ""), each) for each in contenders]
+    fit = [(version, each) for version, each in versioned if version and each.is_fit]
+    if not fit:
+        return None, "no build both is sound and has a backend for every model"
+    newest_first = [each for _, each in sorted(fit, key=lambda pair: pair[0], reverse=True)]
+    first, *others = sorted(newest_first, key=lambda each: [*each.costs.values()])
+    if not any(BACKENDS[name].calls_flashinfer for name in _backends(newest_first)):
+        return first, "FlashInfer runs none of these models on this GPU, so any sound build will do"
+    if not others:
+        return first, "it is the only sound build with a backend for every model"
+    equals = [each for each in others if each.costs == first.costs]
+    reasons = [f"it is the newest of {len(equals) + 1} equally good builds"] * bool(equals)
+    for rival in others[len(equals) :][:1]:
+        advantage = next(name for name, cost in rival.costs.items() if cost != first.costs[name])
+        reasons.append(f"beside the next best, {rival.build.version}, it {advantage}")
+    return first, "; ".join(reasons)
+
+
+def _backends(contenders: Sequence[Contender]) -> set[str]:
+    return {plan.backend for each in contenders for plan in each.plans.values() if plan.backend}

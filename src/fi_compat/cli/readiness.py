@@ -1,0 +1,51 @@
+"""Whether the installed FlashInfer can get the files that its kernels need at run time."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fi_compat import features
+from fi_compat.backends.registry import BACKENDS
+from fi_compat.features import Features
+from fi_compat.plan import Choice
+from fi_compat.probing import binaries, files, installation
+
+_NO_DOWNLOAD = "FLASHINFER_NO_DOWNLOAD"
+_PATIENCE_SECONDS = 5
+
+
+def problems(
+    build: Features, plans: Iterable[Choice], offline: bool = False, ask_server: bool = False
+) -> Iterator[str]:
+    """`offline`: the image will have no network, whatever it has now."""
+    is_used = any(each.backend and BACKENDS[each.backend].calls_flashinfer for each in plans)
+    if not is_used or build.location is None or build.location != features.probe().location:
+        return
+    lack = binaries.missing(files.load(Path(build.location)), build.version)
+    if lack is None:
+        return
+    hindrance = None
+    if offline or os.environ.get(_NO_DOWNLOAD):
+        hindrance = "--offline is given" if offline else f"{_NO_DOWNLOAD} is set"
+    elif ask_server and lack.address:
+        hindrance = _failure_to_fetch(lack.address)
+    if hindrance:
+        yield (
+            f"FlashInfer's MoE headers and cubins are not all in {lack.folder}, and cannot be "
+            f"downloaded: {hindrance}. Run {installation.command_for_binaries(build.version)}, or "
+            "`flashinfer download-cubin` while there is a network."
+        )
+
+
+def _failure_to_fetch(address: str) -> str | None:
+    if "://" not in address:  # FlashInfer copies from a folder too.
+        return None if os.path.isfile(address) else f"{address} does not exist"
+    import httpx2
+
+    try:
+        with httpx2.stream(
+            "GET", address, timeout=_PATIENCE_SECONDS, follow_redirects=True
+        ) as response:
+            return None if response.is_success else f"their server answers {response.status_code}"
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:  # Its text may show a password.
+        return f"their server cannot be reached ({type(error).__name__})"
