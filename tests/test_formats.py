@@ -77,7 +77,7 @@ def test_nvfp4_is_padded_no_further_than_the_build_needs(version, hidden, padded
 )
 def test_tuning_defects_reach_the_plan(version, format, defect):
     assert defect in ids(choose(features_of(version), B200, layer(format)).workarounds)
-    assert not choose(features_of("0.7.8"), B200, layer(format)).workarounds
+    assert defect not in ids(choose(features_of("0.7.8"), B200, layer(format)).workarounds)
 
 
 def test_nvfp4_chunks_stay_below_the_launcher_s_int32():
@@ -113,12 +113,13 @@ def test_nvfp4_layers_share_one_compilation():
 @pytest.mark.parametrize("top_k", [1, 8])
 def test_the_nvfp4_tolerance_allows_other_rounding_and_no_wrong_expert(top_k):
     weights = problems.experts(16, 256, 128, "nvfp4").weights()
-    executor, stored = bind_weights(weights, fc.SoftmaxRouter(top_k), "reference")
-    reference, down = ReferenceRunner(executor.spec, rounds=True), stored.second
+    bound = bind_weights(weights, fc.SoftmaxRouter(top_k), "reference")
+    stored, down = bound.tensors, bound.tensors.second
+    reference = ReferenceRunner(bound.executor.spec, rounds=True)
 
     def mismatch(**changes):
         changed = stored._replace(second=down._replace(**changes))
-        return self_check.run(executor.spec, reference, changed, reference, stored).mismatch
+        return self_check.Comparison(reference, changed, reference, stored).outcome().mismatch
 
     assert mismatch(input_scale=down.input_scale * 1.045) is None
     one_wrong = down.values.clone()

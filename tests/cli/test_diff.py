@@ -164,3 +164,43 @@ def test_text_from_a_build_cannot_steer_the_terminal(cli, tmp_path, style):
     out = cli("diff", folder, folder, *style)[1]
     assert "x1b" in out
     assert out.replace("\n", "").isprintable()
+
+
+def test_strict_fails_for_any_model_that_is_shown(diff):
+    assert diff("0.7.8", "0.4.1")[0] == 0
+    assert diff("0.7.8", "0.4.1", "--strict")[0] == 1
+    assert diff("0.6.6", "0.6.7", "--strict", "--gpu", "h100")[0] == 0
+
+
+def test_a_defect_that_we_remedy_is_worse_only_for_direct_calls(diff):
+    sides = "0.6.2", "0.6.3", "--model", "llama4-scout"
+    assert diff(*sides)[0] == 0
+    status, _, by_name = diff(*sides, "--direct")
+    model = by_name["llama4-scout"]
+    assert (status, model["direct"]["new"]["outcome"]) == (1, "raises")
+    assert model["worse"][0].startswith("gains activation-type-needs-enum")
+
+
+def test_a_direct_call_that_the_new_build_refuses(diff):
+    status, _, by_name = diff("0.5.0", "0.4.1", "--direct", "--model", "qwen3-next-80b")
+    assert status == 1
+    assert "at most 128 experts" in by_name["qwen3-next-80b"]["worse"][0]
+
+
+def test_a_direct_call_needs_edits_only_for_what_it_passes(diff):
+    _, printed, by_name = diff("0.6.3", "0.7.8", "--direct", "--model", "qwen3-30b-a3b")
+    assert "Identity" in [each["member"] for each in printed["enums"] if each["old"]]
+    direct = by_name["qwen3-30b-a3b"]["direct"]
+    assert direct["edits"] == ["trtllm_fp8_block_scale_moe moves enable_pdl"]
+    assert direct["new"]["outcome"] == "right"
+
+
+@pytest.mark.parametrize("flags", [(), ("--direct",)])
+@pytest.mark.parametrize("sides", [("0.4.1", "0.7.8"), ("0.7.8", "0.4.1")])
+@pytest.mark.parametrize("model", ["qwen3-next-80b", "kimi-k2", "llama4-scout"])
+def test_markdown_starts_with_the_verdict_and_is_short(cli, model, sides, flags):
+    status, out, _ = cli("diff", *map(release, sides), "--model", model, "--markdown", *flags)
+    in_view, folded = out.split("<details>")
+    assert in_view.startswith("**Worse" if status else "**No model gets worse")
+    assert len(in_view.split()) < 200 < len(folded.split())
+    assert "/compare/v0.4.1...v0.7.8)" in in_view

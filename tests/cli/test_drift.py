@@ -18,6 +18,7 @@ def replaced(old, new):
         (replaced("enable_pdl", "use_pdl"), "adds use_pdl; drops enable_pdl"),
         (replaced("Llama4 = (3,)", "Llama4 = (30,)"), "Llama4 is renumbered from 3 to 30"),
         (replaced("NumNemotronExperts = 512", "NumNemotronExperts = 640"), "640 experts"),
+        (replaced("/batched_gemm-", "/batched_gemm-0"), "gives way to"),
         (replaced("E4m3MaxVal", "Largest"), "marker zero-block-nan has no answer"),
     ],
 )

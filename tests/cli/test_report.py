@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 import fi_compat as fc
 from fi_compat import models
@@ -104,3 +105,9 @@ def test_naming_the_gpu_avoids_torch():
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "fi_compat.plan" in imported) == (0, True)
     assert not imported & {"torch", "flashinfer"}
+
+
+def test_markdown_has_a_row_for_each_model(capsys):
+    out = report(capsys, "--flashinfer", release("0.4.1"), "--gpu", "b200", "--markdown")[1]
+    html = MarkdownIt("commonmark").enable("table").render(out)
+    assert all(f"<td>{name}</td>" in html for name in models.MODELS)

@@ -119,7 +119,7 @@ def _outcome(weights, router):
 
 
 def run(rig, sound=(), defective=()):
-    counts, comparison = collections.Counter(), self_check._Comparison
+    counts, comparison = collections.Counter(), self_check.Comparison
     formats = [each for each in _FORMATS if PINS[rig.version].has(each)]
     for seed in sound:
         draw = random.Random(seed)

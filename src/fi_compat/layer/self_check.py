@@ -62,11 +62,11 @@ def run(executor: Executor, loaded: ExpertTensors, stored: ExpertTensors) -> Out
     spec, runner = executor.spec, executor.runner
     loaded, stored = (hard_inputs.with_own_routing(spec, each) for each in (loaded, stored))
     with runner.untuned():
-        return _Comparison(runner, loaded, reference_for(executor), stored).outcome()
+        return Comparison(runner, loaded, reference_for(executor), stored).outcome()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Comparison:
+class Comparison:
     runner: Runner
     loaded: ExpertTensors
     reference: ReferenceRunner
@@ -137,7 +137,7 @@ class _Comparison:
 
 def _errors(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     # In pieces, since an engine sizes its cache by the memory that its first call takes.
-    pieces = zip(got.split(_ROWS_AT_ONCE), expected.split(_ROWS_AT_ONCE), strict=True)
+    pieces = zip(*(torch.split(each, _ROWS_AT_ONCE) for each in (got, expected)), strict=True)
     norms = [((a.double() - b.double()).norm(dim=-1), b.double().norm(dim=-1)) for a, b in pieces]
     miss, size = (torch.cat(each) for each in zip(*norms, strict=True))
     # A row that should be zero is judged against the others, not against itself.

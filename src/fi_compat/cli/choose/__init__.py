@@ -18,6 +18,7 @@ from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.defects import DEFECTS
 
 SCHEMA = 1
+_COLUMNS_IN_A_TERMINAL = 3
 
 
 def add_to(add_parser: flags.AddParser) -> None:
@@ -83,7 +84,7 @@ class _Advice:
         but = f" Not judged: {', '.join(self._asked.refused)}." * bool(self._asked.refused)
         yield Sentence(f"{verdict}: {self._reason}.{but}")
         yield Facts([("GPU", builds.gpu_text(self._gpu)), *flags.facts(self._options)])
-        yield self._grid()
+        yield from self._grids()
         yield self._asked.refusals()
         plans = [chosen for each in self._contenders for chosen in each.plans.values()]
         harmful = dict.fromkeys(name for p in plans for name in ranking.harmful_defects_left(p))
@@ -100,16 +101,18 @@ class _Advice:
         }
         yield by_model(f"On {_name(shown)}", remarks)
 
-    def _grid(self) -> Grid:
+    def _grids(self) -> Iterator[Grid]:
         """Builds go down the page and models across it, unless there are more models."""
         rows = [["Model", *map(_name, self._contenders)]]
         for name in self._asked.specs:
             rows.append([name, *(_cell(each.plans[name]) for each in self._contenders)])
         rows += [[name, *[CANNOT_RUN] * len(self._contenders)] for name in self._asked.refused]
-        if len(rows) > len(rows[0]):
-            return Grid(rows)
-        rows[0][0] = "FlashInfer"
-        return Grid([*zip(*rows, strict=True)])
+        if len(rows) <= len(rows[0]):
+            rows = [[*column] for column in zip(*rows, strict=True)]
+            rows[0][0] = "FlashInfer"
+        width = len(rows[0]) if self._options.markdown else _COLUMNS_IN_A_TERMINAL
+        for first in range(1, len(rows[0]), width):
+            yield Grid([[row[0], *row[first : first + width]] for row in rows])
 
 
 def _name(each: Contender) -> str:

@@ -110,11 +110,12 @@ class Comparison:
     def _account(self) -> list[Part]:
         judged, plans = self._judged.items(), {} if self._direct else self._impacts
         same = Sentence("The builds show the same arguments, enums, limits and known defects.")
+        changed: Sequence[Part] = self.changes.sections()
         return [
             by_model("Worse", {name: each.worse for name, each in judged}),
             by_model("Better", {name: each.better for name, each in judged}),
             by_model("Plans", {name: _details(each) for name, each in plans.items()}),
-            *(self.changes.sections() or [same]),
+            *(changed or [same]),
         ]
 
     def _upstream(self) -> Links:
@@ -129,7 +130,7 @@ class Comparison:
 def _ways(each: Impact | DirectImpact) -> tuple[str, str]:
     if isinstance(each, Impact):
         return way(each.old), way(each.new)
-    return WORDS[each.old.outcome], WORDS[each.new.outcome]
+    return WORDS[each.old.outcome], WORDS[each.new.outcome] + ", once edited" * bool(each.edits)
 
 
 def _briefly(reasons: Sequence[str]) -> list[str]:

@@ -19,8 +19,10 @@ WORDS = {
     "wrong": "wrong, with no error",
     "raises": "raises",
 }
-# The enums whose numbers a call may spell out, beside its routing method.
-_PASSED_ENUMS = "ActivationType", "GatedActType", "WeightLayout", "Fp8QuantizationType"
+# What a call may spell as a number, beside its routing method: any member of these enums,
+_PASSED_ENUMS = "WeightLayout", "Fp8QuantizationType"
+# and these members of the activations' enums.
+_PASSED_MEMBERS = "Swiglu", "SwiGlu"
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,15 @@ class DirectImpact:
     new: Forecast
     worse: tuple[str, ...]
     better: tuple[str, ...]
+    edits: tuple[str, ...]
+    """Those of `worse` that a change to the calling code puts right."""
 
     @property
     def verdict(self) -> str:
         return "worse" if self.worse else "better" if self.better else "same"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        return {"edits": self.edits} | {
             side: {
                 "outcome": each.outcome,
                 "objections": each.objections,
@@ -56,9 +60,10 @@ def assess(
         worse += [f"gains {each.id}: {each.symptom}" for each in _gained(before, after)]
         better += [f"is rid of {each.id}" for each in _gained(after, before)]
         better += ["the call is accepted"] * bool(before.objections)
-    if before.setup and after.setup and not before.objections:
-        worse += _edits_needed(changes, before.setup, after.setup)
-    return DirectImpact(before, after, tuple(worse), tuple(better))
+    edits: tuple[str, ...] = ()
+    if before.setup and after.setup and not (before.objections or after.objections):
+        edits = tuple(_edits_needed(changes, before.setup, after.setup))
+    return DirectImpact(before, after, (*worse, *edits), tuple(better), edits)
 
 
 def _gained(before: Forecast, after: Forecast) -> list[Defect]:
@@ -78,8 +83,8 @@ def _edits_needed(changes: Changes, old: CallSetup, new: CallSetup) -> Iterator[
             if names:
                 yield f"{each.function} {verb} {', '.join(names)}"
     for member in changes.enums:
-        is_passed = member.enum in _PASSED_ENUMS or member.member == old.method
-        if is_passed and member.old is not None and member.member != "InvalidType":
+        is_passed = member.enum in _PASSED_ENUMS or member.member in (old.method, *_PASSED_MEMBERS)
+        if is_passed and member.old is not None:
             yield member.loss()
     was, now = (each.logits.removeprefix("bf16-in-") for each in (old, new))
     if now not in (was, "either"):

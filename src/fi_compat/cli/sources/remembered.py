@@ -21,7 +21,7 @@ def release(version: str) -> Features:
     build = features.probe(download.release(Version(version)))
     report = {"schema": saved.SCHEMA, "flashinfer": build.to_dict(), "problems": build.problems}
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report))
     return build
 

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from fi_compat import models, versions
+from fi_compat.cli.sources import download, remembered
+from tests.builds import copy_of, features_of, stamped
+from tests.rig.matrix import PINS
+from tests.rig.releases import release
+
+
+@pytest.fixture
+def choose(cli):
+    def run(builds, *flags):
+        status, out, _ = cli("choose", *map(release, builds.split()), "--json", *flags)
+        return status, json.loads(out)
+
+    return run
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The versions that were asked of the package index. The rig's copies answer."""
+    asked = []
+    monkeypatch.setattr(download, "release", lambda v: asked.append(str(v)) or release(str(v)))
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("builds", "model", "best", "reason"),
+    [
+        ("0.6.2 0.6.3", "qwen3-next-80b", "0.6.3", "fewer defects that can give a wrong result"),
+        ("0.6.3 0.6.2", "kimi-k2", "0.6.3", "fewer FlashInfer calls"),
+        ("0.6.5 0.6.6", "qwen3-30b-a3b", "0.6.6", "newest of 2 equally good"),
+        # The newer build is not always the better one.
+        ("0.6.7 0.6.12", "llama4-scout", "0.6.7", "can give a wrong result or hang"),
+        ("0.4.1", "qwen3-next-80b", "0.4.1", "the only sound build"),
+    ],
+)
+def test_the_build_to_take_and_why(choose, builds, model, best, reason):
+    status, printed = choose(builds, "--model", model)
+    assert (status, printed["recommended"]) == (0, best)
+    assert reason in printed["reason"]
+
+
+def test_it_says_when_the_build_does_not_matter(choose):
+    assert "any sound build will do" in choose("0.4.1 0.6.3", "--gpu", "h100")[1]["reason"]
+
+
+def test_nothing_is_recommended_where_no_build_runs_the_models(choose):
+    status, printed = choose("0.4.1 0.6.3", "--gpu", "a100")
+    assert (status, printed["recommended"]) == (1, None)
+
+
+def test_a_broken_build_is_never_recommended(cli, tmp_path):
+    def gutted(name, text):
+        return None if "core" in name else stamped("0.7.0")(name, text)
+
+    builds = release("0.4.1"), copy_of("0.6.3", tmp_path, gutted)
+    out = cli("choose", *builds, "--gpu", "h100")[1]
+    assert out.startswith("Take 0.4.1")
+    assert "Problems" in out
+
+
+def test_the_known_releases_are_those_that_the_matrix_tests():
+    assert [*versions.KNOWN] == [version for version in PINS if ".dev" not in version]
+
+
+def test_without_builds_it_weighs_the_known_releases_and_reads_each_once(cli, fetched, monkeypatch):
+    monkeypatch.setattr(versions, "KNOWN", ("0.4.1", "0.6.3"))
+    first, second = (cli("choose", "--model", "qwen3-next-80b") for _ in range(2))
+    assert first == second
+    assert first[1].startswith("Take 0.6.3")
+    assert fetched == [*versions.KNOWN]
+
+
+def test_a_remembered_probe_that_was_cut_short_is_made_again(fetched):
+    remembered.release("0.6.3")
+    (path,) = download.cache().glob("probed/*")
+    path.write_text(path.read_text()[:100])
+    assert remembered.release("0.6.3") == remembered.release("0.6.3") == features_of("0.6.3")
+    assert fetched == ["0.6.3"] * 2
+
+
+@pytest.mark.parametrize("count", [2, 11])
+def test_the_table_fits_a_terminal_and_has_every_cell(cli, count):
+    out = cli("choose", *map(release, versions.KNOWN[:count]))[1]
+    rows = [line for line in out.splitlines() if line.startswith((*models.MODELS, "0."))]
+    assert max(map(len, rows)) <= 100
+    assert sum(row.count("trtllm ") for row in rows) == count * len(models.MODELS)
+
+
+def test_markdown_marks_a_harmful_defect_and_links_it(cli):
+    out = cli("choose", release("0.6.12"), "--model", "llama4-scout", "--markdown")[1]
+    assert out.startswith("**Take 0.6.12")
+    assert "| trtllm external \\! |" in out
+    assert "[paired-ctas-hang](https://github.com/flashinfer-ai/flashinfer/issues/3279)" in out
