@@ -19,6 +19,15 @@ from tests.rig.matrix import ENGINES, PINS, ROOT
 nox.options.default_venv_backend = "none"
 nox.options.allow_parallel = True
 
+# The extras have an environment each, since transformers needs a later huggingface_hub than we do.
+LOWEST_TESTS = {
+    "checkpoints": "tests/checkpoints/test_loading.py tests/cli tests/fused_moe "
+    "tests/test_compile.py tests/test_layer.py tests/test_module.py tests/test_updates.py "
+    "tests/test_weights.py",
+    "transformers": "tests/checkpoints tests/integrations tests/test_models.py",
+}
+TEST_TOOLS = "pytest", "pyyaml", "filelock", "psutil", "markdown-it-py", "numpy", "setuptools>=77"
+
 
 def python(session, *arguments, **options):
     # Under `nox -j`, each session keeps to one core.
@@ -129,6 +138,16 @@ def hopper(session, version):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         session.error("the hopper level needs an H100 or H200")
     run_rig(session, version, "hopper", "--random-cases", "300")
+
+
+@nox.session(default=False, venv_backend="venv")
+@nox.parametrize("extra", [*LOWEST_TESTS], ids=[*LOWEST_TESTS])
+def lowest(session, extra):
+    """The lowest declared version of every dependency, with one extra. Installs its own torch."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    declared = *project["dependencies"], *project["optional-dependencies"][extra]
+    session.install(*(each.replace(">=", "==") for each in declared), *TEST_TOOLS, "-e", ".")
+    session.run("pytest", "-q", "-rfE", *(session.posargs or LOWEST_TESTS[extra].split()))
 
 
 @nox.session(default=False)

@@ -49,7 +49,7 @@ def test_output_that_is_shown_is_real(capsys, monkeypatch, command, shown):
     assert re.fullmatch(re.escape(shown).replace(re.escape("...\n"), "(?s:.*)"), printed)
 
 
-@pytest.mark.parametrize("command", ["report", "diff", "check", "verify"])
+@pytest.mark.parametrize("command", ["choose", "report", "diff", "check", "verify"])
 def test_every_flag_is_in_the_manual(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
