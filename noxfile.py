@@ -26,7 +26,10 @@ LOWEST_TESTS = {
     "tests/test_weights.py",
     "transformers": "tests/checkpoints tests/integrations tests/test_models.py",
 }
-TEST_TOOLS = "pytest", "pyyaml", "filelock", "psutil", "markdown-it-py", "numpy", "setuptools>=77"
+TEST_TOOLS = (
+    *("pytest", "pyyaml", "filelock", "ninja", "psutil", "markdown-it-py", "setuptools>=77"),
+    *("apache-tvm-ffi", "numpy", "nvidia-ml-py", "requests", "tqdm"),  # For FlashInfer.
+)
 
 
 def python(session, *arguments, **options):

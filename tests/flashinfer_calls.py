@@ -62,7 +62,7 @@ class Call:
         return oracle.experts(self.values, *dense, *choice, offset, self.on_input, rounding)
 
     def through_drop_in(self, **changes):
-        return getattr(fused_moe, self.name)(**self.arguments | changes)
+        return getattr(fused_moe, self.name)(**{**self.arguments, **changes})
 
     def compiled(self, module=fused_moe):
         torch._dynamo.reset()

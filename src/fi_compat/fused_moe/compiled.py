@@ -39,7 +39,7 @@ def call(
     for name, value in arguments.items():
         if name == "output" or name == "routing_replay_out":
             continue
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):  # PyTorch 2.7 cannot trace a union of types.
             names.append(f"{name}=pair")
             tensors += [each.detach() for each in value]
         elif isinstance(value, Tensor):

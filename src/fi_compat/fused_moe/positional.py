@@ -42,7 +42,7 @@ class Reader:
 
     def read(self, args: Sequence[object], kwargs: Named) -> Named:
         if len(args) <= len(self.stable):
-            return dict(**dict(zip(self.stable, args, strict=False)), **kwargs)
+            return dict(**_leading(self.stable, args), **kwargs)
         fitting = {
             releases: call
             for releases, order in self.orders.items()
@@ -90,9 +90,14 @@ class Reader:
 
 def named(order: Order, args: Sequence[object], kwargs: Named) -> dict[str, Any] | None:
     """Return all arguments by name, or None where Python would not bind them to `order`."""
-    call = dict(zip(order, args, strict=False))
+    call = _leading(order, args)
     binds = len(call) == len(args) and not any(name in call for name in kwargs)
     return {**call, **kwargs} if binds else None
+
+
+def _leading(order: Order, args: Sequence[object]) -> dict[str, Any]:
+    """PyTorch 2.7's compiler cannot trace a zip of unequal lengths."""
+    return {name: args[place] for place, name in enumerate(order[: len(args)])}
 
 
 def _can_be(name: str, call: Named, positional: Order) -> bool:

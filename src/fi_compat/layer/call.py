@@ -142,7 +142,8 @@ def fp8_moe(
 
 def _flat(batch: Batch) -> Batch:
     x = batch.x.reshape(-1, batch.x.shape[-1])
-    rows = (None if t is None else t.reshape(x.shape[0], t.shape[-1]) for t in batch[2:])
+    routing = batch.logits, batch.ids, batch.weights  # PyTorch 2.7 cannot trace a slice of it.
+    rows = (None if t is None else t.reshape(x.shape[0], t.shape[-1]) for t in routing)
     return Batch(x, batch.x_scale, *rows)
 
 
@@ -220,7 +221,7 @@ def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Call a user's router, always with [tokens, experts]."""
     logits = logits.reshape(-1, logits.shape[-1])
     choice = layer._router.select_experts(logits)
-    if not isinstance(choice, tuple | list) or len(choice) != 2:
+    if not isinstance(choice, (tuple, list)) or len(choice) != 2:
         raise InputError(
             f"select_experts returned a {type(choice).__name__}; expected (topk_weights, topk_ids)."
         )
