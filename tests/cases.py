@@ -8,7 +8,7 @@ import torch
 
 import fi_compat as fc
 from tests import oracle, problems
-from tests.oracle import Rule
+from tests.oracle import Bend, Rule
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,11 @@ class Case:
     twists: str = ""
     """Words for what is unusual about the call; `run` gives each its meaning."""
     seed: int = 0
+    bend: Bend = oracle.PLAIN
 
     def __str__(self):
-        return "-".join([self.name, self.format, f"T{self.tokens}", *self.twists.split()])
+        bend = [str(self.bend)] * (self.bend != oracle.PLAIN)
+        return "-".join([self.name, self.format, *bend, f"T{self.tokens}", *self.twists.split()])
 
     def but(self, twists="", **changes):
         return dataclasses.replace(self, twists=f"{self.twists} {twists}".strip(), **changes)
@@ -70,7 +72,7 @@ def run(case, device="cpu", **options):
     """Return the layer, its output, and the right output for the rows that have one."""
     twists, rule, tokens = set(case.twists.split()), case.rule, case.tokens
     offset, local = case.share or (0, case.experts)
-    stored = problems.experts(local, case.hidden, case.inner, case.format, device)
+    stored = problems.experts(local, case.hidden, case.inner, case.format, device, case.bend)
     if "dead-experts" in twists:
         stored = stored.changed(_kill_experts)
     bias = problems.bias_for(rule, case.experts, device)
@@ -105,11 +107,10 @@ def run(case, device="cpu", **options):
         for start, filler in ((2, torch.nan), (4, torch.inf), (5, -torch.inf)):
             logits[start::7] = topk_weights[start::7] = filler
             arguments["x"][start::7] = torch.nan if "quantized" in twists else filler
-    # The reference backend leaves activations as they are.
-    rounding = None if layer.plan.backend == "reference" else stored.rounding
-    expected = oracle.experts(
-        values, *stored.dense, topk_ids, topk_weights, offset, router.weight_on_input, rounding
-    )
+    # Only FlashInfer rounds activations to four bits.
+    rounding = stored.rounding if layer.plan.backend == "trtllm" else None
+    choice = topk_ids, topk_weights, offset, router.weight_on_input
+    expected = oracle.experts(values, *stored.dense, *choice, rounding, case.bend, stored.biases)
 
     if "pre-routed" in twists:
         arguments["topk_ids"] = topk_ids if case.seed % 2 else topk_ids.int()
@@ -242,7 +243,7 @@ ENGINE_INPUTS = [
 
 CASES = MODELS + ROUTINGS + FORMATS + ENGINE_INPUTS
 
-ROW_SCALED_FORMATS = ("per-channel", "mxfp8", "nvfp4")
+ROW_SCALED_FORMATS = ("per-channel", "mxfp8", "nvfp4", "mxfp4")
 _WIDE = SMALL.but(hidden=512, experts=8, tokens=14)
 # These share their routing with the cases above, so each way to the kernel is taken only once.
 _ROW_SCALED_ESSENTIALS = [
@@ -268,7 +269,7 @@ _QUANTIZED_INPUTS = [
 
 
 def row_scaled_cases(format, every=True):
-    """Cases for the per-channel, MXFP8 or NVFP4 kernel. `every`: not only the essential ones."""
+    """Cases for the per-channel or a microscaled kernel. `every`: not only the essential ones."""
     listed = _ROW_SCALED_ESSENTIALS + _ROW_SCALED_OTHERS * every
     listed = [case.but(format=format) for case in listed + _QUANTIZED_INPUTS]
     return [case for case in listed if "quantized" not in case.twists or takes_quantized(case)]
@@ -276,7 +277,15 @@ def row_scaled_cases(format, every=True):
 
 def takes_quantized(case):
     on_input = case.rule.on_input or "weight-on-input" in case.twists
-    return case.format != "nvfp4" and not (case.format == "mxfp8" and on_input)
+    return case.format != "nvfp4" and not (case.format.startswith("mx") and on_input)
+
+
+FORMAT_NAMES = ("block", "static", "per-tensor", *ROW_SCALED_FORMATS)
+# The limit is low enough for these values to reach it.
+CLAMPED, GEGLU, RELU2 = Bend(limit=0.75), Bend("GeGLU"), Bend("ReLU2")
+GPT_OSS = Bend(alpha=1.702, beta=1.0, limit=1.5, biased=True)
+BENDS = CLAMPED, Bend(alpha=1.702, beta=1.0, limit=1.5), GPT_OSS, GEGLU, RELU2
+BENT = _WIDE.but(tokens=7)
 
 
 def random_case(seed, most_tokens=5000, formats=("block", "block", "static", "per-tensor")):

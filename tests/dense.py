@@ -11,6 +11,7 @@ KINDS = {
     "per-channel": fc.PerChannelFp8Weights,
     "mxfp8": fc.Mxfp8Weights,
     "nvfp4": fc.Nvfp4Weights,
+    "mxfp4": fc.Mxfp4Weights,
 }
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -29,12 +30,13 @@ def matrices(weights):
     result = []
     for name in ("gate_up", "down"):
         values, scales = getattr(weights, name).cpu(), getattr(weights, f"{name}_scale")
-        if isinstance(weights, fc.Nvfp4Weights):
+        if values.dtype == torch.uint8:
             values = FP4[torch.stack([values % 16, values // 16], -1).flatten(2).long()]
-            values = _times(values, getattr(weights, f"{name}_global_scale"))
         else:
             values = problems.as_float(values)
-        if isinstance(weights, fc.Mxfp8Weights):
+        if isinstance(weights, fc.Nvfp4Weights):
+            values = _times(values, getattr(weights, f"{name}_global_scale"))
+        if scales.dtype == torch.uint8:
             scales = 2.0 ** (scales.float() - 127)
         result.append(_times(values, scales))
     return result

@@ -22,10 +22,10 @@ def laid_out(weights, layout):
     return data.contiguous().view(FP8)
 
 
-def interleaved(gate_up):
-    """Alternate up and gate rows, and shuffle them, as the kernels with a fused SwiGLU want."""
-    gate, up = gate_up.view(torch.uint8).chunk(2, 1)
-    return shuffled(torch.stack([up, gate], 2).flatten(1, 2), 32)
+def interleaved(gate_up, gated=True):
+    """Alternate up and gate rows, and shuffle them, as the kernels with a fused activation want."""
+    data = gate_up.view(torch.uint8) if gate_up.itemsize == 1 else gate_up
+    return shuffled(torch.stack(data.chunk(1 + gated, 1)[::-1], 2).flatten(1, 2), 32)
 
 
 def swizzled(scales):
@@ -59,7 +59,16 @@ class Call:
             return self.stored.rounding(values, expert) if self.rounds or expert is None else values
 
         choice = self.ids, self.weights
-        return oracle.experts(self.values, *dense, *choice, offset, self.on_input, rounding)
+        return oracle.experts(
+            self.values,
+            *dense,
+            *choice,
+            offset,
+            self.on_input,
+            rounding,
+            self.stored.bend,
+            self.stored.biases,
+        )
 
     def through_drop_in(self, **changes):
         return getattr(fused_moe, self.name)(**{**self.arguments, **changes})
@@ -80,10 +89,120 @@ class Call:
         return getattr(fused_moe, self.name)(*self.stable, *tail, **keywords)
 
 
+def _block(case, stored, x_scale, layout):
+    gate_up, gate_up_scale, down, down_scale = stored.tensors
+    arguments = {
+        "hidden_states_scale": x_scale.T.contiguous(),
+        "gemm1_weights": laid_out(gate_up.view(torch.uint8).roll(case.inner, 1), layout),
+        "gemm1_weights_scale": gate_up_scale.roll(case.inner // 128, 1),
+        "gemm2_weights": laid_out(down, layout),
+        "gemm2_weights_scale": down_scale,
+        "use_shuffled_weight": "shuffled" in layout,
+        "weight_layout": 2 if "blocked" in layout else 0,
+    }
+    return "trtllm_fp8_block_scale", arguments, ()
+
+
+def _microscaled(case, stored, x_scale, layout):
+    gate_up, gate_up_scale, down, down_scale = stored.tensors[:4]
+    arguments = {
+        "hidden_states_scale": x_scale,
+        "gemm1_weights": interleaved(gate_up, case.bend.gated).view(gate_up.dtype),
+        "gemm1_weights_scale": swizzled(interleaved(gate_up_scale, case.bend.gated)),
+        "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(down.dtype),
+        "gemm2_weights_scale": swizzled(shuffled(down_scale.view(torch.uint8), 32)),
+    }
+    scales = [name for name, each in arguments.items() if "scale" in name and each is not None]
+    as_type = torch.uint8 if case.format == "mxfp8" else FP8
+    arguments |= {name: arguments[name].view(as_type) for name in scales}
+    if case.format == "mxfp8":
+        arguments["fp8_quantization_type"] = fused_moe.Fp8QuantizationType.MxFp8
+        return "trtllm_fp8_block_scale", arguments | {"use_shuffled_weight": True}, ()
+    arguments |= dict.fromkeys(
+        ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
+    )
+    factors, units = [None] * 3, ()
+    if case.format == "nvfp4":
+        factors, units = _factors(stored, *stored.tensors[4:], stored.static["input_scale"])
+    names = "output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"
+    return "trtllm_fp4_block_scale", arguments | dict(zip(names, factors, strict=True)), units
+
+
+def _factors(stored, first, second, input_scale):
+    """FlashInfer's three scalars, and what a unit of the gate, up and down sums is worth."""
+    inner_scale = stored.static["down_input_scale"]
+    gate, up, down = first[:, 0] * input_scale, first[:, -1] * input_scale, second * inner_scale
+    return ((up if stored.bend.gated else 1) / inner_scale, gate, down), (gate, up, down)
+
+
+def _per_channel(case, stored, x_scale, layout):
+    (gate_up, gate_up_scale, down, down_scale), gated = stored.tensors, case.bend.gated
+    # Scalars that are not 1, and that the scales of their rows make up for.
+    random = torch.rand(3, len(down), 1, generator=problems.generator(0))
+    up, gate, out = 0.5 + random.to(down.device)
+    made_up = torch.cat([gate, up], 1) if gated else gate * up.sqrt()
+    first = gate_up_scale / made_up.repeat_interleave(case.inner, 1)
+    arguments = {
+        "hidden_states_scale": x_scale,
+        "gemm1_weights": interleaved(gate_up, gated).view(FP8),
+        "gemm1_per_channel_weight_scale": interleaved(first[..., None], gated)[..., 0],
+        "output1_scale_scalar": up[:, 0],
+        "output1_scale_gate_scalar": gate[:, 0],
+        "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
+        "gemm2_per_channel_weight_scale": shuffled((down_scale / out)[..., None], 32)[..., 0],
+        "output2_scale_scalar": out[:, 0],
+        "use_routing_scales_on_input": case.rule.on_input,
+    }
+    return "trtllm_fp8_per_channel_scale", arguments, ()
+
+
+def _per_tensor(case, stored, x_scale, layout):
+    gate_up, gate_up_scale, down, down_scale = stored.tensors
+    (up, gate, out), units = _factors(stored, gate_up_scale, down_scale, x_scale)
+    arguments = {
+        "gemm1_weights": interleaved(gate_up, case.bend.gated).view(FP8),
+        "output1_scales_scalar": up,
+        "output1_scales_gate_scalar": gate,
+        "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
+        "output2_scales_scalar": out,
+        "use_routing_scales_on_input": case.rule.on_input,
+    }
+    return "trtllm_fp8_per_tensor_scale", arguments, units
+
+
+_SPELLERS = {"block": _block, "per-channel": _per_channel, "static": _per_tensor}
+_SPELLERS |= dict.fromkeys(problems.MICROSCALED, _microscaled)
+
+
+def _terms(stored, *units):
+    """FlashInfer takes them in the units of its sums, and a bias in the order of its rows."""
+    bend, down = stored.bend, stored.tensors[2]
+    ones = torch.ones(len(down), device=down.device)
+    gate, up, out = units or (ones, ones, ones)
+    terms = {}
+    if bend.name != "SwiGLU":
+        terms["activation_type"] = fused_moe.ActivationType[bend.name.capitalize()].value
+    if bend.alpha != 1:
+        terms["gemm1_alpha"] = bend.alpha * ones
+    if bend.beta:
+        terms["gemm1_beta"] = bend.beta / up
+    if bend.limit:
+        terms["gemm1_clamp_limit"] = bend.limit / gate
+    if bend.biased:
+        first, second = stored.biases
+        by_half = torch.stack([gate, up][: 1 + bend.gated], 1)
+        first = first / by_half.repeat_interleave(first.shape[1] // by_half.shape[1], 1)
+        terms["gemm1_bias"] = interleaved(first[..., None], bend.gated)[..., 0]
+        terms["gemm2_bias"] = shuffled((second / out[:, None])[..., None], 32)[..., 0]
+    return terms
+
+
 def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=None, x=None):
     """Spell a case as the newest release takes it. `layout`: plain, or shuffled and/or blocked."""
     rule, (offset, local) = case.rule, case.share or (0, case.experts)
-    stored = stored or problems.experts(local, case.hidden, case.inner, case.format, device)
+    stored = stored or problems.experts(
+        local, case.hidden, case.inner, case.format, device, case.bend
+    )
     bias = problems.bias_for(rule, case.experts, device) if bias is None else bias
     if logits is None:
         logits = problems.logits_for(rule, case.tokens, case.experts, bias, device, case.seed)
@@ -94,6 +213,8 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
             x,
             microscales.encoded(x.float() / stored.static["input_scale"], "nvfp4"),
         )
+    elif "bf16-input" in case.twists:
+        values, x_scale = x, None
     else:
         x, x_scale, values = problems.quantized(x, case.format)
 
@@ -111,62 +232,8 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
         "routed_scaling_factor": rule.scale,
         "routing_method_type": fused_moe.RoutingMethodType[rule.method].value,
     }
-    gate_up, gate_up_scale, down, down_scale = stored.tensors[:4]
-    gate, up = gate_up.view(torch.uint8).chunk(2, 1)
-    if case.format == "block":
-        name = "trtllm_fp8_block_scale"
-        arguments |= {
-            "hidden_states_scale": x_scale.T.contiguous(),
-            "gemm1_weights": laid_out(torch.cat([up, gate], 1), layout),
-            "gemm1_weights_scale": gate_up_scale.roll(case.inner // 128, 1),
-            "gemm2_weights": laid_out(down, layout),
-            "gemm2_weights_scale": down_scale,
-            "use_shuffled_weight": "shuffled" in layout,
-            "weight_layout": 2 if "blocked" in layout else 0,
-        }
-    elif case.format == "nvfp4":
-        name, (first, second) = "trtllm_fp4_block_scale", stored.tensors[4:]
-        input_scale, hidden_scale = stored.static.values()
-        arguments |= dict.fromkeys(
-            ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
-        )
-        arguments |= {
-            "hidden_states_scale": x_scale,
-            "gemm1_weights": interleaved(gate_up),
-            "gemm1_weights_scale": swizzled(interleaved(gate_up_scale)),
-            "gemm2_weights": shuffled(down, 32),
-            "gemm2_weights_scale": swizzled(shuffled(down_scale.view(torch.uint8), 32)),
-            "output1_scale_scalar": first[:, 1] * input_scale / hidden_scale,
-            "output1_scale_gate_scalar": first[:, 0] * input_scale,
-            "output2_scale_scalar": second * hidden_scale,
-        }
-    elif case.format == "per-channel":
-        name = "trtllm_fp8_per_channel_scale"
-        # Scalars that are not 1, and that the scales of their rows make up for.
-        up, gate, out = 0.5 + torch.rand(3, local, 1, generator=problems.generator(0)).to(device)
-        gate_scale, up_scale = gate_up_scale.chunk(2, 1)
-        first = torch.stack([up_scale / up, gate_scale / gate], 2).flatten(1)
-        arguments |= {
-            "hidden_states_scale": x_scale,
-            "gemm1_weights": interleaved(gate_up).view(FP8),
-            "gemm1_per_channel_weight_scale": shuffled(first[..., None], 32)[..., 0],
-            "output1_scale_scalar": up[:, 0],
-            "output1_scale_gate_scalar": gate[:, 0],
-            "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
-            "gemm2_per_channel_weight_scale": shuffled((down_scale / out)[..., None], 32)[..., 0],
-            "output2_scale_scalar": out[:, 0],
-            "use_routing_scales_on_input": rule.on_input,
-        }
-    else:
-        name, hidden_scale = "trtllm_fp8_per_tensor_scale", stored.static["down_input_scale"]
-        arguments |= {
-            "gemm1_weights": interleaved(gate_up).view(FP8),
-            "output1_scales_scalar": gate_up_scale[:, 1] * x_scale / hidden_scale,
-            "output1_scales_gate_scalar": gate_up_scale[:, 0] * x_scale,
-            "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
-            "output2_scales_scalar": down_scale * hidden_scale,
-            "use_routing_scales_on_input": rule.on_input,
-        }
+    name, own, units = _SPELLERS[case.format](case, stored, x_scale, layout)
+    arguments |= own | _terms(stored, *units)
     if "pre-routed" in case.twists:
         pair = "pair" in case.twists
         arguments["topk_ids"] = (ids.int(), weights) if pair else packed(ids, weights)

@@ -1,4 +1,4 @@
-"""MXFP8 and NVFP4 from their definitions, by lookup and search. Shares no code with fi_compat."""
+"""The microscaled formats from their definitions, by lookup. Shares no code with fi_compat."""
 
 import torch
 
@@ -7,14 +7,14 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def decoded(values, scales):
-    """Return fp32 [rows, K]. Bytes are NVFP4 with a global scale of 1, and e4m3 is MXFP8."""
-    size = 16 if values.dtype == torch.uint8 else 32
+    """Return fp32 [rows, K]. Bytes are FP4 values, or E8M0 scales. The global scale is 1."""
     if values.dtype == torch.uint8:
         table = torch.tensor([*_FP4, *(-each for each in _FP4)], device=values.device)
         pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1)
-        values, scales = pairs.index_select(0, values.flatten().int()), scales.float()
-    else:
-        values, scales = values.float(), 2.0 ** (scales.float() - 127)
+        values = pairs.index_select(0, values.flatten().int())
+    is_e8m0 = scales.dtype == torch.uint8
+    size, scales = (32, 2.0 ** (scales.float() - 127)) if is_e8m0 else (16, scales.float())
+    values = values.float()
     return (values.view(*scales.shape, size) * scales[..., None]).flatten(1)
 
 

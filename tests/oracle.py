@@ -25,6 +25,43 @@ class Rule:
         return self.method == "Llama4"
 
 
+@dataclass(frozen=True)
+class Bend:
+    """What lies between an expert's matrices, and whether both have a bias."""
+
+    name: str = "SwiGLU"
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
+    biased: bool = False
+
+    def __str__(self):
+        terms = (name for name, value in vars(self).items() if value != getattr(Bend, name))
+        return "+".join([self.name, *(name for name in terms if name != "name")])
+
+    @property
+    def gated(self):
+        return self.name != "ReLU2"
+
+    def __call__(self, first):
+        if not self.gated:
+            return first.clamp_min(0) ** 2
+        gate, up = first.chunk(2, -1)
+        if self.name == "GeGLU":
+            return (
+                up
+                * gate
+                * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
+                / 2
+            )
+        if self.limit is not None:
+            gate, up = gate.clamp_max(self.limit), up.clamp(-self.limit, self.limit)
+        return gate * (self.alpha * gate).sigmoid() * (up + self.beta)
+
+
+PLAIN = Bend()
+
+
 def route(rule, logits, bias=None):
     """Return weights, ids, and how far each row's choice is from a tie."""
     logits = logits.double()
@@ -56,7 +93,9 @@ def route(rule, logits, bias=None):
     return (weights * rule.scale).float(), ids, margin
 
 
-def experts(x, gate_up, down, ids, weights, offset=0, on_input=False, rounding=None):
+def experts(
+    x, gate_up, down, ids, weights, offset=0, on_input=False, rounding=None, bend=PLAIN, biases=()
+):
     """Run float experts. `gate_up` and `down` hold those from `offset` on. Other ids add 0.
 
     `rounding(values, expert)` quantises the intermediate values, and with None for it the input.
@@ -70,8 +109,9 @@ def experts(x, gate_up, down, ids, weights, offset=0, on_input=False, rounding=N
         if len(pairs):
             tokens, weight = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
             inputs = rounding(x[tokens] * (weight if on_input else 1), None)
-            gate, up = (inputs @ gate_up[expert].T).chunk(2, -1)
-            result = rounding(gate * gate.sigmoid() * up, expert) @ down[expert].T
+            first, second = [each[expert].to(x.device) for each in biases] or (0, 0)
+            inner = bend(inputs @ gate_up[expert].T + first)
+            result = rounding(inner, expert) @ down[expert].T + second
             out.index_add_(0, tokens, result * (1 if on_input else weight))
     return out
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,7 +11,7 @@ from tests import microscales, oracle
 from tests.oracle import FP8
 
 STATIC_INPUT_SCALE = 8 / 448
-MICROSCALED = ("mxfp8", "nvfp4")
+MICROSCALED = ("mxfp8", "nvfp4", "mxfp4")
 
 
 def generator(seed):
@@ -87,11 +87,28 @@ class Experts:
     format: str
     tensors: tuple
     static: dict
+    bend: oracle.Bend = oracle.PLAIN
+    biases: tuple = ()
 
     def weights(self, **share):
         kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
-        kind |= {"mxfp8": fc.Mxfp8Weights, "nvfp4": fc.Nvfp4Weights}
+        kind |= {"mxfp8": fc.Mxfp8Weights, "nvfp4": fc.Nvfp4Weights, "mxfp4": fc.Mxfp4Weights}
+        terms = (self.bend.alpha, self.bend.beta, self.bend.limit) * (self.bend.name == "SwiGLU")
+        share["activation"] = getattr(fc, self.bend.name)(*terms)
+        share |= zip(("gate_up_bias", "down_bias"), self.biases, strict=False)
         return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
+
+    def bent(self, bend):
+        """Return these experts with another activation. Without a gate, half the rows are left."""
+        if bend == oracle.PLAIN:
+            return self
+        tensors = [*self.tensors]
+        for place in {0, 1, 4} & {*range(len(tensors))}:
+            if not bend.gated or (bend.limit and place == 4):  # A limit wants one global scale.
+                tensors[place] = tensors[place].chunk(2, 1)[0].contiguous()
+        random, matrices = generator(2), (tensors[0], tensors[2]) * bend.biased
+        biases = (torch.randn(m.shape[:2], generator=random).to(m.device) / 2 for m in matrices)
+        return replace(self, tensors=tuple(tensors), bend=bend, biases=tuple(biases))
 
     @property
     def dense(self):
@@ -126,20 +143,24 @@ class Experts:
         return Experts(self.format, tensors, self.static)
 
 
-def experts(count, hidden, inner, format="block", device="cpu"):
+def experts(count, hidden, inner, format="block", device="cpu", bend=oracle.PLAIN):
     """`format` is one of fi_compat's, or static for per-tensor with input scales."""
     make = _remembered_experts if count * hidden * inner <= 2**25 else _experts
-    return make(count, hidden, inner, format, device)
+    return make(count, hidden, inner, format, device).bent(bend)
 
 
 def _microscaled_experts(count, hidden, inner, format, device):
     random, tensors, global_scales = generator(count), [], []
     for rows, depth, parts, start in ((2 * inner, hidden, 2, 0), (hidden, inner, 1, 12345)):
-        shape = count, rows, depth // (32 if format == "mxfp8" else 16)
+        shape = count, rows, depth // (16 if format == "nvfp4" else 32)
         steps = torch.randint(24, shape, generator=random, dtype=torch.uint8).to(device)
         if format == "mxfp8":  # Three neighbouring powers of two.
             least = 127 - round(math.log2(2.6 * 90 * depth**0.5))
             tensors += [_fp8_matrices((count, rows, depth), start, device), least + steps // 8]
+        elif format == "mxfp4":
+            least = 127 - round(math.log2(2.6 * 2.9 * depth**0.5))
+            values = _cycled(_any_bytes(device), (count, rows, depth // 2), start)
+            tensors += [values, least + steps // 8]
         else:  # Scales from 8 to 60.
             values = _cycled(_any_bytes(device), (count, rows, depth // 2), start)
             tensors += [values, (0x50 + steps).view(FP8)]
@@ -208,8 +229,8 @@ def logits_for(rule, tokens, count, bias=None, device="cpu", seed=0, shift=0.0, 
 def quantized(x, format, factor=1.0):
     """Return FP8 values, the scale as fp8_moe takes it, and the fp32 values that they stand for."""
     tokens, hidden = x.shape
-    if format == "mxfp8":
-        values, scale = microscales.encoded(x, format)
+    if format in ("mxfp8", "mxfp4"):
+        values, scale = microscales.encoded(x, "mxfp8")
         return values, scale, microscales.decoded(values, scale)
     if format in ("block", "per-channel"):
         runs = x.float().view(

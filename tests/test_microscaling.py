@@ -24,12 +24,12 @@ def test_fp4_rounds_to_the_nearest_with_ties_to_even_and_saturates():
 def test_mxfp8_takes_the_least_scale_that_fits(largest, byte):
     values, scales = microscaling.quantize_mxfp8(torch.full((32,), float(largest)))
     assert scales.tolist() == [byte]
-    restored = microscaling.dequantize_mxfp8(values, scales)[0].item()
+    restored = microscaling.dequantize_mx(values, scales)[0].item()
     assert restored == pytest.approx(largest, rel=0.07)
 
 
 def through_mxfp8(x):
-    return microscaling.dequantize_mxfp8(*microscaling.quantize_mxfp8(x))
+    return microscaling.dequantize_mx(*microscaling.quantize_mxfp8(x))
 
 
 def through_nvfp4(x):

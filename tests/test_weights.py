@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.weights.base import check_scale_values, sizes_of
+from fi_compat.weights.base import check_values, sizes_of
 from tests import dense, oracle, problems
 
 W1, S1, W2, S2 = problems.experts(4, 256, 128).tensors
@@ -88,8 +88,8 @@ def test_e8m0_scales_are_kept_as_bytes():
     ("weights", "byte", "shown"), [(MX, 0xFF, "nan"), (NV, 0x7F, "nan"), (NV, 0xB8, "-1.0")]
 )
 def test_bad_scale_bytes_are_located(weights, byte, shown):
-    check_scale_values(weights)
+    check_values(weights)
     scale = weights.down_scale.clone()
     scale.view(torch.uint8)[1, 2, 3] = byte
     with pytest.raises(fc.FiCompatError, match=re.escape(f"down_scale[1, 2, 3] is {shown};")):
-        check_scale_values(replace(weights, down_scale=scale))
+        check_values(replace(weights, down_scale=scale))

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from fi_compat.plan import Plan
     from fi_compat.rebinding import rebind
     from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
+    from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
     from fi_compat.weights import (
         BlockFp8Weights,
+        Mxfp4Weights,
         Mxfp8Weights,
         Nvfp4Weights,
         PerChannelFp8Weights,
@@ -32,18 +34,22 @@ __all__ = [
     "Features",
     "FiCompatError",
     "FiCompatWarning",
+    "GeGLU",
     "InputError",
     "Layer",
     "Llama4Router",
     "ModelDescription",
+    "Mxfp4Weights",
     "Mxfp8Weights",
     "Nvfp4Weights",
     "PerChannelFp8Weights",
     "PerTensorFp8Weights",
     "Plan",
+    "ReLU2",
     "Router",
     "SigmoidRouter",
     "SoftmaxRouter",
+    "SwiGLU",
     "TopKRouter",
     "UnsupportedError",
     "Weights",
@@ -63,8 +69,10 @@ _MODULES = {
     "plan": ("Plan",),
     "rebinding": ("rebind",),
     "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
+    "spec.activations": ("GeGLU", "ReLU2", "SwiGLU"),
     "weights": (
         "BlockFp8Weights",
+        "Mxfp4Weights",
         "Mxfp8Weights",
         "Nvfp4Weights",
         "PerChannelFp8Weights",

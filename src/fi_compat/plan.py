@@ -10,6 +10,7 @@ from fi_compat.backends.registry import BACKENDS
 from fi_compat.errors import KnownDefectError, UnsupportedError, unknown_name
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.activations import SwiGLU
 from fi_compat.spec.gpus import Gpu
 
 ROUTINGS = ("native", "external")
@@ -146,7 +147,9 @@ def summary(choice: Choice, features: Features, spec: LayerSpec) -> str:
     share = f" ({spec.local_experts} here)" * (spec.local_experts < spec.num_experts)
     share += " by an expert map" * spec.mapped
     source = "pre-routed" if spec.routing.score == "custom" else spec.routing.score
-    options = f", with {', '.join(sorted(spec.options))}" * bool(spec.options)
+    unusual = [spec.activation.__name__] * (spec.activation is not SwiGLU)
+    unusual += sorted(spec.terms | spec.options)
+    options = f", with {', '.join(unusual)}" * bool(unusual)
     build = f" (FlashInfer {features.version})" * BACKENDS[choice.backend].calls_flashinfer
     workarounds, caveats = (
         ", ".join(ids(notes)) or "none"
@@ -179,8 +182,8 @@ def _unlisted(backend: Backend, spec: LayerSpec) -> Iterator[str]:
         known = _listing([each.title for each in backend.formats])
         yield f"has no {spec.format.title} kernel; it runs {known}"
     if spec.activation not in backend.activations:
-        known = _listing([each.name for each in backend.activations])
-        yield f"has no {spec.activation.name} activation; it runs {known}"
+        known = _listing([each.__name__ for each in backend.activations])
+        yield f"has no {spec.activation.__name__} activation; it runs {known}"
 
 
 def _listing(names: Sequence[str]) -> str:

@@ -135,9 +135,8 @@ def faults(gemm):
 
 
 def _row_bytes(gemm):
-    """Of a row of the input or the weights, and of a row of the output."""
-    bits = 4 if gemm.scale_group == 16 else 8
-    columns = gemm.weight_rows // (1 + gemm.fused_swiglu)
+    """Of a row of the input, and of a row of the output."""
+    columns, bits = gemm.weight_rows // gemm.halves, gemm.input_bits
     return gemm.depth * bits // 8, columns * (bits if gemm.quantized_output else 16) // 8
 
 
@@ -150,7 +149,7 @@ def _bytes_read(gemm):
         experts = _room(gemm, gemm.weights) // (gemm.weight_rows * width)
         needed["weight_scales"] = 4 * experts * gemm.weight_rows // 128 * gemm.depth // 128
         needed["input_scales"] = 4 * rows * gemm.depth // 128
-    elif gemm.scale_group:
+    elif gemm.scale_group and gemm.input_bits < 16:
         needed["input_scales"] = rows * gemm.depth // gemm.scale_group
     return needed
 
@@ -165,7 +164,11 @@ def _outline(gemm, name, each):
 def _believed(gemm, name, each):
     width, output_width = _row_bytes(gemm)
     if name == "weights":
-        block, rows = gemm.depth_block, gemm.weight_rows
+        block, rows, width = (
+            gemm.depth_block,
+            gemm.weight_rows,
+            gemm.depth // (1 + gemm.fp4_weights),
+        )
         return [block, rows * block, rows * width] if block else [width, rows * width]
     if not name.endswith("scales"):
         return [width if name == "input" else output_width]

@@ -12,12 +12,11 @@ import torch
 from packaging.version import Version
 
 from tests.problems import as_float
-from tests.rig import model_row_scaled
+from tests.rig import model_activation, model_row_scaled
 from tests.rig.model_routing import METHODS, Era, check, raw, route
 
 FP8 = torch.float8_e4m3fn
 _MOST_TOKENS_WHEN_TUNING = 600
-_RELU2 = 6
 
 
 class NativeModel:
@@ -59,7 +58,7 @@ class NativeModel:
         buffer = given.get("topk_weights", call.expert_weights)
         call.expert_indices = given.get("topk_ids", given.get("expert_indices"))
         call.expert_weights = None
-        results = self._run(call, "nvfp4")
+        results = self._run(call, "nvfp4" if call.hidden_states.dtype == torch.uint8 else "mxfp4")
         if len(results) == 3:
             raw(buffer, torch.bfloat16).copy_(raw(results[1], torch.bfloat16))
         return results[::2] if self.era.before("0.6.5") else results
@@ -68,8 +67,10 @@ class NativeModel:
         era, tokens = self.era, len(call.hidden_states)
         block, per_tensor = kernel == "block", kernel == "per-tensor"
         check(tokens > 0, "a kernel is launched with an empty grid")
-        input_type = torch.uint8 if kernel == "nvfp4" else FP8
-        check(call.hidden_states.dtype == input_type, "hidden_states has a wrong type")
+        is_fp4 = kernel.endswith("fp4")
+        input_types = (torch.uint8, torch.bfloat16, FP8) if is_fp4 else (FP8,)
+        check(call.hidden_states.dtype in input_types, "hidden_states has a wrong type")
+        model_activation.check_call(era, call, kernel)
         check(call.weight_layout != 1, "no kernel for MajorMn weights")
         check(len(call.gemm1_weights) == call.local_num_experts, "weights are for other experts")
         if block:
@@ -83,7 +84,7 @@ class NativeModel:
             check(call.hidden_states.shape[1] % 512 == 0, "no kernel for this hidden size")
         if tokens > _MOST_TOKENS_WHEN_TUNING and _is_tuning():  # Nobody reads that result.
             return [call.output]
-        weights, ids = route(era, call, kernel)
+        weights, ids = route(era, call, "nvfp4" if is_fp4 else kernel)
 
         is_llama4 = METHODS[call.routing_method_type] == "Llama4"
         token_scales = torch.ones(tokens)
@@ -108,12 +109,12 @@ class NativeModel:
                 run = self._block_expert if block else self._per_tensor_expert
                 rows[pairs] = run(call, expert, inputs)[places]
             else:
-                rows[pairs] = model_row_scaled.expert(call, kernel, expert, inputs)[places]
+                rows[pairs] = model_row_scaled.expert(era, call, kernel, expert, inputs)[places]
         rows = rows.bfloat16().float()
 
         if not call.do_finalize:
             weights = weights.bfloat16()
-            mislabels = era.within("0.6.8", "0.6.16") and kernel != "nvfp4"
+            mislabels = era.within("0.6.8", "0.6.16") and not is_fp4
             if mislabels and getattr(call.routing_logits, "itemsize", 2) == 4:
                 weights = torch.cat([weights, weights]).view(-1).view(torch.float32).view(ids.shape)
             return [rows.bfloat16(), weights, torch.where(here, torch.arange(len(here)), -1).int()]
@@ -130,16 +131,12 @@ class NativeModel:
         first = x @ matrix(call.gemm1_weights, call.gemm1_weights_scale).T
         up, gate = _requantized(first, 1e-20 / 448).chunk(2, -1)
         floor = 0.0 if self.era.before("0.6.2") else torch.finfo().tiny
-        hidden = _requantized(up * torch.nn.functional.silu(gate), floor)
+        hidden = _requantized(model_activation.gated(call, expert, up, gate), floor)
         return hidden @ matrix(call.gemm2_weights, call.gemm2_weights_scale).T
 
     def _per_tensor_expert(self, call, expert, x):
         first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
-        scaled = first * raw(call.output1_scales_gate_scalar)[expert]
-        if call.activation_type == _RELU2:  # It has no gate rows.
-            hidden = scaled.relu().square()
-        else:
-            hidden = first[:, 0::2] * torch.nn.functional.silu(scaled[:, 1::2])
+        hidden = model_activation.fused(call, expert, first, raw(call.output1_scales_gate_scalar))
         hidden = hidden * raw(call.output1_scales_scalar)[expert]
         second = hidden.clamp(-448, 448).to(FP8).float()
         second = second @ _unshuffled(raw(call.gemm2_weights)[expert], 32).T
@@ -147,7 +144,7 @@ class NativeModel:
 
 
 _DEFAULTS = {
-    "activation_type": 3,
+    **dict.fromkeys(("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm1_bias", "gemm2_bias")),
     "routing_logits": None,
     "routing_replay_out": None,
     "expert_weights": None,

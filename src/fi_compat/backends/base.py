@@ -128,7 +128,7 @@ class Backend(ABC):
 
     name: str
     formats: tuple[Format, ...]
-    activations: tuple[Activation, ...]
+    activations: tuple[type[Activation], ...]
     routings: tuple[str, ...] = ("external",)
     """Who can route, best first: the backend's kernel (native) or our router (external)."""
     calls_flashinfer = False

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat.backends import layouts
 from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
 from fi_compat.spec import Format, LayerSpec
+from fi_compat.spec.activations import terms_of
 from fi_compat.weights import Weights, format_of, scales_of
 
 
@@ -18,7 +18,8 @@ class Projection(NamedTuple):
     """One of the two matrices of every local expert. All tensors are contiguous.
 
     A weight is its value, times its tile's `scale`, times its matrix's `global_scale`. In the
-    first projection the gate's rows and the up rows count as two matrices.
+    first projection the gate's rows and the up rows count as two matrices. Where there is no
+    gate, the rows take the gate's fields, since they are the ones that the activation bends.
     """
 
     values: Tensor
@@ -34,6 +35,15 @@ class Projection(NamedTuple):
     """[E], for FlashInfer: `global_scale` x `input_scale`, over the next GEMM's `input_scale`."""
     gate_output_scale: Tensor | None = None
     """[E], for FlashInfer: `gate_global_scale` x `input_scale`."""
+    bias: Tensor | None = None
+    """[E, rows], in the checkpoint's order. This and the next three are the terms, in fp32."""
+    alpha: Tensor | None = None
+    beta: Tensor | None = None
+    limit: Tensor | None = None
+    raw_bias: Tensor | None = None
+    """For FlashInfer, which applies terms before the output scales, and in the rows' layout."""
+    raw_beta: Tensor | None = None
+    raw_limit: Tensor | None = None
 
 
 class ExpertTensors(NamedTuple):
@@ -142,6 +152,8 @@ def as_stored(
 
     def projection(name: str, values: Tensor, gated: bool) -> Projection:
         made, whole = Projection(values.detach().contiguous()), f"{name}_scale"
+        if (row_bias := getattr(weights, f"{name}_bias")) is not None:
+            made = made._replace(bias=row_bias.detach().float().contiguous())
         if not format.weight_scale.is_whole:
             tiles = scales[whole].detach().to(codecs.scale_type(format))
             made, whole = made._replace(scale=tiles.contiguous()), f"{name}_global_scale"
@@ -151,6 +163,9 @@ def as_stored(
         return made._replace(global_scale=by_expert(whole, -1), gate_global_scale=gate)
 
     first = projection("gate_up", weights.gate_up, gated=True)
+    for name, value in terms_of(weights.activation).items():
+        term = torch.full((experts,), value, dtype=torch.float32, device=first.values.device)
+        first = first._replace(**{name: term})
     second = projection("down", weights.down, gated=False)
     if "input_scale" in scales:
         # All experts read one quantised input, so it takes the widest of their ranges.
@@ -195,25 +210,3 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def fp32_scales(tensors: ExpertTensors, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """The gate, up and down scales of a format with fp32 scales, as [E, down, across].
-
-    They are views, except for scales by row that a drop-in call's layout has shuffled.
-    """
-    first, second, layout = tensors.first, tensors.second, spec.layout
-    factors = first.gate_global_scale, first.global_scale, second.global_scale
-    if first.scale is None or second.scale is None:
-        gate, up, down = (present(each)[:, None, None] for each in factors)
-    elif layout.interleaved:
-        both, down = (layouts.unshuffle(s, layout.shuffle) for s in (first.scale, second.scale))
-        by_row = both[:, 1::2], both[:, 0::2], down
-        gate, up, down = (
-            (rows * present(factor)[:, None])[..., None]
-            for rows, factor in zip(by_row, factors, strict=True)
-        )
-    else:
-        both, down = (s if s.ndim == 3 else s[..., None] for s in (first.scale, second.scale))
-        gate, up = both.chunk(2, dim=1)[:: -1 if layout.up_first else 1]
-    return gate, up, down

@@ -18,6 +18,7 @@ Given = tuple[ExpertTensors, object]
 
 # Builds a NamedTuple from all its fields in a third of the time that its constructor takes.
 _new = tuple.__new__
+_NO_TERMS = (None,) * (len(Projection._fields) - Projection._fields.index("bias"))
 
 
 def with_tile_scales(w1: Tensor, s1: Tensor, w2: Tensor, s2: Tensor, bias: Tensor | None) -> Given:
@@ -41,8 +42,8 @@ def with_tile_scales(w1: Tensor, s1: Tensor, w2: Tensor, s2: Tensor, bias: Tenso
             outline = outline, bias.shape, bias.dtype, bias.device
     except AttributeError as error:
         raise _no_tensor(error) from None
-    first = _new(Projection, (w1, s1, None, None, None, None, None))
-    second = _new(Projection, (w2, s2, None, None, None, None, None))
+    first = _new(Projection, (w1, s1, None, None, None, None, None, *_NO_TERMS))
+    second = _new(Projection, (w2, s2, None, None, None, None, None, *_NO_TERMS))
     return _new(ExpertTensors, (first, second, bias, None)), outline
 
 
@@ -70,8 +71,10 @@ def with_output_scales(kernel: Kernel, given: Arguments) -> Given:
         outline += scale.shape, scale.dtype
     up, gate = scales["first.output_scale"], scales["first.gate_output_scale"]
     down = scales["second.output_scale"]
-    first = _new(Projection, (w1, scales.get("first.scale"), up, gate, None, up, gate))
-    second = _new(Projection, (w2, scales.get("second.scale"), down, None, None, down, None))
+    first = _new(Projection, (w1, scales.get("first.scale"), up, gate, None, up, gate, *_NO_TERMS))
+    second = _new(
+        Projection, (w2, scales.get("second.scale"), down, None, None, down, None, *_NO_TERMS)
+    )
     return _new(ExpertTensors, (first, second, bias, None)), outline
 
 

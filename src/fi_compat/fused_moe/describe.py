@@ -10,9 +10,10 @@ from fi_compat import checks
 from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.errors import InputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
-from fi_compat.numerics import codecs
+from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
 from fi_compat.spec import BLOCK, LayerSpec, Layout, Routing
+from fi_compat.spec.activations import Activation, SwiGLU
 from fi_compat.versions import kernels, methods
 from fi_compat.versions.kernels import RESHAPING, Kernel
 
@@ -39,8 +40,24 @@ class Settings(NamedTuple):
     kernel: Kernel
 
 
+class Arithmetic(NamedTuple):
+    activation: type[Activation] = SwiGLU
+    terms: frozenset[str] = frozenset()
+
+
+PLAIN = Arithmetic()
+
+
+def input_types(kernel: Kernel) -> tuple[torch.dtype, ...]:
+    return _BF16 if kernel.float_input else (codecs.value_type(kernel.format.input),)
+
+
 def layer_spec(
-    settings: Settings, tensors: ExpertTensors, hidden: int, options: frozenset[str]
+    settings: Settings,
+    arithmetic: Arithmetic,
+    tensors: ExpertTensors,
+    hidden: int,
+    options: frozenset[str],
 ) -> LayerSpec:
     experts = checks.integer("num_experts", settings.num_experts, least=1)
     local = checks.integer("local_num_experts", settings.local_num_experts, least=1)
@@ -60,8 +77,11 @@ def layer_spec(
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
         _routing(settings, has_bias=tensors.router_bias is not None),
         static_scales=kernel.format.calibrated,
-        given_layout=_block_layout(settings) if "weight_layout" in kernel.own else kernel.layout,
+        given_layout=_block_layout(settings) if kernel.block_scaled else kernel.layout,
         options=options,
+        activation=arithmetic.activation,
+        terms=arithmetic.terms,
+        float_input=kernel.float_input,
     )
     selection.check_fit(spec.routing, experts)
     if spec.routing.bias:
@@ -73,10 +93,9 @@ def layer_spec(
 
 
 def check_batch(spec: LayerSpec, batch: Batch, output: Tensor | None, device: torch.device) -> None:
-    x, width = batch.x, spec.hidden // spec.format.values_per_byte
-    shape = checks.tensor(
-        "hidden_states", x, (codecs.value_type(spec.format),), device=device
-    ).shape
+    kernel = kernels.for_layer(spec)
+    x, width = batch.x, spec.hidden // spec.format.input.values_per_byte
+    shape = checks.tensor("hidden_states", x, input_types(kernel), device=device).shape
     if len(shape) != 2 or shape[1] != width:
         raise checks.wrong_shape("hidden_states", x, f"[tokens, {width}]")
     tokens = shape[0]
@@ -87,7 +106,7 @@ def check_batch(spec: LayerSpec, batch: Batch, output: Tensor | None, device: to
     else:
         wanted, meaning = (tokens, spec.num_experts), "[tokens, num_experts]"
         checks.tensor("routing_logits", batch.logits, checks.FLOATS, wanted, meaning, device)
-    if kernels.for_layer(spec).block_scaled and "fp8_quantization_type" not in spec.options:
+    if kernel.block_scaled and "fp8_quantization_type" not in spec.options:
         wanted, meaning = (spec.hidden // BLOCK, tokens), "[hidden / 128, tokens]"
         checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
     if output is not None and has_known_output(spec) and "do_finalize" not in spec.options:
@@ -163,25 +182,29 @@ def _groups(settings: Settings, method: str) -> tuple[int, int]:
 def _check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> None:
     experts, hidden, inner, format = spec.local_experts, spec.hidden, spec.intermediate, spec.format
     across, within = kernel.layout_multiples
+    if not spec.activation.gated:  # The first matrix is then half as tall.
+        within = min(2 * within, BLOCK)
     if hidden % across or inner % within:
         raise InputError(
             f"hidden_states holds {hidden} values per token and intermediate_size is {inner}; this "
             f"layout expects multiples of {across} and {within}. Pad the weights with zeros."
         )
-    sizes = {"first": (2 * inner, hidden), "second": (hidden, inner)}
+    sizes = {"first": (spec.first_rows, hidden), "second": (hidden, inner)}
     meaning = "from local_num_experts, intermediate_size, hidden_states and the layout"
     for number, (side, (rows, columns)) in enumerate(sizes.items(), start=1):
         depth, values = columns // format.values_per_byte, getattr(tensors, side).values
         shape = (depth // BLOCK, rows, BLOCK) if spec.layout.blocked else (rows, depth)
         types, name = (codecs.value_type(format),), f"gemm{number}_weights"
         checks.tensor(name, values, types, (experts, *shape), meaning, tensors.device)
-    for name, place in kernel.scales.items():
+    for name, place in {**kernel.scales, **kernel.optional_scales}.items():
         (side, field), tile = place.split("."), format.weight_scale
         scale = getattr(getattr(tensors, side), field)
+        if scale is None and name in kernel.optional_scales:
+            continue
         if field != "scale":
             checks.tensor(name, scale, _FP32, (experts,), "[local_num_experts]", tensors.device)
             continue
         grid = tile.grid(*sizes[side])[: 2 if tile.columns else 1]
         per = f"{tile.rows} x {tile.columns} values" if tile.columns else "row"
-        types = (codecs.scale_type(format),)
+        types = (fp8.DTYPE if kernel.takes_fp4 else codecs.scale_type(format),)
         checks.tensor(name, scale, types, (experts, *grid), f"a scale per {per}", tensors.device)

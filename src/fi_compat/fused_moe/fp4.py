@@ -1,4 +1,4 @@
-"""The drop-in functions for NVFP4 weights."""
+"""The drop-in functions for NVFP4 and MXFP4 weights."""
 
 import enum
 
@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
+from fi_compat.backends.tensors import hidden_size
 from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.fused_moe import layers
 from fi_compat.fused_moe.arguments import (
     Arguments,
+    Given,
     batch_of,
     hints_of,
     settings_of,
     with_output_scales,
+    with_tile_scales,
 )
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, LINEAR_LAYOUT, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.spec.formats import NVFP4_GROUP
 from fi_compat.versions import kernels
-from fi_compat.versions.kernels import FP4_EXTRAS
+from fi_compat.versions.kernels import FP4_EXTRAS, Kernel
 
 _UNSET = object()
 _OPTIONS = (
@@ -82,7 +84,7 @@ def trtllm_fp4_block_scale_moe(
     gated_act_type: int | None = None,
     tile_tokens_dim: int | None = None,
 ) -> list[Tensor]:
-    """Route from logits and run NVFP4 experts, as FlashInfer 0.7.8 documents it."""
+    """Route from logits and run FP4 experts, as FlashInfer 0.7.8 documents it."""
     return _run(locals())
 
 
@@ -135,21 +137,24 @@ def trtllm_fp4_block_scale_routed_moe(
     gated_act_type: int | None = None,
     tile_tokens_dim: int | None = None,
 ) -> list[Tensor]:
-    """Run NVFP4 experts on a given choice. The routing arguments play no part."""
+    """Run FP4 experts on a given choice. The routing arguments play no part."""
     return _run(locals())
 
 
 def _run(given: Arguments) -> list[Tensor]:
-    kernel, x = kernels.NVFP4, given["hidden_states"]
-    x_scale = _input_scale(x, given["hidden_states_scale"], given["hidden_states_scale_layout"])
-    batch = batch_of(given, x_scale)
+    x, x_scale = given["hidden_states"], given["hidden_states_scale"]
+    kernel = _kernel(x, x_scale)
+    layout = given["hidden_states_scale_layout"]
+    batch = batch_of(
+        given, None if kernel.float_input else _input_scale(kernel, x, x_scale, layout)
+    )
     hints = hints_of(
         given["enable_pdl"],
         given["tune_max_num_tokens"],
         given["workspace_buffer"],
         given["tile_tokens_dim"],
     )
-    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
+    settings, tensors = settings_of(kernel, given), _tensors(kernel, given)
     result = layers.call(settings, tensors, batch, given["output"], hints, _options(given))
     if isinstance(result, Tensor):
         return [result]
@@ -158,24 +163,44 @@ def _run(given: Arguments) -> list[Tensor]:
     return result
 
 
-def _input_scale(x: Tensor, scale: object, layout: object) -> Tensor:
-    """Check `hidden_states_scale`, which may be flat, and return it as a `Batch` holds it."""
-    if isinstance(x, Tensor) and x.dtype != torch.uint8:
+def _kernel(x: Tensor, x_scale: object) -> Kernel:
+    """As in FlashInfer, the input's type tells the weights' format."""
+    if checks.tensor("hidden_states", x, (torch.uint8, torch.bfloat16, *checks.FP8)).ndim != 2:
+        raise checks.wrong_shape("hidden_states", x, "[tokens, hidden], or half as wide for NVFP4")
+    if x.dtype == torch.uint8:
+        return kernels.NVFP4
+    if x.dtype == torch.bfloat16:
+        if x_scale is not None:
+            raise InputError("hidden_states_scale is given, but bf16 hidden_states has no scale.")
+        return kernels.MXFP4_BF16
+    if x_scale is None:
         raise UnsupportedError(
-            f"hidden_states is {x.dtype}, which FlashInfer takes only with MXFP4 weights, and "
-            "fi_compat runs only NVFP4. For NVFP4 pass packed uint8; for MXFP4 call FlashInfer."
+            "hidden_states is FP8 without hidden_states_scale, and fi_compat runs MXFP4 weights "
+            "only on MXFP8 or bf16 input. Pass one of those, or call FlashInfer."
         )
-    if checks.tensor("hidden_states", x, (torch.uint8,)).ndim != 2:
-        raise checks.wrong_shape("hidden_states", x, "[tokens, hidden / 2]")
+    return kernels.MXFP4
+
+
+def _tensors(kernel: Kernel, given: Arguments) -> Given:
+    """MXFP4 weights may come with NVFP4's three factors for each expert, or with none."""
+    if not kernel.optional_scales or any(given[n] is not None for n in kernel.optional_scales):
+        return with_output_scales(kernels.NVFP4, given)
+    names = "gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"
+    w1, s1, w2, s2 = (given[name] for name in names)
+    return with_tile_scales(w1, s1, w2, s2, None if "topk_ids" in given else given["routing_bias"])
+
+
+def _input_scale(kernel: Kernel, x: Tensor, scale: object, layout: object) -> Tensor:
+    """Check `hidden_states_scale`, which may be flat, and return it as a `Batch` holds it."""
     if layout not in (None, LINEAR_LAYOUT):
         raise UnsupportedError(
             f"hidden_states_scale_layout is {layout!r}; the kernel reads only layout_linear. "
             "Quantise with is_sf_swizzled_layout=False."
         )
-    shape = x.shape[0], 2 * x.shape[1] // NVFP4_GROUP
+    shape = x.shape[0], hidden_size(x) // kernel.format.unit
     scale = checks.tensor("hidden_states_scale", scale, checks.FP8, device=x.device)
     if scale.shape != shape and scale.shape != (shape[0] * shape[1],):
-        expected = f"{list(shape)}, that is [tokens, hidden / {NVFP4_GROUP}], not swizzled"
+        expected = f"{list(shape)}, that is [tokens, hidden / {kernel.format.unit}], not swizzled"
         raise checks.wrong_shape("hidden_states_scale", scale, expected)
     return scale.view(torch.uint8).reshape(shape).T
 

@@ -16,13 +16,12 @@ from fi_compat.backends.base import Shortcut
 from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
 from fi_compat.errors import UnsupportedError, WrongIfDirect, unknown_name, warn_once
-from fi_compat.fused_moe import describe, emulation
+from fi_compat.fused_moe import absorbing, describe, emulation
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
-from fi_compat.fused_moe.describe import Settings
+from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
 from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.layer import binding
 from fi_compat.layer.executor import Executor, is_writable
-from fi_compat.numerics import codecs
 from fi_compat.spec import LayerSpec, Routing
 from fi_compat.versions import library
 from fi_compat.versions.kernels import EMULATED
@@ -73,16 +72,18 @@ def call(
     A call with other settings, or another outline of its tensors, is another layer, and is checked
     as one. `options` are the extras that the caller has set.
     """
-    (tensors, outline), x, x_scale, logits = given, inputs[0], inputs[1], inputs[2]
-    weights = tensors.first.values
+    (tensors, outline), arithmetic = given, PLAIN
+    if options and (own := absorbing.absorbed(settings, tensors, inputs, options)):
+        settings, tensors, inputs, arithmetic, options = own
+    x, x_scale, logits, weights = inputs[0], inputs[1], inputs[2], tensors.first.values
     names = frozenset(options) if options else None
     # Members of different enums compare equal by number, so their types are part of the key.
-    key = (settings, type(settings[9]), outline, names)
+    key = (settings, type(settings[9]), outline, names, arithmetic)
     for known, layer in _layers.get(weights.data_ptr(), ()):  # noqa: B007
         if known == key:
             break
     else:
-        layer = _new_layer(Settings(*settings), tensors, x, names or frozenset())
+        layer = _new_layer(Settings(*settings), arithmetic, tensors, x, names or frozenset())
         # A layer made during graph capture is unchecked, and its constants are not yet filled.
         if not is_capturing(weights.device):
             _layers.setdefault(weights.data_ptr(), []).append((key, layer))
@@ -97,11 +98,16 @@ def call(
 
 
 def _new_layer(
-    settings: Settings, tensors: ExpertTensors, x: Tensor, options: frozenset[str]
+    settings: Settings,
+    arithmetic: Arithmetic,
+    tensors: ExpertTensors,
+    x: Tensor,
+    options: frozenset[str],
 ) -> "CachedLayer":
-    if checks.tensor("hidden_states", x, (codecs.value_type(settings.kernel.format),)).ndim != 2:
+    if checks.tensor("hidden_states", x, describe.input_types(settings.kernel)).ndim != 2:
         raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
-    return CachedLayer(describe.layer_spec(settings, tensors, hidden_size(x), options), tensors)
+    spec = describe.layer_spec(settings, arithmetic, tensors, hidden_size(x), options)
+    return CachedLayer(spec, tensors)
 
 
 class CachedLayer:

@@ -149,7 +149,7 @@ def _flat(batch: Batch) -> Batch:
 
 def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor:
     """Check `x_scale`, and return it as [scales per token, tokens]."""
-    spec, format = layer._spec, layer._spec.format
+    spec, format = layer._spec, layer._spec.format.input
     if format.values_per_byte > 1:
         raise InputError(
             f"x is {x.dtype}{'' if x_scale is None else ' with x_scale'}; {format.title} weights "

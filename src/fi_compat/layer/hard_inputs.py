@@ -55,13 +55,13 @@ def activations(
     sizes = (0.5 + uniform(generator, tokens, 1)) * (0.5 + uniform(generator, 1, spec.hidden))
     x = (3 * (uniform(generator, tokens, spec.hidden) - 0.5) * sizes).to(tensors.device)
     x[5::PATTERN] = 0
-    format, static = spec.format, tensors.first.input_scale
+    format, static = spec.format.input, tensors.first.input_scale
     if spec.static_scales:
         x = 32 * format.largest / fp8.LARGEST * x  # Well inside the calibrated range.
         # Not rounded to FP8 first: a backend with dynamic scales would round that grid with a bias.
         if static is not None:
             return (x * static).bfloat16(), None
-    elif spec.given_layout is None:
+    elif spec.given_layout is None or spec.float_input:
         return x.bfloat16(), None
     if format.input_scale.is_whole:
         return fp8.cast(x), None

@@ -45,6 +45,7 @@ class Holder:
             raise unknown_name("routing", options.routing, ("auto", *plan.ROUTINGS))
         self._spec = intake.spec_of(weights, router, mapped=expert_map is not None)
         self._kind, self._offset, self._options = type(weights), weights.expert_offset, options
+        self._activation = weights.activation
         tensors = self._named(weights, router, expert_map)
         self._router = copy.copy(router) if "router_bias" in tensors else router
         self._forget_bias()
@@ -98,7 +99,7 @@ class Holder:
             # All experts share the widest of the first GEMM's input scales.
             is_shared = other == "input_scale" or scale.numel() == 1
             tensors[other] = scale.max() if is_shared else scale[experts]
-        stored = intake.experts_of(self._kind(**tensors))  # type: ignore[arg-type]
+        stored = intake.experts_of(self._weights(tensors))
         updating.update_experts(self._bound, experts, stored)
         self._remember_altered(stored, range(self._spec.local_experts)[experts])
         self.versions[name] += 1
@@ -125,7 +126,7 @@ class Holder:
         updating.update(self._bound, self._router, weights, router, expert_map)
         self._record(self._named(weights, router, expert_map))
         if weights is not None:
-            self._is_check_due = False
+            self._activation, self._is_check_due = weights.activation, False
             self._remember_altered_of(weights)
 
     def move(self, device: torch.device, placeholders: bool = False) -> None:
@@ -217,7 +218,10 @@ class Holder:
     def _weights(self, tensors: Mapping[str, Tensor]) -> Weights:
         arguments = {name: each for name, each in tensors.items() if name not in ROUTING}
         return self._kind(
-            **arguments, num_experts=self._spec.num_experts, expert_offset=self._offset
+            **arguments,
+            num_experts=self._spec.num_experts,
+            expert_offset=self._offset,
+            activation=self._activation,
         )
 
     def _with_bias(self, tensors: Mapping[str, Tensor]) -> Router:

@@ -11,8 +11,8 @@ from fi_compat.errors import InputError
 from fi_compat.routers import Router, selection
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.layer import Hints
-from fi_compat.weights import Weights, format_of, scales_of, sizes_of
-from fi_compat.weights.base import check_scale_values
+from fi_compat.weights import Weights, calibration, format_of, scales_of, sizes_of
+from fi_compat.weights.base import check_values, term_names
 
 ExpertMap = Tensor | Sequence[int]
 
@@ -32,10 +32,12 @@ def spec_of(weights: Weights, router: Router, mapped: bool) -> LayerSpec:
         _check_bias(bias, experts)
     local, hidden, intermediate = sizes_of(weights)
     offset = 0 if mapped else weights.expert_offset
-    static = "input_scale" in scales_of(weights)
+    format, scales, terms = format_of(weights), scales_of(weights), term_names(weights)
+    whole = scales.get("gate_up_global_scale")
+    is_split = "limit" in terms and whole is not None and whole.numel() == 2 * local
     return LayerSpec(
-        format_of(weights), experts, local, offset, hidden, intermediate, routing, static,
-        mapped=mapped,
+        format, experts, local, offset, hidden, intermediate, routing, "input_scale" in scales,
+        mapped=mapped, activation=type(weights.activation), terms=terms, split_limit=is_split,
     )  # fmt: skip
 
 
@@ -51,7 +53,8 @@ def experts_of(weights: Weights) -> ExpertTensors:
     """The result may share the weights' memory."""
     _check_loaded("weights are", weights.gate_up)
     if not is_capturing(weights.gate_up.device):
-        check_scale_values(weights)
+        check_values(weights)
+        weights = calibration.mended(weights)
     return as_stored(weights, None)
 
 

@@ -113,6 +113,10 @@ def _check_weights(spec: LayerSpec, new: LayerSpec) -> None:
         way_out = _PREPARE_AGAIN
         if name == "expert_offset":
             way_out = "To move experts, prepare the layer with expert_map= and update that."
+        elif name == "activation":
+            was, now = spec.activation.__name__, new.activation.__name__
+        elif name == "terms":
+            was, now = sorted(spec.terms), sorted(new.terms)
         elif name == "num_experts":
             way_out = "Give the weights the whole layer's num_experts=."
         raise InputError(f"weights have {name}={now!r}, but the layer has {was!r}. {way_out}")

@@ -11,7 +11,6 @@ from fi_compat.models.families import FAMILIES, routing_of
 from fi_compat.models.quantization import scheme_of
 from fi_compat.models.section import Section
 from fi_compat.spec import BLOCK, Format, LayerSpec, Routing, formats
-from fi_compat.spec.activations import SWIGLU
 from fi_compat.spec.formats import FormatName
 from fi_compat.spec.layer import MOST_LAYERS
 
@@ -94,9 +93,7 @@ def _describe(top: Section, folder: files.Folder | None) -> ModelDescription:
     experts = _expert_count(config)
     model_type = _model_type(nesting)
     for key in ("hidden_act", "hidden_activation"):
-        config.absent_or(
-            key, *SWIGLU.config_names, because="only SwiGLU experts (silu) are supported"
-        )
+        config.absent_or(key, "silu", "swish", because="only SwiGLU experts (silu) are supported")
     for key in OTHER_GATINGS:
         config.absent_or(key, because="only plain SwiGLU experts are supported")
 

@@ -9,8 +9,8 @@ from fi_compat.models.section import Section
 from fi_compat.spec import BLOCK, Format
 from fi_compat.spec.formats import (
     BLOCK_FP8,
+    MX_GROUP,
     MXFP8,
-    MXFP8_GROUP,
     NVFP4,
     NVFP4_GROUP,
     PER_CHANNEL_FP8,
@@ -39,7 +39,7 @@ _COMPRESSED: dict[tuple[str, int, str, int], Format] = {
     ("float", 8, "tensor", 0): PER_TENSOR_FP8,
     ("float", 8, "channel", 0): PER_CHANNEL_FP8,
     ("float", 8, "block", 0): BLOCK_FP8,
-    ("float", 8, "group", MXFP8_GROUP): MXFP8,
+    ("float", 8, "group", MX_GROUP): MXFP8,
     ("float", 4, "tensor_group", NVFP4_GROUP): NVFP4,
 }
 _PREFIXES = ("model", "model.language_model", "language_model.model", "thinker.model")
@@ -78,7 +78,7 @@ def _native(config: Section) -> Scheme:
     block = config.items("weight_block_size")
     if not block:
         return Scheme(PER_TENSOR_FP8, config.word("activation_scheme", "dynamic") == "static")
-    if block not in ([BLOCK, BLOCK], [1, MXFP8_GROUP]):
+    if block not in ([BLOCK, BLOCK], [1, MX_GROUP]):
         raise config.refusal("weight_block_size", "expected [128, 128], or [1, 32] for MXFP8")
     return Scheme(BLOCK_FP8 if block[0] == BLOCK else MXFP8)
 

@@ -5,13 +5,35 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fi_compat.spec.activations import SWIGLU, Activation
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
 
-_FUNCTIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
-    SWIGLU: lambda gate, up: torch.nn.functional.silu(gate) * up,
+Term = Tensor | float | None
+
+
+def _swiglu(
+    gate: Tensor,
+    up: Tensor,
+    alpha: Term = None,
+    beta: Term = None,
+    limit: Term = None,
+    up_limit: Term = None,
+) -> Tensor:
+    """`up_limit` is for up values in other units than the gate's."""
+    if limit is not None:
+        bound = limit if up_limit is None else up_limit
+        gate, up = gate.clamp_max(limit), up.clamp_min(-bound).clamp_max(bound)
+    swish = torch.nn.functional.silu(gate) if alpha is None else gate * (alpha * gate).sigmoid()
+    return swish * (up if beta is None else up + beta)
+
+
+_FUNCTIONS: dict[type[Activation], Callable[..., Tensor]] = {
+    SwiGLU: _swiglu,
+    GeGLU: lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    ReLU2: lambda up: up.relu().square(),
 }
-KNOWN = tuple(_FUNCTIONS)
 
 
-def apply(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    return _FUNCTIONS[activation](gate, up)
+def apply(kind: type[Activation], first: Tensor, **terms: Term) -> Tensor:
+    """`first` is the first GEMM's result, with the gate's values before the up ones."""
+    given = {name: each for name, each in terms.items() if each is not None}
+    return _FUNCTIONS[kind](*(first.chunk(2, dim=-1) if kind.gated else (first,)), **given)

@@ -30,6 +30,8 @@ def quantize(
     match format.scale_type:
         case "float32":
             return fp8.quantize(matrix, *tile.size(*matrix.shape))
+        case "e8m0" if format.values_per_byte > 1:
+            return microscaling.quantize_mxfp4(matrix)
         case "e8m0":
             return microscaling.quantize_mxfp8(matrix)
         case "e4m3":
@@ -44,7 +46,7 @@ def dequantize(format: Format, values: Tensor, scales: Tensor | None) -> Tensor:
         case "float32":
             return fp8.dequantize(values, scales)
         case "e8m0":
-            return microscaling.dequantize_mxfp8(values, scales)
+            return microscaling.dequantize_mx(values, scales)
         case "e4m3":
             return microscaling.dequantize_nvfp4(values, scales.view(fp8.DTYPE), 1.0)
 

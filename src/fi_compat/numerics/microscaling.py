@@ -1,4 +1,4 @@
-"""MXFP8 and NVFP4 in PyTorch, along the last axis of any tensor. Nothing here reads the device.
+"""MXFP8, MXFP4 and NVFP4 in PyTorch, along the last axis. Nothing here reads the device.
 
 All scales multiply. A group that holds NaN or Inf decodes as NaN, and leaves the others alone.
 """
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fi_compat.numerics import fp8
-from fi_compat.spec.formats import MXFP8_GROUP, NVFP4_GROUP
+from fi_compat.spec.formats import MX_GROUP, NVFP4_GROUP
 
 E8M0_ONE = 127
 E8M0_NAN = 255
@@ -16,17 +16,31 @@ _MANTISSA_BITS = 23
 
 
 def quantize_mxfp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return e4m3 [..., K] and E8M0 bytes [..., K / 32]. Scales round up, so nothing saturates."""
-    groups = _grouped(values.float(), MXFP8_GROUP)
-    least = groups.abs().amax(-1) / fp8.LARGEST
+    """Return e4m3 [..., K] and E8M0 bytes [..., K / 32]."""
+    scaled, scales = _under_powers_of_two(values, fp8.LARGEST)
+    return fp8.cast(scaled), scales
+
+
+def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return packed bytes [..., K / 2] and E8M0 bytes [..., K / 32]."""
+    scaled, scales = _under_powers_of_two(values, FP4_LARGEST)
+    return encode_e2m1(scaled), scales
+
+
+def _under_powers_of_two(values: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+    """Scales round up, so that nothing saturates."""
+    groups = _grouped(values.float(), MX_GROUP)
+    least = groups.abs().amax(-1) / largest
     # Any mantissa bit carries into the exponent.
     exponents = (least.view(torch.int32) + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
     scales = torch.where(least.isfinite(), exponents, E8M0_NAN).to(torch.uint8)
-    return fp8.cast(groups / decode_e8m0(scales)[..., None]).flatten(-2), scales
+    return (groups / decode_e8m0(scales)[..., None]).flatten(-2), scales
 
 
-def dequantize_mxfp8(values: Tensor, scales: Tensor) -> Tensor:
-    return (_grouped(values.float(), MXFP8_GROUP) * decode_e8m0(scales)[..., None]).flatten(-2)
+def dequantize_mx(values: Tensor, scales: Tensor) -> Tensor:
+    """Bytes hold FP4 values."""
+    floats = decode_e2m1(values) if values.dtype == torch.uint8 else values.float()
+    return (_grouped(floats, MX_GROUP) * decode_e8m0(scales)[..., None]).flatten(-2)
 
 
 def decode_e8m0(scales: Tensor) -> Tensor:

@@ -81,6 +81,10 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         no("block function", "def "),
     ),
     "sm107-module": (yes("JIT recipe", "sm107"), no("JIT recipe", "fused_moe_trtllm_sm100")),
+    "block-swiglu-terms": (
+        yes("activation kernel", "gatedActClampLimitPtr"),
+        no("activation kernel", "activationDeepSeekKernel"),
+    ),
     "two-stage-top-k": (yes("top-k header", "topKBufferValue"), no("top-k header", "reduceTopK")),
     "bias-read-as-bf16": (no("runner", "mDtypeBias"), yes("runner", _DEEPSEEK)),
     "grouped-bias-rounded": (

@@ -9,7 +9,7 @@ BLOCK = 128
 """Width of a scale block, for weights and activations."""
 _KERNEL_UNIT = 16
 
-FormatName = Literal["block", "per-tensor", "per-channel", "mxfp8", "nvfp4"]
+FormatName = Literal["block", "per-tensor", "per-channel", "mxfp8", "nvfp4", "mxfp4"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,12 @@ class Format:
     """A checkpoint may bring static scales for the activations."""
     tolerance: tuple[float, float] = (0.08, 0.15)
     """The relative L2 error that is right, overall and in the worst row."""
+    other_input: "Format | None" = None
+
+    @property
+    def input(self) -> "Format":
+        """What activations are quantised to, for these weights."""
+        return self.other_input or self
 
     @property
     def unit(self) -> int:
@@ -75,8 +81,9 @@ PER_TENSOR_FP8 = Format(
     "per-tensor", "per-tensor FP8", Tile(None, None), Tile(None, None), calibrated=True
 )
 PER_CHANNEL_FP8 = Format("per-channel", "per-channel FP8", Tile(1, None), Tile(1, None))
-MXFP8_GROUP, NVFP4_GROUP = 32, 16
-MXFP8 = Format("mxfp8", "MXFP8", Tile(1, MXFP8_GROUP), Tile(1, MXFP8_GROUP), "e8m0")
+MX_GROUP, NVFP4_GROUP = 32, 16
+MXFP8 = Format("mxfp8", "MXFP8", Tile(1, MX_GROUP), Tile(1, MX_GROUP), "e8m0")
+MXFP4 = Format("mxfp4", "MXFP4", Tile(1, MX_GROUP), Tile(1, MX_GROUP), "e8m0", 2, other_input=MXFP8)
 NVFP4 = Format(
     "nvfp4",
     "NVFP4",
@@ -92,7 +99,7 @@ NVFP4 = Format(
     tolerance=(0.16, 0.25),
 )
 
-FORMATS = (BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4)
+FORMATS = (BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4)
 
 
 def named(name: object, among: tuple[Format, ...] = FORMATS) -> Format:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fi_compat.spec.activations import SWIGLU, Activation
+from fi_compat.spec.activations import Activation, SwiGLU, halves
 from fi_compat.spec.formats import Format
 from fi_compat.spec.layouts import Layout
 from fi_compat.spec.routing import Routing
@@ -45,8 +45,18 @@ class LayerSpec:
     """Arguments of a drop-in call that only FlashInfer's own function can honour."""
     mapped: bool = False
     """An expert map says where each expert is held, and `expert_offset` is 0."""
-    activation: Activation = SWIGLU
+    activation: type[Activation] = SwiGLU
     hints: Hints = NO_HINTS
+    terms: frozenset[str] = frozenset()
+    """Which of alpha, beta, limit, gate_up_bias and down_bias the experts have."""
+    split_limit: bool = False
+    """There is a limit, and the gate rows have another global scale than the up rows."""
+    float_input: bool = False
+    """A drop-in call brings bf16 input, which its kernel does not quantise."""
+
+    @property
+    def first_rows(self) -> int:
+        return halves(self.activation) * self.intermediate
 
     @property
     def layout(self) -> Layout:

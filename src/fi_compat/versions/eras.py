@@ -93,7 +93,7 @@ Era = Bf16Era
 
 def era_of(features: Features, kernel: Kernel = BLOCK_FP8) -> Era:
     if holds(features, "fp32-logits-read-as-bf16"):
-        return FirstFp4Era(features) if kernel.has_own_launcher else Fp32Era(features)
+        return FirstFp4Era(features) if kernel.takes_fp4 else Fp32Era(features)
     return TieredEra(features) if holds(features, "logits-read-as-given") else Bf16Era(features)
 
 

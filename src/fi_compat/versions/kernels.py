@@ -1,16 +1,27 @@
 """FlashInfer's kernel for each weight format: which builds have it, and what it is passed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, Format, LayerSpec, Layout, formats
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
 from fi_compat.spec.layouts import FLASHINFER_BLOCK, FLASHINFER_INTERLEAVED
 from fi_compat.versions import binaries
 from fi_compat.versions.silence import holds
 
 FP4_EXTRAS = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
 """Options that the FP4 functions give no default."""
+TERMS = {
+    "gate_up_bias": ("gemm1_bias", "first.raw_bias"),
+    "alpha": ("gemm1_alpha", "first.alpha"),
+    "beta": ("gemm1_beta", "first.raw_beta"),
+    "limit": ("gemm1_clamp_limit", "first.raw_limit"),
+    "down_bias": ("gemm2_bias", "second.raw_bias"),
+}
+"""Each term's argument, and where `ExpertTensors` holds it."""
+ACTIVATION_TYPES = {SwiGLU: "Swiglu", GeGLU: "Geglu", ReLU2: "Relu2"}
+"""Each activation's member of FlashInfer's `ActivationType`."""
 BY_EXPERT = frozenset(FP4_EXTRAS)
 """The options that hold something for each local expert, and do not depend on who routes."""
 EMULATED = frozenset({"do_finalize", "routing_replay_out"})
@@ -52,10 +63,18 @@ class Kernel:
     """Arguments that get an enum's member, on the builds that have them."""
     weights_the_input: bool = False
     """Its own routing can put a weight on the expert's input."""
-    has_own_launcher: bool = False
-    """In 0.4.1 it already takes bf16 logits, and no groups."""
     absence: Callable[[Features, LayerSpec], str | None] = lambda features, spec: None
     """Says why this build cannot run these weights, whoever routes."""
+    activations: Mapping[type[Activation], str] = field(default_factory=dict)
+    """Those beside SwiGLU that it has binaries for, and from which release."""
+    terms: tuple[str, ...] = ()
+    """Those that it applies, where its function has the argument."""
+    takes_fp4: bool = False
+    """It is behind the FP4 functions, which have a launcher of their own, and want every scale
+    typed as FP8."""
+    float_input: bool = False
+    optional_scales: Mapping[str, str] = field(default_factory=dict)
+    """As `scales`, for those that only a drop-in call may bring."""
 
     def function(self, pre_routed: bool) -> str:
         return f"{self.stem}_routed_moe" if pre_routed else f"{self.stem}_moe"
@@ -63,7 +82,7 @@ class Kernel:
     @property
     def supplied(self) -> set[str]:
         """The parameters that we know how to fill."""
-        return {*_COMMON, *self.scales, *self.own}
+        return {*_COMMON, *self.scales, *self.optional_scales, *self.own}
 
     @property
     def static_input(self) -> bool:
@@ -84,7 +103,7 @@ class Kernel:
         return f"Kernel({self.format.name!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return for_format, (self.format,)
+        return for_format, (self.format, self.float_input)
 
 
 def _narrowest_fp8(features: Features) -> int:
@@ -122,6 +141,8 @@ _OUTPUT_SCALES = {
     "output1_scale_gate_scalar": "first.gate_output_scale",
     "output2_scale_scalar": "second.output_scale",
 }
+# The last published table of kernels, 0.6.13's, has no GeGLU for these. 0.7.8's source lists it.
+_MX_ACTIVATIONS = {ReLU2: "0.6.5", GeGLU: "0.7.8"}
 _BLOCK_OWN = "hidden_states_scale", "use_shuffled_weight", "weight_layout"
 
 BLOCK_FP8 = Kernel(
@@ -131,6 +152,7 @@ BLOCK_FP8 = Kernel(
     _BLOCK_OWN,
     layout=FLASHINFER_BLOCK,
     layout_multiples=(BLOCK, BLOCK),
+    terms=("alpha", "beta", "limit"),
 )
 PER_TENSOR_FP8 = Kernel(
     formats.PER_TENSOR_FP8,
@@ -139,6 +161,7 @@ PER_TENSOR_FP8 = Kernel(
     ("use_routing_scales_on_input",),
     widest_tile=256,
     weights_the_input=True,
+    activations={ReLU2: "0.6.3"},
 )
 PER_CHANNEL_FP8 = Kernel(
     formats.PER_CHANNEL_FP8,
@@ -150,16 +173,20 @@ PER_CHANNEL_FP8 = Kernel(
     },
     ("hidden_states_scale", "use_routing_scales_on_input"),
     absence=_no_per_channel,
+    activations={ReLU2: "0.7.1"},
 )
 MXFP8 = Kernel(
     formats.MXFP8,
     "trtllm_fp8_block_scale",
     _TILE_SCALES,
     (*_BLOCK_OWN, "fp8_quantization_type"),
+    layout_multiples=(BLOCK, BLOCK),
     depth=lambda features: 256,
     widest_tile=256,
     members={"fp8_quantization_type": ("Fp8QuantizationType", "MxFp8")},
     absence=_no_mxfp8,
+    activations=_MX_ACTIVATIONS,
+    terms=tuple(TERMS),
 )
 NVFP4 = Kernel(
     formats.NVFP4,
@@ -171,19 +198,39 @@ NVFP4 = Kernel(
     widest_tile=256,
     narrowest=lambda features: 64,
     members={"hidden_states_scale_layout": ("SfLayout", "layout_linear")},
-    has_own_launcher=True,
     absence=_uncalibrated,
+    activations={GeGLU: "0.4.1", ReLU2: "0.6.3"},
+    terms=tuple(TERMS),
+    takes_fp4=True,
 )
-KERNELS = {each.format: each for each in (BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4)}
+MXFP4 = Kernel(
+    formats.MXFP4,
+    NVFP4.stem,
+    _TILE_SCALES,
+    NVFP4.own,
+    optional_scales=_OUTPUT_SCALES,
+    layout_multiples=(BLOCK, BLOCK),
+    depth=lambda features: 256,
+    narrowest=lambda features: BLOCK,
+    widest_tile=256,
+    members=NVFP4.members,
+    activations=_MX_ACTIVATIONS,
+    terms=tuple(TERMS),
+    takes_fp4=True,
+)
+MXFP4_BF16 = replace(MXFP4, members={}, activations={}, widest_tile=128, float_input=True)
+KERNELS = {
+    each.format: each for each in (BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4)
+}
 
 
-def for_format(format: Format) -> Kernel:
-    return KERNELS[format]
+def for_format(format: Format, float_input: bool = False) -> Kernel:
+    return MXFP4_BF16 if float_input else KERNELS[format]
 
 
 def for_layer(spec: LayerSpec) -> Kernel:
     """The block kernel runs per-tensor weights that come with no calibrated scale."""
-    kernel = KERNELS[spec.format]
+    kernel = for_format(spec.format, spec.float_input)
     return BLOCK_FP8 if kernel.static_input and not spec.static_scales else kernel
 
 

@@ -37,6 +37,7 @@ class Remedy(enum.Enum):
         Action.AVOID_KERNEL,
         "the block kernel runs these weights, with each block given its tensor's scale",
     )
+    OTHER_BACKEND = Action.AVOID_KERNEL, "Triton runs the layer"
 
     BF16_IN_FP32 = Action.MEND, "bf16 logits are packed into the front of an fp32 buffer"
     BF16_LOGITS = Action.MEND, "the logits are passed as bf16"

@@ -15,6 +15,7 @@ _ASSUMED = {
     "tile-argument-used": False,
     "per-channel-dynamic": False,
     "sm107-module": False,
+    "block-swiglu-terms": False,
 }
 
 

@@ -1,8 +1,9 @@
 """What every weight format shares."""
 
 import dataclasses
+import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +12,21 @@ from fi_compat import checks
 from fi_compat.errors import InputError
 from fi_compat.numerics import codecs, microscaling
 from fi_compat.spec import Format
+from fi_compat.spec.activations import ACTIVATIONS, BIASES, SWIGLU, Activation, halves, terms_of
 from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import cutting
 
 _Self = TypeVar("_Self", bound="Weights")
+
+
+class Keywords(TypedDict, total=False):
+    """What each format's `quantize` passes on to the weights that it makes."""
+
+    num_experts: int | None
+    expert_offset: int
+    activation: Activation
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +34,7 @@ class Weights:
     """`gate_up` is [E, 2I, H] with the gate first, `down` is [E, H, I], and scales multiply.
 
     One rank's share of the experts also gives the layer's `num_experts` and its `expert_offset`.
+    With an activation that has no gate, `gate_up` is [E, I, H]. A bias has a value for each row.
     """
 
     gate_up: Tensor
@@ -31,6 +44,9 @@ class Weights:
     _: KW_ONLY
     num_experts: int | None = None
     expert_offset: int = 0
+    activation: Activation = SWIGLU
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     _format: ClassVar[Format]
     _inner_scales: ClassVar[tuple[str, ...]] = ("gate_up_scale", "down_scale")
@@ -38,7 +54,12 @@ class Weights:
 
     def __post_init__(self) -> None:
         format = self._format
-        check_pair(self.gate_up, self.down, (codecs.value_type(format),), format.values_per_byte)
+        types = (codecs.value_type(format),)
+        _check_pair(self.gate_up, self.down, types, self.activation, format.values_per_byte)
+        for name, values in zip(BIASES, (self.gate_up, self.down), strict=True):
+            if (bias := getattr(self, name)) is not None:
+                meaning = f"a value for each row of {name.removesuffix('_bias')}"
+                checks.tensor(name, bias, checks.FLOATS, values.shape[:2], meaning, values.device)
         offset = checks.integer("expert_offset", self.expert_offset, least=0)
         local = len(self.gate_up)
         total = local if self.num_experts is None else self.num_experts
@@ -68,28 +89,34 @@ class Weights:
         share = Ranks(tp_rank, tp_size, ep_rank, ep_size).share(self._format, local, inner)
         if tp_size == ep_size == 1:
             return self
-        parts = {
-            "gate_up": cutting.gate_up(self.gate_up, share, inner),
+        first = functools.partial(cutting.gate_up, halves=halves(self.activation))
+        parts: dict[str, Any] = {
+            "gate_up": first(self.gate_up, share, inner),
             "down": cutting.down(self.down, share, inner),
         }
         for name, scale in scales_of(self).items():
             if name in self._inner_scales:
-                cut = cutting.down if name == "down_scale" else cutting.gate_up
+                cut = cutting.down if name == "down_scale" else first
                 parts[name] = cut(scale, share, inner, scale=True)
             else:
                 parts[name] = cutting.experts(scale, share)
+        if self.gate_up_bias is not None:
+            parts["gate_up_bias"] = first(self.gate_up_bias, share, inner)
+        if self.down_bias is not None:
+            parts["down_bias"] = cutting.down_bias(self.down_bias, share)
         offset = self.expert_offset + share.experts.start
-        return type(self)(**parts, num_experts=self.num_experts, expert_offset=offset)
+        return dataclasses.replace(self, **parts, expert_offset=offset)
 
     def _check_scale_shapes(self) -> None:
         raise NotImplementedError
 
     def __repr__(self) -> str:
         local, hidden, intermediate = sizes_of(self)
+        activation = f"{self.activation}, " * (self.activation != SWIGLU)
         return (
             f"{type(self).__name__}(experts {self.expert_offset} to "
             f"{self.expert_offset + local - 1} of {self.num_experts}, hidden={hidden}, "
-            f"intermediate={intermediate}, device={self.gate_up.device})"
+            f"intermediate={intermediate}, {activation}device={self.gate_up.device})"
         )
 
 
@@ -123,16 +150,36 @@ def sizes_of(weights: Weights) -> tuple[int, int, int]:
     return experts, hidden, stored * format_of(weights).values_per_byte
 
 
-def check_pair(
-    gate_up: Tensor, down: Tensor, dtypes: tuple[torch.dtype, ...], per_byte: int = 1
+def term_names(weights: Weights) -> frozenset[str]:
+    return frozenset((*terms_of(weights.activation), *tensors_of(weights).keys() & BIASES))
+
+
+def check_floats(gate_up: Tensor, down: Tensor, keywords: Keywords) -> Activation:
+    """Check what `quantize` is given, and return the activation."""
+    activation = keywords.get("activation", SWIGLU)
+    _check_pair(gate_up, down, checks.FLOATS, activation, 1)
+    return activation
+
+
+def _check_pair(
+    gate_up: Tensor,
+    down: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    activation: Activation,
+    per_byte: int,
 ) -> None:
-    packed = f" / {per_byte}" if per_byte > 1 else ""
+    if not isinstance(activation, ACTIVATIONS):
+        known = ", ".join(f"fi_compat.{each.__name__}()" for each in ACTIVATIONS)
+        raise InputError(f"activation is {activation!r}; expected one of {known}.")
+    packed, count = f" / {per_byte}" if per_byte > 1 else "", halves(activation)
     checks.tensor("gate_up", gate_up, dtypes)
-    if gate_up.ndim != 3 or gate_up.shape[1] % (2 * per_byte) or not gate_up.numel():
-        raise checks.wrong_shape("gate_up", gate_up, f"[experts, 2 x intermediate, hidden{packed}]")
+    if gate_up.ndim != 3 or gate_up.shape[1] % (count * per_byte) or not gate_up.numel():
+        height = "2 x intermediate" if activation.gated else "intermediate"
+        raise checks.wrong_shape("gate_up", gate_up, f"[experts, {height}, hidden{packed}]")
     experts, rows, stored = gate_up.shape
-    shape = experts, stored * per_byte, rows // 2 // per_byte
+    shape = experts, stored * per_byte, rows // count // per_byte
     meaning = f"[experts, hidden, intermediate{packed}] to match gate_up"
+    meaning += f", which for {type(activation).__name__} has no gate rows" * (not activation.gated)
     checks.tensor("down", down, dtypes, shape, meaning, gate_up.device)
 
 
@@ -148,16 +195,20 @@ def check_tiled_scales(weights: Weights) -> None:
     """Check that there is a scale for each of the format's tiles."""
     (experts, hidden, inner), tile = sizes_of(weights), format_of(weights).weight_scale
     check_multiples(hidden, inner, format_of(weights))
-    for name, height, width in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+    for name, height, width in (
+        ("gate_up", weights.gate_up.shape[1], hidden),
+        ("down", hidden, inner),
+    ):
         scale, shape = scales_of(weights)[f"{name}_scale"], tile.grid(height, width)
         meaning = f"one scale per {tile.rows} x {tile.columns} block of {name}"
         checks.tensor(f"{name}_scale", scale, (scale.dtype,), (experts, *shape), meaning)
 
 
-def check_scales_by_expert(scales: dict[str, Tensor], experts: int) -> None:
+def check_scales_by_expert(weights: Weights, scales: dict[str, Tensor]) -> None:
     """Check scales that are one value or one per expert. Gate and up may have one each."""
+    experts = len(weights.gate_up)
     for name, scale in scales.items():
-        widths = (1, 2) if name.startswith("gate_up") else (1,)
+        widths = (1, 2) if name.startswith("gate_up") and weights.activation.gated else (1,)
         by_expert = scale.shape[:1] == (experts,) and scale.numel() / experts in widths
         if scale.numel() != 1 and not by_expert:
             pairs = f" or [{experts}, 2]" if len(widths) > 1 else ""
@@ -169,22 +220,23 @@ def check_scales_by_expert(scales: dict[str, Tensor], experts: int) -> None:
         )
 
 
-def check_scale_values(weights: Weights) -> None:
-    """Refuse scales that no quantiser produces. Reads the device, so it belongs at load."""
+def check_values(weights: Weights) -> None:
+    """Refuse scales and biases that no quantiser produces. Reads the device."""
     for name, scale in scales_of(weights).items():
-        # Activations are divided by their scales, so those may not be zero either.
-        divides = "input" in name
         if scale.dtype == torch.uint8:
             bad, scale = scale == microscaling.E8M0_NAN, scale.view(torch.float8_e8m0fnu)
         elif scale.dtype in checks.FP8:  # Read as bytes, to spare a copy in fp32.
             bits = scale.view(torch.uint8)
             bad = (bits == 0x7F) | (bits > 0x80)
         else:
-            bad = ~(scale.isfinite() & (scale > 0 if divides else scale >= 0))
+            bad = ~(scale.isfinite() & (scale >= 0))
         if bad.any():
             where = bad.nonzero()[0].tolist()
             raise InputError(
                 f"{name}{where or ''} is {scale[tuple(where)].float().item()}; expected finite "
-                f"scales {'above zero' if divides else 'of zero or more'}. Check that the "
-                "checkpoint's scales were loaded."
+                "scales of zero or more. Check that the checkpoint's scales were loaded."
             )
+    for name in BIASES:
+        if (bias := getattr(weights, name)) is not None and not bias.isfinite().all():
+            where = (~bias.isfinite()).nonzero()[0].tolist()
+            raise InputError(f"{name}{where} is {bias[tuple(where)]}; expected finite values.")

@@ -1,19 +1,23 @@
 """FP8 weights with one scale per 128 x 128 block."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fi_compat import checks
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK
 from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.weights.base import (
+    Keywords,
     Weights,
+    check_floats,
     check_multiples,
-    check_pair,
     check_tiled_scales,
 )
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,21 +28,15 @@ class BlockFp8Weights(Weights):
 
     @classmethod
     def quantize(
-        cls,
-        gate_up: Tensor,
-        down: Tensor,
-        *,
-        num_experts: int | None = None,
-        expert_offset: int = 0,
+        cls, gate_up: Tensor, down: Tensor, **keywords: "Unpack[Keywords]"
     ) -> "BlockFp8Weights":
         """Quantise float weights."""
-        check_pair(gate_up, down, checks.FLOATS)
+        check_floats(gate_up, down, keywords)
         check_multiples(down.shape[1], down.shape[2], BLOCK_FP8)
         return cls(
             *fp8.quantize_experts(gate_up, BLOCK, BLOCK),
             *fp8.quantize_experts(down, BLOCK, BLOCK),
-            num_experts=num_experts,
-            expert_offset=expert_offset,
+            **keywords,
         )
 
     def _check_scale_shapes(self) -> None:

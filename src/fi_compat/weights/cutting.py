@@ -24,10 +24,18 @@ def experts(whole: Tensor, share: Share) -> Tensor:
     return mine.detach().clone(memory_format=torch.contiguous_format)
 
 
-def gate_up(whole: Tensor, share: Share, intermediate: int, scale: bool = False) -> Tensor:
+def gate_up(
+    whole: Tensor, share: Share, intermediate: int, scale: bool = False, *, halves: int
+) -> Tensor:
     """Cut [E, gate rows and up rows, ...], each half on its own."""
-    halves = whole.unflatten(1, (2, whole.shape[1] // 2))  # type: ignore[no-untyped-call]
-    return _third_axis(halves, share, intermediate, scale).flatten(1, 2)
+    split = torch.unflatten(whole, 1, (halves, whole.shape[1] // halves))
+    return _third_axis(split, share, intermediate, scale).flatten(1, 2)
+
+
+def down_bias(whole: Tensor, share: Share) -> Tensor:
+    """The ranks' outputs are summed, so only the first of a TP group keeps it."""
+    mine = experts(whole, share)
+    return mine.zero_() if share.inner.start else mine
 
 
 def down(whole: Tensor, share: Share, intermediate: int, scale: bool = False) -> Tensor:

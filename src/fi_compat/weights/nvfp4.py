@@ -1,6 +1,7 @@
 """FP4 weights with an FP8 scale per 16 values of a row, and an fp32 scale per matrix."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,16 +9,20 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.errors import InputError
 from fi_compat.numerics import activations, fp8, microscaling
-from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.activations import SWIGLU, halves, terms_of
 from fi_compat.spec.formats import NVFP4, NVFP4_GROUP
 from fi_compat.weights.base import (
+    Keywords,
     Weights,
+    check_floats,
     check_multiples,
-    check_pair,
     check_scales_by_expert,
     check_tiled_scales,
     scales_of,
 )
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,18 +49,18 @@ class Nvfp4Weights(Weights):
         down: Tensor,
         *,
         sample: Tensor | None = None,
-        num_experts: int | None = None,
-        expert_offset: int = 0,
+        **keywords: "Unpack[Keywords]",
     ) -> "Nvfp4Weights":
-        """Quantise float weights, with separate gate and up scales.
+        """Quantise float weights, with separate gate and up scales unless SwiGLU has a limit.
 
         FlashInfer's kernel needs input scales. They are calibrated on `sample`, typical inputs
         [..., H]. Activations larger than the sample's saturate.
         """
-        check_pair(gate_up, down, checks.FLOATS)
+        activation = check_floats(gate_up, down, keywords)
         check_multiples(down.shape[1], down.shape[2], NVFP4)
-        input_scales = (None, None) if sample is None else _calibrate(gate_up.detach(), sample)
-        gate_up, gate_up_scale, gate_up_global_scale = _quantize(gate_up, parts=2)
+        input_scales = (None, None) if sample is None else _calibrate(gate_up, sample, keywords)
+        parts = 1 if "limit" in terms_of(activation) else halves(activation)
+        gate_up, gate_up_scale, gate_up_global_scale = _quantize(gate_up, parts)
         down, down_scale, down_global_scale = _quantize(down, parts=1)
         return cls(
             gate_up,
@@ -66,18 +71,17 @@ class Nvfp4Weights(Weights):
             down_global_scale[:, 0],
             input_scale=input_scales[0],
             down_input_scale=input_scales[1],
-            num_experts=num_experts,
-            expert_offset=expert_offset,
+            **keywords,
         )
 
     def _check_scale_shapes(self) -> None:
         check_tiled_scales(self)
         scales = scales_of(self)
         coarse = {name: scales[name] for name in scales if name not in self._inner_scales}
-        check_scales_by_expert(coarse, len(self.gate_up))
+        check_scales_by_expert(self, coarse)
 
 
-def _calibrate(gate_up: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+def _calibrate(gate_up: Tensor, sample: Tensor, keywords: Keywords) -> tuple[Tensor, Tensor]:
     """Run every expert on every token, since the routing is not known here."""
     hidden = gate_up.shape[2]
     checks.tensor("sample", sample, checks.FLOATS, device=gate_up.device)
@@ -86,10 +90,15 @@ def _calibrate(gate_up: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
     x = sample.detach().reshape(-1, hidden).float()
     if not (x.isfinite().all() and x.any()):
         raise InputError("sample is all zeros, or holds NaN or Inf; expected typical inputs.")
+    activation, bias = keywords.get("activation", SWIGLU), keywords.get("gate_up_bias")
+    if bias is not None:
+        meaning = "a value for each row of gate_up"
+        checks.tensor("gate_up_bias", bias, checks.FLOATS, gate_up.shape[:2], meaning, x.device)
     largest = []
-    for matrix in gate_up:
-        gate, up = (x @ matrix.float().T).chunk(2, dim=1)
-        largest.append(activations.apply(SWIGLU, gate, up).abs().max())
+    for expert, matrix in enumerate(gate_up.detach()):
+        first = x @ matrix.float().T + (0 if bias is None else bias[expert].detach())
+        inner = activations.apply(type(activation), first, **terms_of(activation))
+        largest.append(inner.abs().max())
     scale_for = microscaling.nvfp4_global_scale
     return scale_for(x.abs().max()), scale_for(torch.stack(largest))
 

@@ -1,13 +1,17 @@
 """FP8 weights with one scale per output row."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from fi_compat import checks
 from fi_compat.numerics import fp8
 from fi_compat.spec.formats import PER_CHANNEL_FP8
-from fi_compat.weights.base import Weights, check_pair, scales_of
+from fi_compat.weights.base import Keywords, Weights, check_floats, scales_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,15 +23,10 @@ class PerChannelFp8Weights(Weights):
 
     @classmethod
     def quantize(
-        cls,
-        gate_up: Tensor,
-        down: Tensor,
-        *,
-        num_experts: int | None = None,
-        expert_offset: int = 0,
+        cls, gate_up: Tensor, down: Tensor, **keywords: "Unpack[Keywords]"
     ) -> "PerChannelFp8Weights":
         """Quantise float weights."""
-        check_pair(gate_up, down, checks.FLOATS)
+        check_floats(gate_up, down, keywords)
         gate_up, gate_up_scale = fp8.quantize_experts(gate_up, 1, gate_up.shape[2])
         down, down_scale = fp8.quantize_experts(down, 1, down.shape[2])
         return cls(
@@ -35,8 +34,7 @@ class PerChannelFp8Weights(Weights):
             gate_up_scale[..., 0],
             down,
             down_scale[..., 0],
-            num_experts=num_experts,
-            expert_offset=expert_offset,
+            **keywords,
         )
 
     def _check_scale_shapes(self) -> None:

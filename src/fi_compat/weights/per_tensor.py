@@ -1,13 +1,22 @@
 """FP8 weights with one scale per matrix."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fi_compat import checks
 from fi_compat.numerics import fp8
 from fi_compat.spec.formats import PER_TENSOR_FP8
-from fi_compat.weights.base import Weights, check_pair, check_scales_by_expert, scales_of
+from fi_compat.weights.base import (
+    Keywords,
+    Weights,
+    check_floats,
+    check_scales_by_expert,
+    scales_of,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,15 +36,10 @@ class PerTensorFp8Weights(Weights):
 
     @classmethod
     def quantize(
-        cls,
-        gate_up: Tensor,
-        down: Tensor,
-        *,
-        num_experts: int | None = None,
-        expert_offset: int = 0,
+        cls, gate_up: Tensor, down: Tensor, **keywords: "Unpack[Keywords]"
     ) -> "PerTensorFp8Weights":
         """Quantise float weights, with separate gate and up scales and dynamic activations."""
-        check_pair(gate_up, down, checks.FLOATS)
+        check_floats(gate_up, down, keywords)
         _, hidden, intermediate = down.shape
         gate_up, gate_up_scale = fp8.quantize_experts(gate_up, intermediate, hidden)
         down, down_scale = fp8.quantize_experts(down, hidden, intermediate)
@@ -44,9 +48,8 @@ class PerTensorFp8Weights(Weights):
             gate_up_scale[..., 0],
             down,
             down_scale[:, 0, 0],
-            num_experts=num_experts,
-            expert_offset=expert_offset,
+            **keywords,
         )
 
     def _check_scale_shapes(self) -> None:
-        check_scales_by_expert(scales_of(self), len(self.gate_up))
+        check_scales_by_expert(self, scales_of(self))

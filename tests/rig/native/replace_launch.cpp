@@ -21,6 +21,15 @@ auto is_shuffled(Options const& options) -> decltype(bool(options.mUseShuffledMa
   return options.mUseShuffledMatrix;
 }
 
+template <class Options>
+auto eltwise_type(Options const& options, int) -> decltype(int(options.mEltwiseActType)) {
+  return int(options.mEltwiseActType);
+}
+template <class Options>
+int eltwise_type(Options const&, long) {
+  return 0;
+}
+
 struct StandInInterface : BatchedGemmInterface {
   StandInInterface() {}
 
@@ -43,7 +52,9 @@ struct StandInInterface : BatchedGemmInterface {
     gemm.shuffle_group = shuffle_group_for(is_shuffled(options), options.mEpilogueTileM);
     gemm.depth_block = options.mLayoutA == gemm::MatrixLayout::BlockMajorK ? options.mBlockK : 0;
     gemm.block_scaled = options.mUseDeepSeekFp8;
-    gemm.fused_swiglu = options.mFusedAct;
+    gemm.activation = bend_for(options.mFusedAct, int(options.mActType), eltwise_type(options, 0));
+    gemm.fp4_weights = bits_of(options.mDtypeA) == 4;
+    gemm.input_bits = bits_of(options.mDtypeB);
     gemm.scale_group = scale_group_for(options.mDtypeA);
     gemm.quantized_output = options.mDtypeC != trtllm::gen::Dtype::Bfloat16;
     gemm.input_scale_layout = ScaleLayout(options.mSfLayoutB);
@@ -55,6 +66,13 @@ struct StandInInterface : BatchedGemmInterface {
     gemm.token_scales = options.mUsePerTokenSfB ? in.mPtrPerTokenSfB : nullptr;
     gemm.output_scalars = in.mPtrScaleC;
     gemm.gate_scalars = in.mPtrScaleGate;
+    // A binary that was built without a bias has no code to read one.
+    if (options.mBiasType == gemm::BiasType::M) gemm.bias = static_cast<float const*>(in.mPtrBias);
+    if (options.mFusedAct) {
+      gemm.alpha = in.mPtrGatedActAlpha;
+      gemm.beta = in.mPtrGatedActBeta;
+      gemm.limit = in.mPtrClampLimit;
+    }
     gemm.output = data.mOutputBuffers.mPtrC;
     gemm.output_scales = data.mOutputBuffers.mPtrSfC;
     gemm.row_to_token = in.mPtrRouteMap;

@@ -19,10 +19,12 @@ void report_gemm(Config const& config, StandInGemm const& gemm) {
   auto const& options = config.mOptions;
   add("cluster", options.mClusterDimX);
   add("static_scheduler", options.mTileScheduler == decltype(options.mTileScheduler)::Static);
+  add("halves", gemm.halves());
   add("masks_padding", options.mUseTmaOobOpt);
 #define ADD(field) add(#field, gemm.field)
   ADD(weight_rows), ADD(depth), ADD(tokens), ADD(max_tiles), ADD(tile_rows), ADD(shuffle_group);
-  ADD(depth_block), ADD(scale_group), ADD(block_scaled), ADD(fused_swiglu), ADD(quantized_output);
+  ADD(depth_block), ADD(scale_group), ADD(block_scaled), ADD(activation), ADD(quantized_output);
+  ADD(fp4_weights), ADD(input_bits), ADD(bias), ADD(limit);
   ADD(input_scale_layout), ADD(output_scale_layout), ADD(row_to_token);
   ADD(weights), ADD(weight_scales), ADD(input), ADD(input_scales), ADD(output), ADD(output_scales);
 #undef ADD

@@ -50,20 +50,21 @@ __device__ float microscaled_product(StandInGemm const& g, size_t row, size_t so
     uint8_t const bits = static_cast<uint8_t const*>(scales)[scale_place(layout, row, group, groups)];
     return fp4 ? from_e4m3(bits) : bits == 255 ? nanf("") : ldexpf(1.f, bits - 127);
   };
-  auto const value = [&](void const* values, size_t row, int k) {
+  auto const value = [&](void const* values, int bits, size_t row, int k) {
     size_t const at = row * g.depth + k;
+    if (bits == 16) return float(static_cast<__nv_bfloat16 const*>(values)[at]);
     auto const* bytes = static_cast<uint8_t const*>(values);
-    return fp4 ? from_e2m1(bytes[at / 2] >> at % 2 * 4 & 15) : from_e4m3(bytes[at]);
+    return bits == 4 ? from_e2m1(bytes[at / 2] >> at % 2 * 4 & 15) : from_e4m3(bytes[at]);
   };
 
   float total = 0;
   for (int group = 0; group < groups; ++group) {
     float part = 0;
     for (int k = group * g.scale_group; k < (group + 1) * g.scale_group; ++k) {
-      part += value(g.weights, row, k) * value(g.input, source, k);
+      part += value(g.weights, g.fp4_weights ? 4 : 8, row, k) * value(g.input, g.input_bits, source, k);
     }
     total += part * scale(g.weight_scales, ScaleLayout::k128x4, row, group) *
-             scale(g.input_scales, g.input_scale_layout, source, group);
+             (g.input_bits == 16 ? 1.f : scale(g.input_scales, g.input_scale_layout, source, group));
   }
   return total;
 }
@@ -96,13 +97,15 @@ __device__ void store_microscaled(StandInGemm const& g, float value, size_t row,
   }
 }
 
+__device__ size_t stored(StandInGemm const& g, int row) {
+  if (!g.shuffle_group) return row;
+  int const within = row % g.shuffle_group, lanes = g.shuffle_group / 8;
+  return row + within % lanes * 8 + within / lanes - within;
+}
+
 // One logical weight row of `expert` times row `source` of the input.
 __device__ float product(StandInGemm const& g, size_t expert, int row, size_t source) {
-  size_t stored_row = row;
-  if (g.shuffle_group) {
-    int const within = row % g.shuffle_group, lanes = g.shuffle_group / 8;
-    stored_row += within % lanes * 8 + within / lanes - within;
-  }
+  size_t const stored_row = stored(g, row);
   if (g.scale_group) return microscaled_product(g, expert * g.weight_rows + stored_row, source);
   auto const* weights = static_cast<char const*>(g.weights) + expert * g.weight_rows * g.depth;
   auto const* input = static_cast<char const*>(g.input) + source * g.depth;
@@ -141,11 +144,29 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
       : g.channel_scales ? static_cast<float const*>(g.token_scales)[source]
                          : float(static_cast<__nv_bfloat16 const*>(g.token_scales)[source]);
 
-  float value = token_scale * product(g, expert, g.fused_swiglu ? 2 * column : column, source);
-  if (g.fused_swiglu) {
-    float const gate = token_scale * (g.gate_scalars ? g.gate_scalars[expert] : 1.f) *
-                       product(g, expert, 2 * column + 1, source);
-    value *= gate / (1.f + expf(-gate));
+  auto const sum = [&](int row) {
+    float const bias = g.bias ? g.bias[size_t(expert) * g.weight_rows + stored(g, row)] : 0.f;
+    return token_scale * product(g, expert, row, source) + bias;
+  };
+  auto const of_expert = [&](float const* values, float otherwise) {
+    return values ? values[expert] : otherwise;
+  };
+
+  // As BatchedGemmInterface.h describes it: the bias, limit and beta come before any scalar.
+  bool const gated = g.activation == Bend::kSwiglu || g.activation == Bend::kGeglu;
+  float value = sum(gated ? 2 * column : column);
+  if (gated) {
+    float const limit = of_expert(g.limit, INFINITY), raw = sum(2 * column + 1);
+    float const gate = (raw > limit ? limit : raw) * of_expert(g.gate_scalars, 1.f);
+    float const z = of_expert(g.alpha, 1.f) * gate;
+    float const share = g.activation == Bend::kSwiglu
+                            ? 1.f / (1.f + expf(-z))
+                            : 0.5f + 0.5f * tanhf(0.7978845608f * (z + 0.044715f * z * z * z));
+    value = value > limit ? limit : value < -limit ? -limit : value;
+    value = (value + of_expert(g.beta, 0.f)) * gate * share;
+  } else if (g.activation == Bend::kRelu2) {
+    value *= of_expert(g.gate_scalars, 1.f);
+    value = value < 0 ? 0.f : value * value;
   }
   if (!g.block_scaled && g.output_scalars) value *= g.output_scalars[expert];
 
@@ -172,7 +193,7 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
 }  // namespace
 
 int launch_stand_in_gemm(StandInGemm const& gemm, void* stream) {
-  int const columns = gemm.weight_rows / (gemm.fused_swiglu ? 2 : 1);
+  int const columns = gemm.weight_rows / gemm.halves();
   dim3 const grid(gemm.max_tiles * gemm.tile_rows, (columns + kBlock - 1) / kBlock);
   gemm_kernel<<<grid, kBlock, 0, static_cast<cudaStream_t>(stream)>>>(gemm, columns);
   return cudaGetLastError();

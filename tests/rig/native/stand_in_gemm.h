@@ -6,6 +6,8 @@
 // Of MXFP8 and NVFP4 scales, numbered as the releases' SfLayout.
 enum class ScaleLayout { kLinear = 0, k8x4 = 1, k128x4 = 3 };
 
+enum class Bend { kNone, kSwiglu, kGeglu, kRelu2 };
+
 struct StandInGemm {
   int weight_rows;    // per expert
   int depth;          // the contracted dimension
@@ -14,9 +16,11 @@ struct StandInGemm {
   int tile_rows;      // permuted token rows per tile
   int shuffle_group;  // 0, or the size of the groups in which weight rows are shuffled
   int depth_block;    // 0, or the block width of BlockMajorK weights
-  int scale_group;    // 0, or the values per scale: 32 for MXFP8, 16 for NVFP4
+  int scale_group;    // 0, or the values per scale: 32 for MXFP8 and MXFP4, 16 for NVFP4
   bool block_scaled;
-  bool fused_swiglu;
+  Bend activation;
+  bool fp4_weights;
+  int input_bits;         // 4, 8, or 16 for bf16, which has no scales
   bool quantized_output;  // in the format of the input, not bf16
   ScaleLayout input_scale_layout;
   ScaleLayout output_scale_layout;
@@ -29,6 +33,10 @@ struct StandInGemm {
   float const* channel_scales;  // optional, in the order of the stored rows
   float const* output_scalars;
   float const* gate_scalars;
+  float const* bias;  // optional, like the next three, and in the order of the stored rows
+  float const* alpha;
+  float const* beta;
+  float const* limit;
   void* output;
   void* output_scales;
 
@@ -38,13 +46,26 @@ struct StandInGemm {
   int32_t const* tile_to_expert;
   int32_t const* tile_to_row_limit;
   int32_t const* used_tiles;
+
+  int halves() const { return activation == Bend::kSwiglu || activation == Bend::kGeglu ? 2 : 1; }
 };
 
 int launch_stand_in_gemm(StandInGemm const& gemm, void* stream);
 
 template <class Dtype>
 int scale_group_for(Dtype weights) {
-  return weights == Dtype::MxE4m3 ? 32 : weights == Dtype::E2m1 ? 16 : 0;
+  return weights == Dtype::MxE4m3 || weights == Dtype::MxE2m1 ? 32 : weights == Dtype::E2m1 ? 16 : 0;
+}
+
+template <class Dtype>
+int bits_of(Dtype type) {
+  return type == Dtype::Bfloat16 ? 16 : type == Dtype::E2m1 || type == Dtype::MxE2m1 ? 4 : 8;
+}
+
+// The releases number SwiGlu 0 and GeGlu 1 among the gated ones, and Relu2 2 among the others.
+inline Bend bend_for(bool fused, int gated, int eltwise) {
+  if (fused) return gated == 1 ? Bend::kGeglu : Bend::kSwiglu;
+  return eltwise == 2 ? Bend::kRelu2 : Bend::kNone;
 }
 
 inline int shuffle_group_for(bool shuffled, int epilogue_tile) {

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fi_compat.backends import layouts
+from fi_compat.backends import factors, layouts
 from fi_compat.backends.base import Extra, Runner
-from fi_compat.backends.tensors import Batch, ExpertTensors, fp32_scales, present
+from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.numerics import activations, codecs
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.activations import halves
 
 
 @dataclass(frozen=True)
@@ -39,43 +40,46 @@ class ReferenceRunner(Runner):
         if self.rounds and not weighted_first and batch.x.itemsize > 1:
             x = codecs.rounded(format, x, input_step)
 
-        total = torch.zeros_like(x)
+        total, terms = torch.zeros_like(x), factors.terms(tensors, spec)._asdict()
         for expert in torch.unique(local[local >= 0]).tolist():
             tokens, places = (local == expert).nonzero(as_tuple=True)
             weight = weights[tokens, places, None].float()
             inputs = x[tokens] * weight if on_input else x[tokens]
             if self.rounds and weighted_first:
                 inputs = codecs.rounded(format, inputs, input_step)
-            gate, up, down = _matrices(spec, tensors.of_experts(slice(expert, expert + 1)))
-            hidden = activations.apply(spec.activation, inputs @ gate.T, inputs @ up.T)
+            *first, down = _matrices(spec, tensors.of_experts(slice(expert, expert + 1)))
+            own = {name: each[expert] for name, each in terms.items() if each is not None}
+            first_bias, down_bias = own.pop("gate_up_bias", 0), own.pop("down_bias", 0)
+            products = torch.cat([inputs @ each.T for each in first], dim=1) + first_bias
+            hidden = activations.apply(spec.activation, products, **own)
             if self.rounds:
                 step = 1.0 if hidden_scale is None else hidden_scale[expert]
                 hidden = codecs.rounded(format, hidden, step)
-            result = hidden @ down.T
+            result = hidden @ down.T + down_bias
             total.index_add_(0, tokens, result if on_input else result * weight)
         return total
 
 
 def _matrices(spec: LayerSpec, one: ExpertTensors) -> list[Tensor]:
-    """Return the gate, up and down matrices of a single expert, in fp32."""
-    layout, first, second = spec.layout, one.first, one.second
+    """Return a single expert's gate, up and down matrices in fp32, or without a gate two."""
+    layout, first, second, gated = spec.layout, one.first, one.second, spec.activation.gated
+    step = 1 if gated else 2  # Of gate, up and down.
 
     def in_order(gate_up: Tensor, down: Tensor) -> list[Tensor]:
-        gate, up = layouts.read(gate_up, layout, gated=True).chunk(2)
-        return [gate, up, layouts.read(down, layout, gated=False)]
+        split = layouts.read(gate_up, layout, gated).chunk(halves(spec.activation))
+        return [*split, layouts.read(down, layout, gated=False)]
 
     def dequantized(scales: list[Tensor]) -> list[Tensor]:
         pairs = zip(in_order(first.values[0], second.values[0]), scales, strict=True)
         return [codecs.dequantize(spec.format, *each) for each in pairs]
 
     if codecs.scale_type(spec.format) == torch.float32:
-        return dequantized([each[0] for each in fp32_scales(one, spec)])
+        return dequantized([each[0] for each in factors.fp32_scales(one, spec)[::step]])
     stored = present(first.scale)[0], present(second.scale)[0]
     matrices = dequantized(
         in_order(*(map(layouts.unswizzle, stored) if layout.shuffle else stored))
     )
-    factors = first.gate_global_scale, first.global_scale, second.global_scale
-    for matrix, factor in zip(matrices, factors, strict=True):
+    for matrix, factor in zip(matrices, factors.global_scales(one, spec)[::step], strict=True):
         if factor is not None:
             matrix *= factor[0]
     return matrices

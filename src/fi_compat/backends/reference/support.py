@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fi_compat.backends.base import Assessment, Backend, Note, Runner
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, formats
-from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.activations import ACTIVATIONS
 from fi_compat.spec.gpus import Gpu
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class ReferenceBackend(Backend):
     name = "reference"
     formats = formats.FORMATS
-    activations = (SWIGLU,)
+    activations = ACTIVATIONS
     is_reference = True
 
     def assess(

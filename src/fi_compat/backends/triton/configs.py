@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
 from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.spec.activations import SwiGLU
 from fi_compat.spec.formats import Tile
 
 QUANTIZE_BLOCKS = 16
@@ -22,6 +23,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     repeats: int = 1
+    depth: int = BLOCK
 
     def arguments(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
@@ -55,7 +57,8 @@ def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
     # The kernel takes two blocks at a time, and crashes Triton 3.6 for a layer one block wide.
     fits = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order and spec.hidden > BLOCK
-    return fits and HAS_KNOWN_GLUON and capability == (9, 0)
+    is_plain_swiglu = spec.activation is SwiGLU and spec.terms <= {"down_bias"}
+    return fits and is_plain_swiglu and HAS_KNOWN_GLUON and capability == (9, 0)
 
 
 def choose(
@@ -80,3 +83,17 @@ def choose(
     stages = 4 if capability[0] in (9, 10) else 3
     repeats = min(8 if load > 100 else 4, power_of_two(parts(spec.hidden, BLOCK)))
     return Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, repeats))
+
+
+def choose_microscaled(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped:
+    """Both GEMMs have the same rows. Only the data-centre GPUs have the memory for 128 of them."""
+    load = tokens * spec.routing.top_k / spec.num_experts
+    is_fp4, is_large = spec.format.values_per_byte == 2, capability[0] in (9, 10)
+    if tokens <= 2:
+        first, second = (min(2048, power_of_two(each)) for each in (spec.hidden, spec.intermediate))
+        return Grouped(Tiles(1, 4, 4, 1, depth=first), Tiles(1, 16, 4, 1, depth=second))
+    if load <= 24:
+        rows, depth = 16 if load <= 10 else 32, 256 if is_fp4 else 128
+        return Grouped(Tiles(rows, 64, 4, 3, depth=depth), Tiles(rows, 128, 4, 3, depth=depth))
+    rows, depth = 128 if is_large and load > 100 else 64, 128 if is_fp4 else 64
+    return Grouped(Tiles(rows, 64, 4, 3, depth=depth), Tiles(rows, 128, 4, 3, depth=depth))

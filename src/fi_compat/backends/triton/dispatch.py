@@ -104,6 +104,7 @@ def weighted_sum(
     parts: Value,
     ids: Value,
     weights: Value,
+    bias: Value,
     out: Value,
     K: constexpr,
     ON_INPUT: constexpr,
@@ -118,7 +119,11 @@ def weighted_sum(
     total = tl.zeros((WIDTH,), tl.float32)
     for place in tl.static_range(K):
         pair = token * K + place
-        wanted = column < tl.where(tl.load(ids + pair) >= 0, HIDDEN, 0)
+        expert = tl.load(ids + pair)
+        wanted = column < tl.where(expert >= 0, HIDDEN, 0)
         row = tl.load(parts + pair * HIDDEN + column, wanted, 0.0, eviction_policy="evict_first")
-        total += row.to(tl.float32) * (1.0 if ON_INPUT else tl.load(weights + pair))
+        values = row.to(tl.float32)
+        if bias is not None:
+            values += tl.load(bias + expert.to(tl.int64) * HIDDEN + column, wanted, 0.0)
+        total += values * (1.0 if ON_INPUT else tl.load(weights + pair))
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

@@ -6,6 +6,7 @@ leave the activations unquantised. SCALE_ROWS is as in `grouped`.
 
 import triton.language as tl
 
+from fi_compat.backends.triton.activation import activated
 from fi_compat.backends.triton.language import (
     Value,
     constexpr,
@@ -15,7 +16,6 @@ from fi_compat.backends.triton.language import (
     let_next_start,
     load_where,
     shuffled,
-    swiglu,
     wait_for_previous,
 )
 
@@ -47,6 +47,11 @@ def gate_up(
     gate_scale: Value,
     up_scale: Value,
     scale_stride: Value,
+    bias: Value,
+    alpha: Value,
+    beta: Value,
+    limit: Value,
+    up_limit: Value,
     ids: Value,
     weights: Value,
     h: Value,
@@ -55,6 +60,7 @@ def gate_up(
     HIDDEN: constexpr,
     INNER: constexpr,
     SCALE_ROWS: constexpr,
+    ACTIVATION: constexpr,
     UP_FIRST: constexpr,
     INTERLEAVED: constexpr,
     SHUFFLE: constexpr,
@@ -68,14 +74,16 @@ def gate_up(
     PITCH: constexpr = 128 if BLOCKED else HIDDEN
     pair, first = tl.program_id(1), tl.program_id(0) * WIDTH
     token, row = pair // K, first + tl.arange(0, WIDTH)
-    gate_row, up_row = gate_and_up_rows(row, INNER, UP_FIRST, INTERLEAVED, SHUFFLE)
+    GATED: constexpr = ACTIVATION != "ReLU2"
+    HEIGHT: constexpr = 2 * INNER if GATED else INNER
+    gate_row, up_row = gate_and_up_rows(row, INNER, GATED, UP_FIRST, INTERLEAVED, SHUFFLE)
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)  # Only now: the next kernel reads the ids before it waits.
     expert = tl.load(ids + pair).to(tl.int64)
     if expert < 0:
         return
     weight = tl.load(weights + pair)
-    w += expert * (2 * INNER * HIDDEN)
+    w += expert * (HEIGHT * HIDDEN)
     scale_at = expert * scale_stride
     if SCALE_ROWS > 1:
         scale_at += first // 128 * (HIDDEN // 128)
@@ -85,7 +93,7 @@ def gate_up(
     for start in tl.static_range(0, HIDDEN, 16 * RUNS):
         k = start + 16 * tl.arange(0, RUNS)
         inside = k < HIDDEN
-        offset = k // 128 * (2 * INNER * 128) + k % 128 if BLOCKED else k
+        offset = k // 128 * (HEIGHT * 128) + k % 128 if BLOCKED else k
         at = w + tl.multiple_of(offset, 16)[:, None, None] + within
         gate_weights = load_where(
             at + gate_row[None, :, None] * PITCH, inside[:, None, None], RAGGED
@@ -109,7 +117,9 @@ def gate_up(
         up *= tl.load(up_scale + scale_at + (row if SCALE_ROWS == 1 else 0))
     if ON_INPUT:
         gate *= weight
-    tl.store(h + pair * INNER + row, swiglu(gate, weight * up))
+        up *= weight
+    values = activated(gate, up, expert, row, bias, alpha, beta, limit, up_limit, INNER, ACTIVATION)
+    tl.store(h + pair * INNER + row, values if ON_INPUT else values * weight)
 
 
 @kernel()
@@ -117,9 +127,12 @@ def down(
     h: Value,
     w: Value,
     w_scale: Value,
+    bias: Value,
     ids: Value,
+    weights: Value,
     out: Value,
     K: constexpr,
+    ON_INPUT: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
     SCALE_ROWS: constexpr,
@@ -143,7 +156,7 @@ def down(
         live = expert >= 0
         offset = expert * (HIDDEN * INNER) + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
         at = w + stored + tl.multiple_of(offset, 16)[:, None, None] + within
-        weights = tl.load(at, live[:, None, None], 0.0)
+        values = tl.load(at, live[:, None, None], 0.0)
         if SCALE_ROWS > 1:
             block = (expert * (HIDDEN // 128) + first // 128) * (INNER // 128) + k // 128
             scale = tl.load(w_scale + block, live, 0.0)[:, None]
@@ -154,5 +167,11 @@ def down(
         if start == 0:
             wait_for_previous(OVERLAP)  # The first weights are on their way while `gate_up` ends.
         vector = _runs_of(h + token * (K * INNER) + along, live, True)
-        total += _dots(weights, vector) * scale
-    tl.store(out + token * HIDDEN + row, tl.sum(total, 0))
+        total += _dots(values, vector) * scale
+    result = tl.sum(total, 0)
+    if bias is not None:
+        for place in tl.static_range(K):
+            local = tl.load(ids + token * K + place).to(tl.int64)
+            offsets = tl.load(bias + local * HIDDEN + row, local >= 0, 0.0)
+            result += offsets if ON_INPUT else offsets * tl.load(weights + token * K + place)
+    tl.store(out + token * HIDDEN + row, result)

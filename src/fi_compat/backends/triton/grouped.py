@@ -7,6 +7,7 @@ weight rows share a scale: 128 in a block, 1 for scales by row, and 0 stands for
 
 import triton.language as tl
 
+from fi_compat.backends.triton.activation import activated
 from fi_compat.backends.triton.language import (
     Value,
     constexpr,
@@ -17,7 +18,6 @@ from fi_compat.backends.triton.language import (
     load_where,
     quantize,
     shuffled,
-    swiglu,
     wait_for_previous,
 )
 
@@ -74,13 +74,14 @@ def list_tiles(
     ROWS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Write the tables that `gate_up` writes as it goes, for `hopper`, which needs them first."""
+    """Write the tables that `gate_up` writes as it goes, for the GEMMs that need them first."""
     tile = tl.program_id(0)
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
-    if tile == 0:
-        tiles = tl.sum(tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS), 0)
-        tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
+    if progress is not None:  # noqa: SIM102
+        if tile == 0:
+            tiles = tl.sum(tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS), 0)
+            tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
     expert, slot = _find(tile, counts, LOCAL_WIDE, ROWS)
     tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert < LOCAL_WIDE:
@@ -100,6 +101,11 @@ def gate_up(
     gate_scale: Value,
     up_scale: Value,
     scale_stride: Value,
+    bias: Value,
+    alpha: Value,
+    beta: Value,
+    limit: Value,
+    up_limit: Value,
     weights: Value,
     counts: Value,
     queues: Value,
@@ -114,6 +120,7 @@ def gate_up(
     HIDDEN: constexpr,
     INNER: constexpr,
     SCALE_ROWS: constexpr,
+    ACTIVATION: constexpr,
     UP_FIRST: constexpr,
     INTERLEAVED: constexpr,
     SHUFFLE: constexpr,
@@ -123,10 +130,12 @@ def gate_up(
     SWAP: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Compute WIDTH intermediate values of ROWS pairs, with SwiGLU and requantisation fused."""
+    """Compute WIDTH intermediate values of ROWS pairs, activate them, and requantise them."""
     ACROSS: constexpr = (INNER + WIDTH - 1) // WIDTH
     STEPS: constexpr = (HIDDEN + 127) // 128
     RAGGED: constexpr = HIDDEN % 128 != 0
+    GATED: constexpr = ACTIVATION != "ReLU2"
+    HEIGHT: constexpr = 2 * INNER if GATED else INNER
     tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
@@ -144,10 +153,10 @@ def gate_up(
 
     column = part * WIDTH + tl.arange(0, WIDTH)
     row = column if INNER % WIDTH == 0 else tl.minimum(column, INNER - 1)
-    gate_row, up_row = gate_and_up_rows(row, INNER, UP_FIRST, INTERLEAVED, SHUFFLE)
+    gate_row, up_row = gate_and_up_rows(row, INNER, GATED, UP_FIRST, INTERLEAVED, SHUFFLE)
     depth = tl.arange(0, 128)[None, :]
     x += token[:, None] * x_stride + depth
-    w += expert * (2 * INNER * HIDDEN)
+    w += expert * (HEIGHT * HIDDEN)
     gate_at = gate_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
     up_at = up_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
     x_scale += token * x_scale_stride
@@ -168,7 +177,7 @@ def gate_up(
             gate_block = tl.load(gate_scale + scale_at + ahead)
             up_block = tl.load(up_scale + scale_at + ahead)
         rows = _load_rows(x + step * 128, pair, inside, RAGGED)
-        slab = w + step * (2 * INNER * 128 if BLOCKED else 128)
+        slab = w + step * (HEIGHT * 128 if BLOCKED else 128)
         gate_weights = load_where(slab + gate_at, inside, RAGGED)
         up_weights = load_where(slab + up_at, inside, RAGGED)
         gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
@@ -186,7 +195,11 @@ def gate_up(
         weight = _by_pair(tl.load(weights + pair, pair >= 0, 0.0), SWAP)
         gate *= weight
         up *= weight
-    values, scales = quantize(swiglu(gate, up), 0 if SWAP else 1)
+    values = activated(
+        gate, up, expert, _by_column(row, SWAP), bias, alpha, beta, limit, up_limit,
+        INNER, ACTIVATION,
+    )  # fmt: skip
+    values, scales = quantize(values, 0 if SWAP else 1)
     pair = pair.to(tl.int64)
     wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < INNER, SWAP)
     tl.store(h + _by_pair(pair * INNER, SWAP) + _by_column(column, SWAP), values, wanted)

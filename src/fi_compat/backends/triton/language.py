@@ -85,10 +85,16 @@ def shuffled(row: Value, SHUFFLE: constexpr) -> Value:
 
 @device_function
 def gate_and_up_rows(
-    row: Value, INNER: constexpr, UP_FIRST: constexpr, INTERLEAVED: constexpr, SHUFFLE: constexpr
+    row: Value,
+    INNER: constexpr,
+    GATED: constexpr,
+    UP_FIRST: constexpr,
+    INTERLEAVED: constexpr,
+    SHUFFLE: constexpr,
 ) -> Value:
-    first = 2 * row if INTERLEAVED else row
-    second = first + (1 if INTERLEAVED else INNER)
+    """Without a gate both are the same row, and the compiler drops the work on the second."""
+    first = 2 * row if INTERLEAVED and GATED else row
+    second = first + (1 if INTERLEAVED else INNER) if GATED else first
     gate = second if UP_FIRST else first
     up = first if UP_FIRST else second
     return shuffled(gate, SHUFFLE), shuffled(up, SHUFFLE)

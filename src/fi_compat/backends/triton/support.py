@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from fi_compat.backends.base import Assessment, Backend, Note, Runner
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, gpus
-from fi_compat.spec.activations import SWIGLU
-from fi_compat.spec.formats import BLOCK_FP8, PER_CHANNEL_FP8, PER_TENSOR_FP8
+from fi_compat.spec.activations import ACTIVATIONS
+from fi_compat.spec.formats import BLOCK_FP8, MXFP4, MXFP8, NVFP4, PER_CHANNEL_FP8, PER_TENSOR_FP8
 from fi_compat.spec.gpus import Gpu
 
 if TYPE_CHECKING:
@@ -16,22 +16,31 @@ if TYPE_CHECKING:
 
 class TritonBackend(Backend):
     name = "triton"
-    formats = BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8
-    activations = (SWIGLU,)
+    formats = BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4
+    activations = ACTIVATIONS
 
     def assess(
         self, features: Features, gpu: Gpu | None, spec: LayerSpec, routing: str
     ) -> Assessment:
-        unused = Note("static-scales-unused", "activations get dynamic scales, one per 128 values")
-        caveats = (unused,) if spec.static_scales else ()
+        instead = (
+            "stay in bf16" if _is_microscaled(spec) else "get dynamic scales, one per 128 values"
+        )
+        caveats = (
+            (Note("static-scales-unused", f"activations {instead}"),) if spec.static_scales else ()
+        )
         return Assessment(tuple(_objections(gpu, spec)), caveats=caveats)
 
     def runner(self, assessment: Assessment, spec: LayerSpec, device: "torch.device") -> Runner:
+        from fi_compat.backends.triton.microscaled_runner import MicroscaledRunner
         from fi_compat.backends.triton.runner import TritonRunner
 
         gpu = gpus.of_device(device)
         assert gpu is not None
-        return TritonRunner(spec, gpu)
+        return (MicroscaledRunner if _is_microscaled(spec) else TritonRunner)(spec, gpu)
+
+
+def _is_microscaled(spec: LayerSpec) -> bool:
+    return spec.format.scale_type != "float32"
 
 
 def _objections(gpu: Gpu | None, spec: LayerSpec) -> Iterator[str]:

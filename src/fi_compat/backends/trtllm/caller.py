@@ -17,10 +17,13 @@ from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.backends.trtllm.notes import tuning_warnings
 from fi_compat.errors import warn_once
 from fi_compat.features import Features
+from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, round_up
+from fi_compat.spec.activations import SwiGLU
 from fi_compat.versions import kernels, library, methods
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call
+from fi_compat.versions.kernels import ACTIVATION_TYPES
 from fi_compat.versions.remedies import Remedy
 from fi_compat.versions.silence import holds
 
@@ -28,6 +31,7 @@ from fi_compat.versions.silence import holds
 # makes the spare columns win.
 _SPARE_BIAS = 2.0**-14
 _BLOCK_MAJOR_K = 2
+_GATED_GEGLU = 1
 _MOST_TOKENS_WITH_PDL = 8192  # pdl-stall. SGLang draws the line here too.
 _TILES = 8, 16, 32, 64, 128, 192
 _TENSORS = (
@@ -51,7 +55,11 @@ class Caller:
         self._function = library.function(setup.function)
         self._parameters = frozenset(features.parameters[setup.function])
         self._takes_scale = not setup.kernel.static_input
-        self._scales = [(name, operator.attrgetter(at)) for name, at in setup.kernel.scales.items()]
+        scales = {**setup.kernel.scales, **setup.kernel.optional_scales}
+        self._scales = [(name, operator.attrgetter(at)) for name, at in scales.items()]
+        self._as_fp8 = setup.kernel.takes_fp4 and not spec.format.global_scale
+        terms = (kernels.TERMS[name] for name in spec.terms)
+        self._terms = [(name, operator.attrgetter(at)) for name, at in terms]
         self._first = "topk_ids" if setup.kind == "packed" else "routing_logits"
         self._fixed = _fixed_arguments(features, spec, setup, device)
         self._biased = setup.kind == "native" and spec.routing.bias is not None
@@ -65,7 +73,8 @@ class Caller:
             self._fixed["tile_tokens_dim"] = None  # It is ignored, and any other value warns.
             self._parameters -= {"tile_tokens_dim"}
         self._never_pdl = Remedy.NO_PDL in setup.remedies
-        self._is_plain = not (self._untuned or self._trims or self._never_pdl or self._load)
+        is_special = self._untuned or self._trims or self._never_pdl or self._load or self._terms
+        self._is_plain = not is_special
         self._tuner = library.tuner()
         self._if_tuned = () if self._untuned else (*tuning_warnings(Call(features, spec, setup)),)
         order = self._first, *_TENSORS, *_SIZES, "local_num_experts", "routed_scaling_factor"
@@ -119,6 +128,12 @@ class Caller:
                 arguments["hidden_states_scale"] = x_scale
             if self._biased:
                 arguments["routing_bias"] = router_bias
+            if self._as_fp8:
+                for name in ("hidden_states_scale", "gemm1_weights_scale", "gemm2_weights_scale"):
+                    if isinstance(scales := arguments[name], Tensor):
+                        arguments[name] = scales.view(fp8.DTYPE)
+        for name, find in self._terms:
+            arguments[name] = find(tensors)
         if out is not None and self._writes_output:
             arguments["output"] = out
         if self._load is not None:
@@ -183,11 +198,15 @@ def _fixed_arguments(
     if "use_routing_scales_on_input" in kernel.own:
         arguments["use_routing_scales_on_input"] = native and spec.routing.weight_on_input
     arguments |= {name: None for name in kernels.FP4_EXTRAS if name in kernel.own}
-    for name, member in kernel.members.items():
+    for name, place in kernel.members.items():
         if name in features.parameters[setup.function]:
-            arguments[name] = library.member(*member)
-    # The activation is left at its default, SwiGLU, whose name and number changed in 0.6.3.
-    has_activation = "activation_type" in features.parameters[setup.function]
-    if has_activation and Remedy.ENUM_MEMBER in setup.remedies:
-        arguments["activation_type"] = library.member("ActivationType", "Swiglu")
+            arguments[name] = library.member(*place)
+    # SwiGLU is left as the default, since its name and number changed in 0.6.3.
+    parameters, member = features.parameters[setup.function], ACTIVATION_TYPES[spec.activation]
+    if "gated_act_type" in parameters and spec.activation is not SwiGLU:
+        arguments["gated_act_type"] = _GATED_GEGLU
+    elif "activation_type" in parameters and Remedy.ENUM_MEMBER in setup.remedies:
+        arguments["activation_type"] = library.member("ActivationType", member)
+    elif spec.activation is not SwiGLU:
+        arguments["activation_type"] = features.enums["ActivationType"][member]
     return arguments

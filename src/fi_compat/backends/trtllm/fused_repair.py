@@ -3,7 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch, ExpertTensors, fp32_scales
+from fi_compat.backends.factors import fp32_scales
+from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
 from fi_compat.backends.triton.language import (
@@ -17,7 +18,7 @@ from fi_compat.backends.triton.language import (
     shuffled,
     swiglu,
 )
-from fi_compat.backends.triton.runner import broadcast_strides
+from fi_compat.backends.triton.launching import broadcast_strides
 from fi_compat.spec import BLOCK, LayerSpec
 
 
@@ -134,7 +135,7 @@ def _repair(
             second = down + expert * (HIDDEN * INNER)
             for part in range(PARTS):
                 gate_rows, up_rows = gate_and_up_rows(
-                    part * 128 + lane, INNER, UP_FIRST, False, SHUFFLE
+                    part * 128 + lane, INNER, True, UP_FIRST, False, SHUFFLE
                 )
                 gate, up = tl.zeros((128,), tl.float32), tl.zeros((128,), tl.float32)
                 for step in range(STEPS):

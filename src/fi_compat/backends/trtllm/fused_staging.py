@@ -19,7 +19,7 @@ from fi_compat.backends.triton.language import (
     power_of_two,
     quantize,
 )
-from fi_compat.backends.triton.runner import broadcast_strides
+from fi_compat.backends.triton.launching import broadcast_strides
 from fi_compat.backends.trtllm import row_scaled, staging
 from fi_compat.backends.trtllm.fused_row_scaled import write_part
 from fi_compat.backends.trtllm.staging import Staged
@@ -44,8 +44,8 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
         x, x_scale = x.contiguous(), x_scale.contiguous()
     width = setup.padded_hidden or spec.hidden
     if setup.kernel.row_scaled:
-        if x_scale is None:
-            x_out, scale_out = row_scaled.empty(spec.format, rows, width, device)
+        if x_scale is None and not spec.float_input:
+            x_out, scale_out = row_scaled.empty(spec.format.input, rows, width, device)
         elif weighted:  # Too rare to be worth a kernel.
             return staging.stage(setup, spec, tensors, batch)
         else:

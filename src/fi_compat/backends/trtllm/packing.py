@@ -4,27 +4,35 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends import layouts
-from fi_compat.backends.tensors import ExpertTensors, Projection, fp32_scales, present
+from fi_compat.backends.factors import fp32_scales
+from fi_compat.backends.tensors import ExpertTensors, Projection, present
 from fi_compat.backends.trtllm import scans
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts, round_up
+from fi_compat.spec.activations import halves
+from fi_compat.versions import kernels
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.remedies import Remedy
+
+_LEAST_UNIT = 1e-25
+"""A dead expert's scale may be zero, and its terms are divided by it."""
 
 
 class _Matrix:
     """Moves one projection between the checkpoint's layout and the kernel's, which is padded."""
 
-    def __init__(self, spec: LayerSpec, setup: CallSetup, gated: bool) -> None:
+    def __init__(self, spec: LayerSpec, setup: CallSetup, first: bool) -> None:
         hidden, inner = setup.padded_hidden or spec.hidden, round_up(spec.intermediate, BLOCK)
-        self._size = (
-            (2 * spec.intermediate, spec.hidden) if gated else (spec.hidden, spec.intermediate)
-        )
-        self._padded = (2 * inner, hidden) if gated else (hidden, inner)
-        self._format, self._kernel, self._gated = spec.format, setup.kernel, gated
+        self._size = (spec.first_rows, spec.hidden) if first else (spec.hidden, spec.intermediate)
+        self._padded = (halves(spec.activation) * inner, hidden) if first else (hidden, inner)
+        self._format, self._kernel = spec.format, setup.kernel
+        self._gated = first and spec.activation.gated
         self._swizzles = codecs.scale_type(spec.format).itemsize == 1
 
     def packed(self, stored: Projection) -> Projection:
+        if stored.bias is not None:
+            stored = stored._replace(raw_bias=self._write(stored.bias[..., None], 1)[..., 0])
+        stored = stored._replace(raw_beta=stored.beta, raw_limit=stored.limit)
         values = self._write(stored.values, self._padded[1] // self._format.values_per_byte)
         if not self._kernel.row_scaled:
             return stored._replace(values=values)
@@ -46,9 +54,8 @@ class _Matrix:
             scale = None
         elif self._gated:
             scale = torch.cat(present(scale).chunk(2, dim=1)[::-1], dim=1)
-        return loaded._replace(
-            values=values, scale=scale, output_scale=None, gate_output_scale=None
-        )
+        derived = "output_scale", "gate_output_scale", "raw_bias", "raw_beta", "raw_limit"
+        return loaded._replace(values=values, scale=scale, **dict.fromkeys(derived))
 
     def _write(self, matrices: Tensor, columns: int) -> Tensor:
         return layouts.write(matrices, self._kernel.layout, self._gated, (self._padded[0], columns))
@@ -58,10 +65,10 @@ class _Matrix:
 
 
 def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTensors:
-    first = _Matrix(spec, setup, gated=True).packed(stored.first)
-    second = _Matrix(spec, setup, gated=False).packed(stored.second)
+    first = _Matrix(spec, setup, first=True).packed(stored.first)
+    second = _Matrix(spec, setup, first=False).packed(stored.second)
     if "first.output_scale" in setup.kernel.scales.values():
-        first, second = _with_output_scales(first, second)
+        first, second = _with_output_scales(first, second, spec)
     if not setup.kernel.block_scaled:
         return stored._replace(first=first, second=second)
 
@@ -91,20 +98,41 @@ def unpack(loaded: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
         first = first._replace(global_scale=up, gate_global_scale=gate)
         second = second._replace(global_scale=present(second.scale)[:, 0, 0].contiguous())
     return loaded._replace(
-        first=_Matrix(spec, setup, gated=True).unpacked(first),
-        second=_Matrix(spec, setup, gated=False).unpacked(second),
+        first=_Matrix(spec, setup, first=True).unpacked(first),
+        second=_Matrix(spec, setup, first=False).unpacked(second),
     )
 
 
-def _with_output_scales(first: Projection, second: Projection) -> tuple[Projection, Projection]:
+def _with_output_scales(
+    first: Projection, second: Projection, spec: LayerSpec
+) -> tuple[Projection, Projection]:
     if first.input_scale is None or second.input_scale is None:  # Scaled token by token.
-        up = gate = down = first.values.new_ones(len(first.values), dtype=torch.float32)
-    else:
-        up = present(first.global_scale) * first.input_scale[0] / second.input_scale
-        gate = present(first.gate_global_scale) * first.input_scale[0]
-        down = present(second.global_scale) * second.input_scale
-    return first._replace(output_scale=up, gate_output_scale=gate), second._replace(
-        output_scale=down
+        ones = first.values.new_ones(len(first.values), dtype=torch.float32)
+        first = first._replace(output_scale=ones, gate_output_scale=ones)
+        return first, second._replace(output_scale=ones)
+    up = present(first.global_scale) * first.input_scale[0]
+    gate = present(first.gate_global_scale) * first.input_scale[0]
+    down = present(second.global_scale) * second.input_scale
+    if spec.terms:
+        gate, up, down = (each.clamp_min(_LEAST_UNIT) for each in (gate, up, down))
+        first, second = _in_units(first, gate, up, spec), _in_units(second, down, down, spec)
+    after = (up if spec.activation.gated else 1) / present(second.input_scale)
+    first = first._replace(output_scale=after, gate_output_scale=gate)
+    return first, second._replace(output_scale=down)
+
+
+def _in_units(packed: Projection, gate: Tensor, up: Tensor, spec: LayerSpec) -> Projection:
+    """Divide the terms by what one unit of the GEMM's sums is worth."""
+    bias, beta, limit = packed.raw_bias, packed.raw_beta, packed.raw_limit
+    if bias is not None:
+        rows = bias.shape[1]
+        places = layouts.stored_rows(kernels.for_layer(spec).layout, rows, True, bias.device)
+        is_gate = places.argsort() < rows // 2
+        bias = bias / torch.where(is_gate, gate[:, None], up[:, None])
+    return packed._replace(
+        raw_bias=bias,
+        raw_beta=None if beta is None else beta / up,
+        raw_limit=None if limit is None else limit / gate,
     )
 
 

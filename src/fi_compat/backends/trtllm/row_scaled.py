@@ -1,4 +1,4 @@
-"""Activations for the per-channel, MXFP8 and NVFP4 kernels, whose scales lie token by token."""
+"""Activations for the per-channel and microscaled kernels, whose scales lie token by token."""
 
 import torch
 from torch import Tensor
@@ -15,24 +15,29 @@ def quantized(
     tensors: ExpertTensors,
     batch: Batch,
     row_weights: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """Return values and scales as the kernel takes them, `setup.rows` rows for each token."""
-    if batch.x_scale is not None:
+    if batch.x_scale is not None or spec.float_input:
         x, scale = as_given(setup, spec, batch)
-        assert row_weights is None or scale.dtype == torch.float32
-        return x, scale if row_weights is None else scale * row_weights
+        if row_weights is None:
+            return x, scale
+        assert present(scale).dtype == torch.float32
+        return x, present(scale) * row_weights
     values = _padded(batch.x.float(), setup.padded_hidden or spec.hidden, setup.rows)
     if row_weights is not None:
         values = values * row_weights
     static = tensors.first.input_scale
     tile = spec.format.input_scale
-    return codecs.quantize(spec.format, tile, values, 1.0 if static is None else static)
+    return codecs.quantize(spec.format.input, tile, values, 1.0 if static is None else static)
 
 
-def as_given(setup: CallSetup, spec: LayerSpec, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Lay out input that is already quantised. Nothing is copied where it lies right."""
+def as_given(setup: CallSetup, spec: LayerSpec, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """Lay out input that is not to be quantised. Nothing is copied where it lies right."""
+    if spec.float_input:
+        lies_right = setup.rows == 1 and is_plain(batch.x)
+        return batch.x if lies_right else _padded(batch.x, spec.hidden, setup.rows), None
     x, scale = batch.x, present(batch.x_scale).T
-    columns, scales = _widths(spec.format, setup.padded_hidden or spec.hidden)
+    columns, scales = _widths(spec.format.input, setup.padded_hidden or spec.hidden)
     if not (setup.rows == 1 and x.shape[1] == columns and is_plain(x) and is_plain(scale)):
         x = _padded(x.view(torch.uint8), columns, setup.rows).view(x.dtype)
         scale = _padded(scale, scales, setup.rows)

@@ -122,7 +122,8 @@ class _Path:
         if batch.x.shape[0] < self.min_tokens:
             return self._run_repeated(tensors, batch, out, extra)
         if self._static_input and batch.x_scale is not None:
-            tensors, batch = _for_input_scale(tensors, batch.x_scale), batch._replace(x_scale=None)
+            tensors = _for_input_scale(tensors, batch.x_scale, self._spec.activation.gated)
+            batch = batch._replace(x_scale=None)
         dtype = batch.x.dtype if out is None else out.dtype
         if self._direct and dtype != torch.float16:
             return _delivered(self.call_once(tensors, batch, out, extra), out)
@@ -171,12 +172,13 @@ def _delivered(result: Tensor | Sequence[Tensor], out: Tensor | None) -> Tensor:
     return out if result is out or result.data_ptr() == out.data_ptr() else out.copy_(result)
 
 
-def _for_input_scale(tensors: ExpertTensors, x_scale: Tensor) -> ExpertTensors:
+def _for_input_scale(tensors: ExpertTensors, x_scale: Tensor, gated: bool) -> ExpertTensors:
     """The output scales include the static input scale. Swap in the caller's."""
     first, static = tensors.first, present(tensors.first.input_scale)
     if x_scale.data_ptr() == static.data_ptr():
         return tensors
     ratio = (x_scale / static)[0]
-    up, gate = present(first.output_scale) * ratio, present(first.gate_output_scale) * ratio
+    up = present(first.output_scale) * ratio if gated else first.output_scale
+    gate = present(first.gate_output_scale) * ratio
     swapped = first._replace(input_scale=x_scale, output_scale=up, gate_output_scale=gate)
     return tensors._replace(first=swapped)

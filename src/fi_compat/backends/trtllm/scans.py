@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fi_compat.backends import layouts
 from fi_compat.backends.base import Review
-from fi_compat.backends.tensors import ExpertTensors, fp32_scales
+from fi_compat.backends.factors import fp32_scales
+from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.backends.trtllm import notes
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec

@@ -1,7 +1,7 @@
 """Whether, and how, one FlashInfer build can run one layer."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import fi_compat.features
@@ -10,15 +10,15 @@ from fi_compat.backends.base import Assessment, Backend, Cost, Review, Runner
 from fi_compat.backends.trtllm import mending, notes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import SWIGLU
+from fi_compat.spec.activations import ACTIVATIONS
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions import kernels, methods, pre_routing
+from fi_compat.versions import arithmetic, kernels, methods, pre_routing
 from fi_compat.versions.call_setup import CallSetup, Recipe
 from fi_compat.versions.defect import Call, Defect, Effect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.eras import era_of, reads_logits_as_known
 from fi_compat.versions.kernels import Kernel
-from fi_compat.versions.remedies import Action
+from fi_compat.versions.remedies import Action, Remedy
 from fi_compat.versions.silence import holds
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class _Way(NamedTuple):
 class TrtllmBackend(Backend):
     name = "trtllm"
     formats = tuple(kernels.KERNELS)
-    activations = (SWIGLU,)
+    activations = ACTIVATIONS
     routings = "native", "external"
     calls_flashinfer = True
     repacks = True
@@ -98,12 +98,13 @@ def _assess(
 ) -> Assessment:
     kernel, avoided = _kernel(features, spec)
     objections += _shapes(features, spec, kernel, avoided)
+    objections += arithmetic.lacks(features, spec, kernel)
     inside = _native(features, spec, kernel)
     outside = _external(features, spec, kernel, own_router=True)
     pre_routed = _external(features, spec, kernel, own_router=False)
     way = inside if native else outside
     objections += way.objections
-    if not spec.options:
+    if not (spec.options or (spec.given_layout and spec.terms)):  # Those may have only one way in.
         objections += [text for text in pre_routed.objections if text not in objections]
     if objections or way.setup is None:
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
@@ -152,9 +153,12 @@ def plain_setup(features: Features, spec: LayerSpec) -> CallSetup | None:
     """
     known = set(features.enums.get("RoutingMethodType", ()))
     method = next((each for each in methods.methods_for(spec.routing) if each in known), None)
-    if method is None or any(kernels.absences(features, spec)):
+    kernel = kernels.for_layer(spec)
+    lacks = *kernels.absences(features, spec), *arithmetic.lacks(features, spec, kernel)
+    if method is None or lacks:
         return None
-    return _as_given(features, spec, kernels.for_layer(spec), method)
+    setup = _as_given(features, spec, kernel, method)
+    return None if _unknown_arguments(features, spec, setup, ()) else setup
 
 
 def _is_wrong_if_direct(features: Features, spec: LayerSpec) -> bool:
@@ -189,7 +193,8 @@ def _kernel(features: Features, spec: LayerSpec) -> tuple[Kernel, list[Defect]]:
     own = kernels.for_layer(spec)
     any_call = Call(features, spec, _as_given(features, spec, own, ""))
     defects = affecting(any_call, Action.AVOID_KERNEL)
-    return kernels.BLOCK_FP8 if defects and spec.given_layout is None else own, defects
+    can_change = spec.given_layout is None and any(d.remedy is Remedy.BLOCK_KERNEL for d in defects)
+    return kernels.BLOCK_FP8 if can_change else own, defects
 
 
 def _shapes(
@@ -199,10 +204,11 @@ def _shapes(
     if spec.hidden % depth and (not kernel.row_scaled or spec.given_layout):
         way_out = "; fi_compat.prepare pads it" if kernel.row_scaled else ""
         yield f"the hidden size must be a multiple of {depth}, not {spec.hidden}{way_out}"
+    yield from (_objection(each) for each in avoided if each.remedy is Remedy.OTHER_BACKEND)
     if spec.given_layout is None:
         return
     # What follows could be mended by repacking the weights, which a drop-in call must not do.
-    yield from (_objection(defect) for defect in avoided)
+    yield from (_objection(each) for each in avoided if each.remedy is Remedy.BLOCK_KERNEL)
     multiple = kernel.narrowest(features)
     if spec.intermediate % multiple:
         yield f"the intermediate size must be a multiple of {multiple}, not {spec.intermediate}"
@@ -270,8 +276,7 @@ def _signature(features: Features, spec: LayerSpec, setup: CallSetup) -> Iterato
         yield f"this build has no {name}"
         return
     parameters, supplied = features.parameters[name], setup.kernel.supplied
-    renamed = {"activation_type"} if "gated_act_type" in parameters else set()
-    for option in sorted(spec.options.difference(parameters, renamed)):
+    for option in _unknown_arguments(features, spec, setup, spec.options):
         yield f"this build's {name} has no {option}"
     for unknown in sorted(set(features.required[name]) - supplied):
         yield f"this build's {name} requires {unknown}, which is new to fi_compat"
@@ -280,6 +285,14 @@ def _signature(features: Features, spec: LayerSpec, setup: CallSetup) -> Iterato
         yield f"this build's {name} no longer takes {gone}"
     if setup.kind != "native" and setup.method not in features.enums.get("RoutingMethodType", {}):
         yield f"this build's source does not show {setup.method} routing"
+
+
+def _unknown_arguments(
+    features: Features, spec: LayerSpec, setup: CallSetup, options: Iterable[str]
+) -> list[str]:
+    parameters = features.parameters.get(setup.function, ())
+    renamed = {"activation_type"} if "gated_act_type" in parameters else set()
+    return sorted({*options, *arithmetic.arguments(spec)}.difference(parameters, renamed))
 
 
 def _objection(defect: Defect) -> str:

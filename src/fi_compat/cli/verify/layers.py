@@ -11,15 +11,18 @@ from fi_compat.cli.verify.messages import Model
 from fi_compat.numerics import activations
 from fi_compat.routers import Router
 from fi_compat.spec import BLOCK, LayerSpec
+from fi_compat.spec.activations import BIASES, Activation
 from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import KINDS, Weights, scales_of
 
 _EXPERTS_AT_ONCE = 8
 _INPUT_RANGE = 14
+_TERMS = {"alpha": 1.702, "beta": 1.0, "limit": 1.5}
+"""A model's own limit would seldom be reached by the trials' values."""
 
 
 class _Quantizer(Protocol):
-    def quantize(self, gate_up: Tensor, down: Tensor) -> Weights: ...
+    def quantize(self, gate_up: Tensor, down: Tensor, *, activation: Activation) -> Weights: ...
 
 
 class Layers:
@@ -50,27 +53,32 @@ def _random_weights(spec: LayerSpec, experts: range, device: torch.device) -> We
     """Quantise a few experts at a time, so that the layer is never held in floats."""
     generator = torch.Generator(device).manual_seed(experts.start)
     kind, whole = KINDS[spec.format], dict[str, Tensor]()
+    activation = spec.activation(**{name: _TERMS[name] for name in spec.terms & _TERMS.keys()})
     for start in range(0, len(experts), _EXPERTS_AT_ONCE):
         count = min(_EXPERTS_AT_ONCE, len(experts) - start)
-        gate_up = _uneven(generator, count, 2 * spec.intermediate, spec.hidden)
+        gate_up = _uneven(generator, count, spec.first_rows, spec.hidden)
         down = _uneven(generator, count, spec.hidden, spec.intermediate)
-        part = cast(_Quantizer, kind).quantize(gate_up, down)
+        part = cast(_Quantizer, kind).quantize(gate_up, down, activation=activation)
         tensors = {"gate_up": part.gate_up, "down": part.down, **scales_of(part)}
         if spec.static_scales:
             tensors |= _calibrated(spec, gate_up, generator)
+        for name, matrices in zip(BIASES, (gate_up, down), strict=True):
+            if name in spec.terms:
+                tensors[name] = 0.25 * _uneven(generator, count, matrices.shape[1], 1)[..., 0]
         for name, values in tensors.items():
             if name not in whole:
                 whole[name] = values.new_empty((len(experts), *values.shape[1:]))
             whole[name][start : start + count] = values
-    return kind(**whole, num_experts=spec.num_experts, expert_offset=experts.start)
+    return kind(
+        **whole, num_experts=spec.num_experts, expert_offset=experts.start, activation=activation
+    )
 
 
 def _calibrated(spec: LayerSpec, gate_up: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
     """The trials' tokens are sized by the input scale. With this one their values are near 1."""
     largest = spec.format.largest
     x = 1.5 * torch.randn(spec.hidden, 32, generator=generator, device=generator.device)
-    gate, up = (gate_up @ x).chunk(2, dim=1)
-    widest = activations.apply(spec.activation, gate, up).abs().amax((1, 2))
+    widest = activations.apply(spec.activation, (gate_up @ x).mT).abs().amax((1, 2))
     return {
         "input_scale": torch.full_like(widest, _INPUT_RANGE / largest),
         "down_input_scale": widest / largest,

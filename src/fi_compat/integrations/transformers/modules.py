@@ -9,8 +9,8 @@ from fi_compat.integrations.transformers import expert_parallel
 from fi_compat.models.description import default_format
 from fi_compat.numerics import activations, fp8
 from fi_compat.spec import BLOCK, Format
-from fi_compat.spec.activations import SWIGLU
-from fi_compat.spec.formats import MXFP8_GROUP
+from fi_compat.spec.activations import SwiGLU
+from fi_compat.spec.formats import MX_GROUP
 from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
 
 MATRICES = ("gate_up_proj", "down_proj")
@@ -92,7 +92,7 @@ def _objection(module: nn.Module) -> str | None:
     if tensors["down_proj"].dtype == fp8.DTYPE and block not in (
         (),
         (BLOCK, BLOCK),
-        (1, MXFP8_GROUP),
+        (1, MX_GROUP),
     ):
         return f"its weight_block_size is {list(block)}; expected [128, 128], [1, 32] or none"
     if not _is_swiglu(module, tensors["down_proj"].shape[2]):
@@ -106,7 +106,7 @@ def _is_swiglu(module: nn.Module, intermediate: int) -> bool:
     sizes = torch.tensor([-3e4, -3.0, -0.5, 1.0, 2.5, 3e4], dtype=torch.float32, device="cpu")
     gate, up = torch.cartesian_prod(sizes, sizes).T[..., None].expand(2, -1, intermediate)
     got = getattr(module, "_apply_gate")(torch.cat([gate, up], dim=1))  # noqa: B009
-    expected = activations.apply(SWIGLU, gate, up)
+    expected = activations.apply(SwiGLU, torch.cat([gate, up], dim=1))
     return got.shape == expected.shape and torch.allclose(got.float(), expected, 1e-4, 1e-6)
 
 
@@ -123,7 +123,7 @@ def weights_of(module: nn.Module, format: Format | None) -> Weights:
         return quantized
 
     first, second = (expert_parallel.local(module, f"{name}_scale_inv") for name in MATRICES)
-    if _block(module) == (1, MXFP8_GROUP):
+    if _block(module) == (1, MX_GROUP):
         return Mxfp8Weights(gate_up, first, down, second)
     if _block(module):
         return BlockFp8Weights(gate_up, as_float(first), down, as_float(second))

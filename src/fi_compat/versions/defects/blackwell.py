@@ -2,7 +2,7 @@
 
 from fi_compat.versions import binaries
 from fi_compat.versions.defect import Defect, Effect
-from fi_compat.versions.defects.calls import is_block, is_fp4, is_microscaled, is_per_tensor
+from fi_compat.versions.defects.calls import is_block, is_microscaled, is_nvfp4, is_per_tensor
 from fi_compat.versions.remedies import Remedy
 
 BLACKWELL = (
@@ -21,7 +21,7 @@ BLACKWELL = (
         symptom="a GEMM can be chosen that later releases skip because it hangs",
         remedy=Remedy.NONE_UNLESS_TUNED,
         upstream=None, evidence="source", effect=Effect.NONE,
-        spoils=lambda call: is_block(call) or is_fp4(call), marker="static-tile-64-hangs",
+        spoils=lambda call: is_block(call) or is_nvfp4(call), marker="static-tile-64-hangs",
     ),
     Defect(
         "pdl-stall", "all", None,

@@ -12,7 +12,11 @@ def _uses(*among: Kernel) -> Callable[[Call], bool]:
 
 
 is_block, is_per_tensor = _uses(kernels.BLOCK_FP8), _uses(kernels.PER_TENSOR_FP8)
-is_fp4, _is_mxfp8 = _uses(kernels.NVFP4), _uses(kernels.MXFP8)
+is_nvfp4, _is_mxfp8 = _uses(kernels.NVFP4), _uses(kernels.MXFP8)
+
+
+def is_fp4(call: Call) -> bool:
+    return call.setup.kernel.takes_fp4
 
 
 def is_microscaled(call: Call) -> bool:

@@ -1,8 +1,8 @@
-"""Defects of one format's kernel: per-tensor FP8, and NVFP4."""
+"""Defects of one format's kernel: per-tensor FP8, and FP4."""
 
-from fi_compat.versions import binaries
+from fi_compat.versions import arithmetic, binaries
 from fi_compat.versions.defect import Defect, Effect
-from fi_compat.versions.defects.calls import is_fp4, is_per_tensor
+from fi_compat.versions.defects.calls import is_fp4, is_nvfp4, is_per_tensor
 from fi_compat.versions.remedies import Remedy
 from fi_compat.versions.silence import holds
 
@@ -73,7 +73,7 @@ FP4 = (
     ),
     Defect(
         "fp4-hidden-size", "all", None,
-        trigger="NVFP4 with a hidden size that is not a multiple of 256",
+        trigger="FP4 with a hidden size that is not a multiple of 256",
         symptom="an error, or on some builds before 0.7.7 wrong values",
         remedy=Remedy.PAD_HIDDEN,
         upstream=9333, evidence="reported", effect=Effect.WRONG,
@@ -85,12 +85,21 @@ FP4 = (
         symptom="for short batches no GEMM kernel fits: RuntimeError",
         remedy=Remedy.PAD_HIDDEN,
         upstream=None, evidence="launcher", effect=Effect.RAISES,
-        spoils=lambda call: is_fp4(call) and call.spec.hidden % 512,
+        spoils=lambda call: is_nvfp4(call) and call.spec.hidden % 512,
         provided=binaries.have_only_fp4_tiles_of_512,
     ),
     Defect(
+        "nvfp4-bias-ignored", "0.4.1 to 0.6.2", "0.6.3",
+        trigger="NVFP4 with gemm1_bias or gemm2_bias",
+        symptom="the launcher passes it to a GEMM that was built without one: it is left out",
+        remedy=Remedy.OTHER_BACKEND,
+        upstream=None, evidence="source", effect=Effect.WRONG,
+        spoils=lambda call: is_nvfp4(call) and arithmetic.has_bias(call.spec),
+        provided=lambda features: binaries.are_from(features, "0", "0.6.3"),
+    ),
+    Defect(
         "fp4-input-overflow", "0.4.1 to 0.6.7.post3", "0.6.8",
-        trigger="NVFP4 once tokens x hidden size passes 2^31",
+        trigger="FP4 once tokens x hidden size passes 2^31",
         symptom="the launcher misjudges the input's scales: an error",
         remedy=Remedy.CHUNK_BY_INPUT,
         upstream=2853, evidence="source", effect=Effect.RARE,
