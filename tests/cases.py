@@ -166,6 +166,9 @@ _METHODS = (
 )
 ROUTINGS = [
     *(Case(method, Rule(method, 4), 32) for method in _METHODS.split()),
+    Case("deepseek-v4", Rule("DeepSeekV4", 6, scale=1.5), 256),
+    Case("ernie", Rule("Ernie", 2), 12),
+    Case("gpt-oss", Rule("GptOss", 4), 32),
     Case("scaled-softmax", Rule("Renormalize", 4, scale=2.5), 32),
     Case("scaled-minimax", Rule("MiniMax2", 4, scale=2.5), 32),
     Case("grouped-softmax", Rule("Default", 6, (8, 3), 16.0), 160),

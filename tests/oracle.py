@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 
 FP8 = torch.float8_e4m3fn
+_BY_SCORE = "DeepSeekV3", "MiniMax2", "DeepSeekV4", "Ernie"
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A routing, by FlashInfer's name for it."""
+    """A routing, by FlashInfer's name for it, or by that of the model that has it."""
 
     method: str
     top_k: int
@@ -18,7 +19,7 @@ class Rule:
 
     @property
     def biased(self):
-        return self.method in ("DeepSeekV3", "MiniMax2") or self.method.startswith("LogitBias")
+        return self.method in (*_BY_SCORE, "GptOss") or self.method.startswith("LogitBias")
 
     @property
     def on_input(self):
@@ -66,9 +67,13 @@ def route(rule, logits, bias=None):
     """Return weights, ids, and how far each row's choice is from a tie."""
     logits = logits.double()
     bias = 0 if bias is None or not rule.biased else bias.double()
-    ranking = (
-        logits.sigmoid() + bias if rule.method in ("DeepSeekV3", "MiniMax2") else logits + bias
-    )
+    if rule.method in ("Default", "Renormalize", "RenormalizeNaive", "Ernie", "GptOss"):
+        scores = (logits + bias * (rule.method == "GptOss")).softmax(-1)
+    elif rule.method == "DeepSeekV4":
+        scores = logits.exp().log1p().sqrt()
+    else:
+        scores = logits if rule.method == "TopK" else logits.sigmoid()
+    ranking = (scores if rule.method in _BY_SCORE else logits) + bias
     margin = torch.full((len(logits),), torch.inf, dtype=torch.double, device=logits.device)
 
     count, kept = rule.groups
@@ -83,12 +88,8 @@ def route(rule, logits, bias=None):
     margin = torch.minimum(margin, best.values[:, -2] - best.values[:, -1])
     ids = best.indices[:, :-1].clamp_max(logits.shape[1] - 1)
 
-    softmax = rule.method in ("Default", "Renormalize", "RenormalizeNaive")
-    scores = (
-        logits.softmax(-1) if softmax else logits if rule.method == "TopK" else logits.sigmoid()
-    )
     weights = scores.gather(1, ids)
-    if "Renorm" in rule.method or rule.method in ("DeepSeekV3", "MiniMax2"):
+    if "Renorm" in rule.method or rule.method in (*_BY_SCORE, "GptOss"):
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return (weights * rule.scale).float(), ids, margin
 

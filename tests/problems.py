@@ -248,6 +248,12 @@ def router_for(rule, bias=None):
     groups = {"n_group": rule.groups[0], "topk_group": rule.groups[1], "scale": rule.scale}
     if rule.method == "Llama4":
         return fc.Llama4Router()
+    if rule.method == "DeepSeekV4":
+        return fc.SqrtSoftplusRouter(rule.top_k, bias, rule.scale)
+    if rule.method in ("Ernie", "GptOss"):
+        return fc.SoftmaxRouter(
+            rule.top_k, **{"bias" if rule.method == "Ernie" else "logit_bias": bias}
+        )
     if rule.method == "TopK":
         return fc.TopKRouter(rule.top_k)
     if rule.method in ("Default", "Renormalize", "RenormalizeNaive"):

@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from tests import cases
+from tests.backends import bent_cases
 from tests.oracle import assert_right
 from tests.rig.matrix import ROOT, Pin
 
@@ -28,6 +29,7 @@ SAMPLE = [
 _MOST_RANDOM_CASES = 8
 # PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
 _OURS = "moe|gemm|perToken|_stage|_combine|clear|list_tiles|route_and|gate_up|down|weighted_sum"
+_OURS += "|into_planes"
 
 
 def assert_clean(tool, target, random_cases):
@@ -67,6 +69,9 @@ def main(target, random_cases, tool):
             # FlashInfer requantises the per-channel buffer whole, unwritten padding rows included.
             if (format, tool) != ("per-channel", "initcheck"):
                 sample += cases.row_scaled_cases(format, every=False)[1:3]
+        sample.append(cases.BENT.but(format="mxfp4", bend=cases.GPT_OSS))
+    else:
+        sample += bent_cases.CASES
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
     on_gpu = oracle.experts
 

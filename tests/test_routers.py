@@ -5,7 +5,7 @@ import fi_compat as fc
 from tests import cases, oracle, problems
 
 
-@pytest.mark.parametrize("case", cases.ROUTINGS[:19], ids=str)
+@pytest.mark.parametrize("case", cases.ROUTINGS[:22], ids=str)
 def test_selection_alone(case):
     bias = problems.bias_for(case.rule, case.experts)
     logits = problems.logits_for(case.rule, 50, case.experts, bias)

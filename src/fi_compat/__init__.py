@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from fi_compat.models import ModelDescription, describe_model
     from fi_compat.plan import Plan
     from fi_compat.rebinding import rebind
-    from fi_compat.routers import Llama4Router, Router, SigmoidRouter, SoftmaxRouter, TopKRouter
+    from fi_compat.routers import (
+        Llama4Router,
+        Router,
+        SigmoidRouter,
+        SoftmaxRouter,
+        SqrtSoftplusRouter,
+        TopKRouter,
+    )
     from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
     from fi_compat.weights import (
         BlockFp8Weights,
@@ -49,6 +56,7 @@ __all__ = [
     "Router",
     "SigmoidRouter",
     "SoftmaxRouter",
+    "SqrtSoftplusRouter",
     "SwiGLU",
     "TopKRouter",
     "UnsupportedError",
@@ -68,7 +76,14 @@ _MODULES = {
     "models": ("ModelDescription", "describe_model"),
     "plan": ("Plan",),
     "rebinding": ("rebind",),
-    "routers": ("Llama4Router", "Router", "SigmoidRouter", "SoftmaxRouter", "TopKRouter"),
+    "routers": (
+        "Llama4Router",
+        "Router",
+        "SigmoidRouter",
+        "SoftmaxRouter",
+        "SqrtSoftplusRouter",
+        "TopKRouter",
+    ),
     "spec.activations": ("GeGLU", "ReLU2", "SwiGLU"),
     "weights": (
         "BlockFp8Weights",

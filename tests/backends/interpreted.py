@@ -12,7 +12,7 @@ import torch
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
 from tests import cases, oracle
-from tests.backends import repair_cases
+from tests.backends import bent_cases, repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 
 _SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
@@ -22,6 +22,7 @@ CASES = [
     _SMALL.but("padding fp16", tokens=7, format="per-channel", hidden=144, inner=48),
     _SMALL.but("own-router weight-on-input", format="static", share=(2, 3)),
     _SMALL.but("pre-routed odd-ids", tokens=1, format="per-channel", hidden=144, inner=48),
+    *(_SMALL.but(rule=oracle.Rule(name, 2)) for name in ("DeepSeekV4", "Ernie", "GptOss")),
     _SMALL.but("quantized", tokens=1, rule=oracle.Rule("DeepSeekV3", 2, (3, 2), 2.5)),
 ]
 
@@ -47,6 +48,24 @@ def _round_as_a_gpu_does():
 
     interpreter._convert_float = convert
 
+    # It keeps bf16 as integers, and would multiply those.
+    def widened(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        data = convert(value.data, tl.bfloat16, tl.float32, None).view(np.float32)
+        return interpreter.TensorHandle(data, tl.float32)
+
+    builder = interpreter.InterpreterBuilder
+    dot, multiply = builder.create_dot, builder.create_fmul
+
+    def multiplied(self, first, second):
+        product = multiply(self, widened(first), widened(second))
+        is_bf16 = first.dtype.scalar == tl.bfloat16
+        return self.create_fp_trunc(product, tl.bfloat16) if is_bf16 else product
+
+    builder.create_fmul = multiplied
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
 
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -56,9 +75,12 @@ def main():
 
     _round_as_a_gpu_does()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
-    for case in CASES:
+    for case in bent_cases.CASES + CASES:
         print(case, flush=True)
         oracle.assert_right(*cases.run(case, backend="triton", self_check=False)[1:])
+    for case in bent_cases.DROP_IN_CASES:
+        print(case, flush=True)
+        bent_cases.check_drop_in(case, "cpu")
     for setup, case in STAGING_CASES:
         print(setup.kind, case, flush=True)
         assert_same_staging(fused_staging, staging, setup, case, "cpu")

@@ -9,7 +9,7 @@ import fi_compat as fc
 from fi_compat.backends.trtllm import staging
 from fi_compat.weights import tensors_of
 from tests import cases, graphs, problems
-from tests.backends import repair_cases
+from tests.backends import bent_cases, repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
@@ -42,6 +42,30 @@ MORE_CASES = [
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),
 ]
+
+
+# One for each row of the tables of tile sizes.
+BENT_CASES = [
+    cases.BENT.but(twists, format=format, bend=bend, tokens=tokens, hidden=hidden, inner=inner)
+    for format, bend, hidden, inner in [
+        ("block", cases.GPT_OSS, 512, 128),
+        ("per-channel", cases.GEGLU, 352, 176),
+        ("nvfp4", cases.RELU2, 2688, 464),
+        ("mxfp4", cases.GPT_OSS, 2880, 352),
+        ("mxfp8", cases.CLAMPED, 512, 256),
+    ]
+    for tokens, twists in [(2, ""), (14, "padding"), (40, ""), (150, ""), (1500, "padding")]
+]
+
+
+@pytest.mark.parametrize("case", bent_cases.CASES + BENT_CASES, ids=str)
+def test_activations_and_microscaled_formats(case):
+    assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
+
+
+@pytest.mark.parametrize("case", bent_cases.DROP_IN_CASES, ids=str)
+def test_activations_and_microscaled_formats_through_the_drop_in(case):
+    bent_cases.check_drop_in(case, "cuda")
 
 
 @pytest.mark.parametrize("case", cases.CASES + MORE_CASES, ids=str)
@@ -115,7 +139,11 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
         cases.run(cases.NEXT, "cuda", backend="triton")
 
 
-@pytest.mark.parametrize("case", [cases.NEXT, cases.DEEPSEEK.but(tokens=1), LONG_CASES[0]], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [cases.NEXT, cases.DEEPSEEK.but(tokens=1), LONG_CASES[0], cases.BENT.but(format="mxfp4")],
+    ids=str,
+)
 def test_replay_with_changed_inputs(case):
     graphs.check_replay(case, backend="triton", self_check=False)
 

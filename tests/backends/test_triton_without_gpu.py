@@ -36,6 +36,10 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
     with compiling_for(architecture) as compiled:
         for tokens in (1, 8, 40, 100, 1000):  # One for each row of the table of tile sizes.
             cases.run(layer.but(tokens=tokens), backend="triton", self_check=False)
+        # The largest tiles, and the matrix-vector products.
+        for tokens, format, bend in ((1000, "mxfp4", cases.GPT_OSS), (1, "nvfp4", cases.RELU2)):
+            case = layer.but(tokens=tokens, format=format, bend=bend)
+            cases.run(case, backend="triton", self_check=False)
         specialised = architecture == 90 and configs.HAS_KNOWN_GLUON
         if specialised:
             cases.run(
@@ -52,7 +56,7 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         spec, tensors, batch = staging_input(STAGING_CASES[0][1], "cpu")
         dispatch.route(spec, tensors, batch.logits)
 
-    unused = set() if specialised else {"list_tiles", "gemm"}
+    unused = set() if specialised else {"gemm"}
     assert {kernel.name for kernel in compiled} == all_kernels() - unused
     assert all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) <= LIMITS[architecture]

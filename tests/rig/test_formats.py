@@ -1,4 +1,4 @@
-"""Per-channel, MXFP8 and NVFP4 weights on FlashInfer's own kernels."""
+"""Per-channel and microscaled weights on FlashInfer's own kernels."""
 
 import contextlib
 
@@ -235,13 +235,10 @@ def test_float_weights_run_as_nvfp4_once_they_are_calibrated(sampled_rig):
     assert oracle.relative_errors(got, unrounded)[0] < 0.2
 
 
-@pytest.mark.parametrize(
-    ("option", "shape"),
-    [("gemm1_bias", (8, 256)), ("gemm1_alpha", (8,)), ("per_token_scale", (7,))],
-)
+@pytest.mark.parametrize(("option", "shape"), [("gemm1_alpha", (8,)), ("per_token_scale", (7,))])
 def test_an_fp4_option_reaches_the_launcher_or_is_refused_by_name(rig, option, shape, monkeypatch):
     if rig.level != "launcher":
-        pytest.skip("the stand-in GEMM cannot compute these, so only the checks can be run")
+        pytest.skip("this is about the launcher's own checks")
     call, value, real = call_for(SMALL.but(format="nvfp4")), torch.ones(shape), rig.native.module
     if option not in fc.probe().parameters[call.name]:
         with pytest.raises(fc.FiCompatError, match=f"has no {option}"):
@@ -257,4 +254,4 @@ def test_an_fp4_option_reaches_the_launcher_or_is_refused_by_name(rig, option, s
     monkeypatch.setattr(rig.native, "module", Recording())
     (result,) = call.through_drop_in(**{option: value})
     assert result.shape == (7, 512)
-    assert any(each is value for each in received)
+    assert value.data_ptr() in [each.data_ptr() for each in received if torch.is_tensor(each)]

@@ -94,7 +94,7 @@ def _logits(
     rounded = None if tensors.router_bias is None else tensors.router_bias.bfloat16().float()
     expected = choice(logits, tensors.router_bias)
     doubts = (choice(logits, rounded) != expected).any(-1).int()
-    if routing.ranks_by_sigmoid:
+    if routing.ranks_by_score:
         on_scores = dataclasses.replace(routing, bias="scores")
         for _ in range(2):
             jitter = 1e-3 * (uniform(generator, *logits.shape).to(logits.device) - 0.5)

@@ -1,6 +1,7 @@
 """Routers: how a token's logits become its experts and their weights."""
 
 import dataclasses
+from typing import Literal
 
 from torch import Tensor
 
@@ -57,6 +58,12 @@ class _BuiltIn(Router):
         return selection.select(routing, logits, bias)
 
 
+def _checked_bias(bias: Tensor | None) -> Tensor | None:
+    if bias is not None and checks.tensor("bias", bias, checks.FLOATS).ndim != 1:
+        raise checks.wrong_shape("bias", bias, "[experts]")
+    return bias
+
+
 class _Scored(_BuiltIn):
     def __init__(
         self, top_k: int, renormalize: bool, scale: float, n_group: int, topk_group: int
@@ -71,7 +78,13 @@ class _Scored(_BuiltIn):
 
 
 class SoftmaxRouter(_Scored):
-    """Softmax, then top-k: Qwen3, Qwen3-Next, Mixtral. With groups, DeepSeek-V2."""
+    """Softmax, then top-k: Qwen3, Qwen3-Next, Mixtral. With groups, DeepSeek-V2.
+
+    `bias` is added to the probabilities, and only steers the choice, as in ERNIE. `logit_bias` is
+    the gate's own, as in gpt-oss: it is part of the logits, and so of the weights too.
+    """
+
+    bias_is_linear = False
 
     def __init__(
         self,
@@ -81,12 +94,22 @@ class SoftmaxRouter(_Scored):
         scale: float = 1.0,
         n_group: int = 1,
         topk_group: int = 1,
+        bias: Tensor | None = None,
+        logit_bias: Tensor | None = None,
     ) -> None:
         super().__init__(top_k, renormalize, scale, n_group, topk_group)
+        if bias is not None and logit_bias is not None:
+            raise InputError("Got bias and logit_bias; add logit_bias to the logits yourself.")
+        if bias is not None or logit_bias is not None:
+            self.bias = _checked_bias(logit_bias if bias is None else bias)
+            self.bias_is_linear = bias is None
 
     def _routing(self) -> Routing:
         groups = self.n_group, self.topk_group
-        return Routing("softmax", self.top_k, self.renormalize, self.scale, *groups)
+        routing = Routing("softmax", self.top_k, self.renormalize, self.scale, *groups)
+        if self.bias is None:
+            return routing
+        return dataclasses.replace(routing, bias="linear" if self.bias_is_linear else "scores")
 
 
 class SigmoidRouter(_Scored):
@@ -107,9 +130,7 @@ class SigmoidRouter(_Scored):
         bias_on_logits: bool = False,
     ) -> None:
         super().__init__(top_k, renormalize, scale, n_group, topk_group)
-        if bias is not None and checks.tensor("bias", bias, checks.FLOATS).ndim != 1:
-            raise checks.wrong_shape("bias", bias, "[experts]")
-        self.bias = bias
+        self.bias = _checked_bias(bias)
         self.bias_on_logits = checks.flag("bias_on_logits", bias_on_logits)
 
     def _routing(self) -> Routing:
@@ -118,6 +139,18 @@ class SigmoidRouter(_Scored):
         if self.bias is None:
             return routing
         return dataclasses.replace(routing, bias="logits" if self.bias_on_logits else "scores")
+
+
+class SqrtSoftplusRouter(_BuiltIn):
+    """Top-k of sqrt(softplus) plus bias, renormalised: DeepSeek-V4. The bias only steers."""
+
+    def __init__(self, top_k: int, bias: Tensor | None = None, scale: float = 1.0) -> None:
+        super().__init__(top_k)
+        self.bias, self.scale = _checked_bias(bias), checks.finite("scale", scale)
+
+    def _routing(self) -> Routing:
+        kind: Literal["scores"] | None = None if self.bias is None else "scores"
+        return Routing("sqrt-softplus", self.top_k, True, self.scale, bias=kind)
 
 
 class Llama4Router(_BuiltIn):
@@ -157,8 +190,15 @@ def build(routing: Routing, bias: Tensor | None) -> Router:
         return Llama4Router()
     top_k, renormalize, scale = routing.top_k, routing.renormalize, routing.scale
     n_group, topk_group = routing.n_group, routing.topk_group
+    if routing.score == "sqrt-softplus":
+        return SqrtSoftplusRouter(top_k, bias, scale)
     if routing.score == "softmax":
+        steering, linear = (None, bias) if routing.bias == "linear" else (bias, None)
         return SoftmaxRouter(
-            top_k, renormalize, scale=scale, n_group=n_group, topk_group=topk_group
-        )
-    return SigmoidRouter(top_k, bias, n_group, topk_group, scale, renormalize=renormalize)
+            top_k, renormalize, scale=scale, n_group=n_group, topk_group=topk_group,
+            bias=steering, logit_bias=linear,
+        )  # fmt: skip
+    return SigmoidRouter(
+        top_k, bias, n_group, topk_group, scale,
+        renormalize=renormalize, bias_on_logits=routing.bias == "logits",
+    )  # fmt: skip

@@ -7,7 +7,7 @@ from fi_compat.errors import InputError
 from fi_compat.spec import Routing
 
 SUM_FLOOR = 1e-20
-"""Added to the sum of sigmoids, as DeepSeek's own router does."""
+"""Added to the sum of scores, as DeepSeek's own router does."""
 
 
 def check_fit(routing: Routing, num_experts: int) -> None:
@@ -28,9 +28,9 @@ def check_fit(routing: Routing, num_experts: int) -> None:
 def select(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return fp32 weights and int32 ids, best first. Ids are distinct whatever the logits hold."""
     logits = logits.float()
-    ranking = logits
-    if routing.ranks_by_sigmoid:
-        ranking = logits.sigmoid()
+    if routing.bias == "linear" and bias is not None:
+        logits, bias = logits + bias.float(), None
+    ranking = _scores(routing, logits) if routing.ranks_by_score else logits
     if bias is not None:
         ranking = ranking + bias.float()
     if routing.grouped:
@@ -40,11 +40,17 @@ def select(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tenso
     weights = logits.gather(-1, ids)
     if routing.score == "softmax":
         weights = weights.softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
-    elif routing.score == "sigmoid":
-        weights = weights.sigmoid()
+    elif routing.score != "raw":
+        weights = _scores(routing, weights)
         if routing.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + SUM_FLOOR)
     return weights * routing.scale, ids.int()
+
+
+def _scores(routing: Routing, logits: Tensor) -> Tensor:
+    if routing.score == "sqrt-softplus":
+        return torch.nn.functional.softplus(logits).sqrt()
+    return logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

@@ -22,7 +22,7 @@ def methods_for(routing: Routing) -> tuple[str, ...]:
             ("DeepSeekV3",) if sigmoid and routing.renormalize and routing.bias != "logits" else ()
         )
     if routing.score == "softmax":
-        return ("Renormalize",) if routing.renormalize else ("Default",)
+        return () if routing.bias else ("Renormalize",) if routing.renormalize else ("Default",)
     if not sigmoid:
         return ("TopK",) if routing.score == "raw" else ()
     if routing.bias == "logits":

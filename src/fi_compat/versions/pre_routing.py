@@ -34,7 +34,7 @@ def _setups(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iter
     for shape in era.top_k_shapes():
         if not (shape.exact and one_per_row):
             yield _synthetic(era, spec, kernel, shape, "TopK")
-    positive = own_router and routing.score in ("softmax", "sigmoid") and routing.scale > 0
+    positive = own_router and routing.score not in ("raw", "custom") and routing.scale > 0
     if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
         yield _synthetic(era, spec, kernel, _SIGMOID_SHAPE, "DeepSeekV3")
 

@@ -39,7 +39,7 @@ def activated(
     if not GATED:
         result = tl.where(gate < 0, 0.0, gate * gate)
     elif ACTIVATION == "GeGLU":  # (1 + tanh(z)) / 2 is sigmoid(2z).
-        result = up * gate / (1 + tl.exp(-_GELU_SLOPE * gate * (1 + 0.044715 * gate * gate)))
+        result = up * gate / (1 + tl.exp(-gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate)))
     elif alpha is not None:
         result = up * gate / (1 + tl.exp(-tl.load(alpha + expert) * gate))
     else:

@@ -55,8 +55,19 @@ def _key(score: Value) -> Value:
 
 
 @device_function
-def _sigmoid(logit: Value) -> Value:
-    return 1 / (1 + tl.exp(-logit))
+def _scores(logits: Value, SCORE: constexpr) -> Value:
+    if SCORE == "softmax":
+        powers = tl.exp(logits - tl.max(logits, 0))
+        scores = powers / tl.sum(powers, 0)
+    elif SCORE == "sqrt-softplus":
+        # The logarithm of a sum near 1 has lost its digits, so there a series takes its place.
+        rest = tl.exp(-tl.abs(logits))
+        series = rest * (1 - rest * (0.5 - rest * (1 / 3 - rest * 0.25)))
+        tail = tl.where(rest < 0.05, series, tl.log(1 + rest))
+        scores = tl.sqrt(tl.where(logits < 0, 0.0, logits) + tail)
+    else:
+        scores = 1 / (1 + tl.exp(-logits))
+    return scores
 
 
 @device_function
@@ -84,16 +95,18 @@ def _route(
     SIZE: constexpr = ROUTER[5]
     GROUPS_WIDE: constexpr = ROUTER[6]
     SIZE_WIDE: constexpr = ROUTER[7]
-    BY_SIGMOID: constexpr = (SCORE == "sigmoid" and BIAS != "logits") and (
-        BIAS != "none" or GROUPS > 1
+    BY_SCORE: constexpr = BIAS == "scores" or (
+        (SCORE == "sigmoid" and BIAS == "none") and GROUPS > 1
     )
 
     lane = tl.arange(0, GROUPS_WIDE * SIZE_WIDE)
     expert = lane // SIZE_WIDE * SIZE + lane % SIZE_WIDE if GROUPS > 1 else lane
     real = (lane % SIZE_WIDE < SIZE) & (lane < GROUPS * SIZE_WIDE)
     row = tl.load(logits + expert * step, real, -float("inf")).to(tl.float32)
-    ranking = _sigmoid(row) if BY_SIGMOID else row
-    if BIAS != "none":
+    if BIAS == "linear":
+        row += tl.load(bias + expert, real, 0.0).to(tl.float32)
+    ranking = _scores(row, SCORE) if BY_SCORE else row
+    if BIAS != "none" and BIAS != "linear":
         ranking += tl.load(bias + expert, real, 0.0).to(tl.float32)
     if GROUPS > 1:
         groups = tl.reshape(tl.where(real, ranking, -float("inf")), (GROUPS_WIDE, SIZE_WIDE))
@@ -114,14 +127,16 @@ def _route(
 
     if GROUPS > 1 or BIAS != "none":
         weights = tl.load(logits + ids * step).to(tl.float32)
+        if BIAS == "linear":
+            weights += tl.load(bias + ids).to(tl.float32)
     else:
         weights = _ordered(best_keys).to(tl.float32, bitcast=True)
     if SCORE == "softmax":
         among = tl.where(place < K, weights, -float("inf")) if RENORMALIZE else row
         top = tl.max(among, 0)
         weights = tl.exp(weights - top) / tl.sum(tl.exp(among - top), 0)
-    elif SCORE == "sigmoid":
-        weights = tl.where(place < K, _sigmoid(weights), 0.0)
+    elif SCORE != "raw":
+        weights = tl.where(place < K, _scores(weights, SCORE), 0.0)
         if RENORMALIZE:
             weights /= tl.sum(weights, 0) + _SUM_FLOOR
     return ids, weights

@@ -172,6 +172,6 @@ def down(
     if bias is not None:
         for place in tl.static_range(K):
             local = tl.load(ids + token * K + place).to(tl.int64)
-            offsets = tl.load(bias + local * HIDDEN + row, local >= 0, 0.0)
+            offsets = tl.load(bias + local * HIDDEN + row, local * HIDDEN + row >= 0, 0.0)
             result += offsets if ON_INPUT else offsets * tl.load(weights + token * K + place)
     tl.store(out + token * HIDDEN + row, result)

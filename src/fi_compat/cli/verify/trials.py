@@ -60,7 +60,7 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
         low = trial("negative logits", hard, _MANY)
     else:
         # Shift each token's logits, so that their weights differ, unless that changes the choice.
-        shift = 0 if spec.routing.ranks_by_sigmoid else everyone[:, None] % 17 / 16
+        shift = 0 if spec.routing.ranks_by_score else everyone[:, None] % 17 / 16
         plain = hard._replace(logits=(hard.logits + shift).bfloat16().float())
         assert plain.logits is not None
         sunk = plain._replace(logits=plain.logits - 200 * (everyone[:, None] % 6 == 1))
