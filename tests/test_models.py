@@ -39,7 +39,7 @@ def grouped(*groups):
 def test_a_config_gives_what_the_built_in_name_does(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(KIMI))
     for path in str(tmp_path), str(tmp_path / "config.json"):
-        assert models.resolve(path) == (path, models.resolve("Kimi-K2")[1])
+        assert models.resolve(path) == {path: models.resolve("Kimi-K2")["kimi-k2"]}
     described = fc.describe_model({"model_type": "kimi_k25", "text_config": KIMI})
     assert (described.moe_layers, described.top_k, described.format) == ((1, 2, 3), 8, "block")
     router = described.router(torch.zeros(384))
@@ -61,6 +61,9 @@ def test_files_as_people_save_them(encoding, tmp_path):
     [
         (quantized("fp8", activation_scheme="dynamic"), "per-tensor", False),
         (quantized("mxfp8"), "mxfp8", False),
+        (quantized("mxfp4"), "mxfp4", False),
+        (quantized("fp8", expert_dtype="fp4", weight_block_size=[128, 128]), "mxfp4", False),
+        (quantized("modelopt", quant_algo="W4A16_NVFP4"), "nvfp4", False),
         (quantized("modelopt", quant_algo="NVFP4", config_groups={}), "nvfp4", True),
         (
             quantized(
@@ -96,7 +99,12 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_si
         ({"model_type": "llama", "hidden_size": 64}, "num_experts is missing; so are"),
         ({"text_config": QWEN | {"num_experts": 0}}, "text_config.num_experts is 0; a dense model"),
         (QWEN | {"num_local_experts": 64}, "num_experts is 128; num_local_experts is 64"),
-        (QWEN | {"model_type": "phimoe"}, 'model_type is "phimoe"; its routing is not known'),
+        (QWEN | {"model_type": "phimoe"}, 'model_type is "phimoe"; the routing is SparseMixer'),
+        (QWEN | {"model_type": "new_moe"}, 'model_type is "new_moe"; its routing is not known'),
+        (QWEN | {"moe_router_logit_softcapping": 30}, "moe_router_logit_softcapping is 30"),
+        (QWEN | {"route_scale": 2}, "route_scale is 2"),
+        (QWEN | {"moe_latent_size": 512}, "moe_latent_size is 512"),
+        (KIMI | {"expert_swiglu_limit_list": [0, 7]}, "limits the gate after SiLU"),
         (QWEN | {"norm_topk_prob": None}, "norm_topk_prob is missing"),
         (QWEN | {"norm_topk_prob": "false"}, 'norm_topk_prob is "false"; expected true or false'),
         (QWEN | {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
@@ -114,7 +122,7 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_si
         (KIMI | {"model_type": "deepseek_v2", "scoring_func": None}, "norm_topk_prob is true"),
         (quantized("awq"), 'quantization_config.quant_method is "awq"'),
         (quantized("fp8", weight_block_size=[64, 64]), "weight_block_size is [64, 64]"),
-        (quantized("fp8", expert_dtype="fp4"), 'expert_dtype is "fp4"'),
+        (quantized("fp8", expert_dtype="int4"), 'expert_dtype is "int4"'),
         (quantized("modelopt", quant_algo="NVFP4_AWQ"), 'quant_algo is "NVFP4_AWQ"'),
         (quantized("compressed-tensors", transform_config={"a": 1}), "transform_config is"),
         (grouped(INT4), "config_groups.a.weights is"),

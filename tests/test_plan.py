@@ -175,7 +175,7 @@ def test_defects_without_a_trigger_reach_the_plan(version, changes, defect, spar
     ("changes", "objection"),
     [
         ({"format": dataclasses.replace(NEXT.format, title="INT3")}, "has no INT3 kernel"),
-        ({"activation": Activation("Tanh", ())}, "has no Tanh activation; it runs SwiGLU"),
+        ({"activation": type("Tanh", (Activation,), {})}, "has no Tanh activation; it runs SwiGLU"),
     ],
 )
 def test_a_backend_refuses_what_it_has_not_listed(backend, changes, objection):

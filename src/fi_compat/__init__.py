@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from fi_compat.checkpoints import load_layer
     from fi_compat.features import Features, probe
     from fi_compat.layer import Experts, Layer, fp8_moe, prepare
-    from fi_compat.models import ModelDescription, describe_model
+    from fi_compat.models import ModelDescription, describe_model, register_family
     from fi_compat.plan import Plan
     from fi_compat.rebinding import rebind
     from fi_compat.routers import (
+        HashRouter,
         Llama4Router,
         Router,
         SigmoidRouter,
@@ -42,6 +43,7 @@ __all__ = [
     "FiCompatError",
     "FiCompatWarning",
     "GeGLU",
+    "HashRouter",
     "InputError",
     "Layer",
     "Llama4Router",
@@ -67,16 +69,18 @@ __all__ = [
     "prepare",
     "probe",
     "rebind",
+    "register_family",
 ]
 
 _MODULES = {
     "checkpoints": ("load_layer",),
     "features": ("Features", "probe"),
     "layer": ("Experts", "Layer", "fp8_moe", "prepare"),
-    "models": ("ModelDescription", "describe_model"),
+    "models": ("ModelDescription", "describe_model", "register_family"),
     "plan": ("Plan",),
     "rebinding": ("rebind",),
     "routers": (
+        "HashRouter",
         "Llama4Router",
         "Router",
         "SigmoidRouter",

@@ -17,6 +17,10 @@ class InputError(FiCompatError, ValueError):
 class UnsupportedModelError(InputError):
     """A config is well formed, and describes experts that we cannot run."""
 
+    def __init__(self, reason: str, way_out_in_python: str = "") -> None:
+        super().__init__(f"{reason} {way_out_in_python}".rstrip())
+        self.reason = reason
+
 
 class UnsupportedError(FiCompatError, RuntimeError):
     """The request is well formed, but nothing here can run it correctly."""

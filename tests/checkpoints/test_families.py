@@ -1,30 +1,38 @@
 """Each family, saved by transformers, against transformers' own MoE block."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 
 import fi_compat as fc
-from fi_compat.models.families import FAMILIES
+from fi_compat.models.families import BUILT_IN, UNSUPPORTED
 from tests import dense, oracle, problems, tiny_models
 from tests.tiny_models import EXPERTS, HIDDEN, INNER
 
 X = problems.activations(24, HIDDEN)
+ALL = [*tiny_models.SETTINGS, *tiny_models.OTHERS]
 
 
 def assert_loads_as(block, folder, layer=1):
     weights, router, gate = fc.load_layer(folder, layer)
-    got = fc.fp8_moe(X, fc.prepare(weights, router), router_logits=X.float() @ gate.T)
+    is_gemma = hasattr(block, "self_attn")
+    seen_by_gate = torch.rms_norm(X.float(), [HIDDEN], eps=1e-6) if is_gemma else X.float()
+    got = fc.fp8_moe(X, fc.prepare(weights, router), router_logits=seen_by_gate @ gate.T)
     oracle.assert_right(got, tiny_models.routed_output(block, X))
 
     # With the same rounded weights in both, only bf16's rounding of the result remains.
-    for name, matrices in zip(("gate_up_proj", "down_proj"), dense.matrices(weights), strict=True):
-        turned = type(block).__name__.startswith("Llama4")
-        getattr(block.experts, name).data = matrices.mT if turned else matrices
+    gate_up, down = dense.matrices(weights)
+    if is_gemma:
+        down = down / block.router.per_expert_scale.detach()[:, None, None]
+    tiny_models.overwrite(block.experts, gate_up, down)
     assert oracle.relative_errors(got, tiny_models.routed_output(block, X))[1] < 0.005
 
 
-@pytest.mark.parametrize("model_type", tiny_models.SETTINGS)
+@pytest.mark.parametrize("model_type", ALL)
 def test_a_saved_model_matches_its_own_block(model_type, tmp_path):
     model = tiny_models.build(model_type)
     model.save_pretrained(tmp_path, max_shard_size="1MB")
@@ -36,10 +44,62 @@ def test_a_saved_model_matches_its_own_block(model_type, tmp_path):
     assert_loads_as(blocks[1], tmp_path)
 
 
+# Other names for an architecture that is checked.
+ALIASES = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
+ALIASES |= {"deepseek_ref": "deepseek_v4"}
+
+
+@pytest.mark.parametrize(("alias", "model_type"), ALIASES.items())
+def test_another_name_for_an_architecture(alias, model_type, tmp_path):
+    model = tiny_models.build(model_type)
+    model.save_pretrained(tmp_path)
+    renamed = model.config.to_dict() | {"model_type": alias}
+    (tmp_path / "config.json").write_text(json.dumps(renamed))
+    assert_loads_as(tiny_models.blocks(model)[1], tmp_path)
+
+
 def test_no_family_goes_unchecked():
-    checked = {name.removesuffix("_text") for name in tiny_models.SETTINGS}
-    # Kimi-K2's config names DeepSeek-V3's classes, and Qwen3-Omni has a test of its own.
-    assert FAMILIES.keys() - checked == {"kimi_k2", "qwen3_omni_moe"}
+    checked = {name.removesuffix("_text") for name in (*ALL, *ALIASES)}
+    assert BUILT_IN.keys() - checked == {"qwen3_omni_moe"}  # It has a test of its own.
+
+
+def test_every_architecture_with_experts_is_supported_or_has_its_reason():
+    folders = {
+        path.parent.name
+        for path in (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+        if re.search(r"self\.experts\b|^class \w+(Experts|MoE|Moe)\(", path.read_text(), re.M)
+    }
+    module_of = transformers.models.auto.configuration_auto.model_type_to_module_name
+    assert len(folders) >= 60
+    assert folders - {module_of(name) for name in (*BUILT_IN, *UNSUPPORTED)} == set()
+
+
+def test_a_hash_layer_chooses_by_token(tmp_path):
+    model = tiny_models.build("deepseek_v4")
+    model.save_pretrained(tmp_path)
+    assert fc.describe_model(tmp_path).hash_layers == (0,)
+    weights, router, gate = fc.load_layer(tmp_path, 0)
+    tokens = torch.arange(len(X))
+    topk_weights, topk_ids = router.select_by_token(X.float() @ gate.T, tokens)
+    layer = fc.prepare(weights, router)
+    got = fc.fp8_moe(X, layer, topk_ids=topk_ids, topk_weights=topk_weights)
+    expected = tiny_models.routed_output(tiny_models.blocks(model)[0], X, tokens[None])
+    oracle.assert_right(got, expected)
+    with pytest.raises(fc.FiCompatError, match="select_by_token"):
+        fc.fp8_moe(X, layer, router_logits=X.float() @ gate.T)
+
+
+def test_latent_experts_run_between_the_callers_projections(tmp_path):
+    model = tiny_models.build("nemotron_h", moe_latent_size=128)
+    model.save_pretrained(tmp_path)
+    block = tiny_models.blocks(model)[1]
+    expected = tiny_models.routed_output(block, X)
+    weights, router, gate = fc.load_layer(tmp_path, 1)
+    assert (fc.describe_model(tmp_path).hidden_size, gate.shape[1]) == (128, HIDDEN)
+    with torch.no_grad():
+        latent = block.fc1_latent_proj(X.float()).bfloat16()
+        got = fc.fp8_moe(latent, fc.prepare(weights, router), router_logits=X.float() @ gate.T)
+        oracle.assert_right(block.fc2_latent_proj(got.float()), expected)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +108,9 @@ def test_no_family_goes_unchecked():
         ("qwen3_moe", {"norm_topk_prob": False}, {"save_original_format": False}),
         ("granitemoe", {}, {"save_original_format": False}),
         ("deepseek_v2", {"topk_method": "greedy", "n_group": 1, "topk_group": 1}, {}),
+        ("cohere2_moe", {"expert_selection_fn": "sigmoid", "norm_topk_prob": False}, {}),
+        ("lfm2_moe", {"use_expert_bias": False}, {}),
+        ("nemotron_h", {}, {"save_original_format": False}),
         ("llama4_text", {"intermediate_size": HIDDEN}, {}),  # Now down is the square one.
     ],
 )

@@ -15,6 +15,7 @@ ALGORITHMS = {
     "per-channel": "FP8_PER_CHANNEL_PER_TOKEN",
     "mxfp8": "MXFP8",
     "nvfp4": "NVFP4",
+    "mxfp4": "MXFP4",
 }
 _STRATEGIES = {
     "block": {"strategy": "block", "block_structure": [128, 128]},
@@ -22,6 +23,7 @@ _STRATEGIES = {
     "per-channel": {"strategy": "channel"},
     "mxfp8": {"strategy": "group", "group_size": 32},
     "nvfp4": {"strategy": "tensor_group", "group_size": 16, "num_bits": 4},
+    "mxfp4": {"strategy": "group", "group_size": 32, "num_bits": 4},
 }
 
 

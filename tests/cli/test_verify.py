@@ -108,7 +108,7 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     assert 0.01 < max(case["error"] for case in cases) <= 0.08
     assert_same_keys(json.loads(sample("verify_schema_1").read_text()), printed)
 
-    drawn = [picture.direct(features_of("0.4.1"), models.resolve(name)[1]) for name in names]
+    drawn = [picture.direct(features_of("0.4.1"), models.named(name)) for name in names]
     assert drawn == ["wrong", "rare", "wrong"]
 
 

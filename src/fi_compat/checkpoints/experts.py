@@ -1,7 +1,8 @@
 """Assembles one rank's weights, a band at a time, so that little else is ever in memory."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,15 +10,18 @@ from torch import Tensor
 from fi_compat.checkpoints import matrix
 from fi_compat.checkpoints.matrix import Matrix
 from fi_compat.checkpoints.names import Block
-from fi_compat.models import ModelDescription
+from fi_compat.errors import InputError
+from fi_compat.models.description import Model
+from fi_compat.models.quantization import Scheme
 from fi_compat.numerics import codecs, fp8, microscaling
 from fi_compat.spec import Format
+from fi_compat.spec.activations import halves, terms_of
 from fi_compat.spec.sharding import Share
-from fi_compat.weights import KINDS, Weights, cutting
+from fi_compat.weights import KINDS, Weights, calibration, cutting, format_of
 
 _LEAST_BAND = 2**17
 # The types that safetensors files give to values by their width, and to each type of scale.
-_STORED_VALUES = {1: "F8_E4M3", 2: "U8"}
+_STORED_VALUES = {1: ("F8_E4M3",), 2: ("U8", "I8")}
 _STORED_SCALES = {
     torch.float32: (*matrix.FLOATS, "F8_E8M0", "U8"),
     torch.uint8: ("F8_E8M0", "U8"),
@@ -44,53 +48,102 @@ class _Job(NamedTuple):
 
 
 def assemble(
-    block: Block,
-    model: ModelDescription,
-    share: Share,
-    format: Format,
-    quantized: bool,
-    device: torch.device,
+    block: Block, model: Model, share: Share, scheme: Scheme, quantized: bool, device: torch.device
 ) -> Weights:
-    """Copy weights that are `quantized` in `format`, or quantise float ones to it."""
-    kind, count, hidden = KINDS[format], len(share.experts), model.hidden_size
-    gate_up, gate_up_scale = _blank(format, (count, 2), share.width, hidden, device)
+    """Copy weights that are `quantized` in the scheme's format, or quantise float ones to it."""
+    format, activation = scheme.format, model.described.activation
+    count, hidden = len(share.experts), model.described.hidden_size
+    gate_up, gate_up_scale = _blank(
+        format, (count, halves(activation)), share.width, hidden, device
+    )
     down, down_scale = _blank(format, (count,), hidden, share.width, device)
     band_size = max((gate_up.nbytes + down.nbytes) // 64, _LEAST_BAND)
 
-    sources = [block.matrices(expert, format.values_per_byte) for expert in share.experts]
+    per_byte = format.values_per_byte if quantized else 1
+    sources = [block.matrices(expert, per_byte) for expert in share.experts]
     inward, outward = (share.inner, range(hidden)), (range(hidden), share.inner)
-    for index, (gate, up, out) in enumerate(sources):
+    for index, (*first, out) in enumerate(sources):
+        parts = zip(first, gate_up[index], gate_up_scale[index], strict=True)
         for job in (
-            _Job(gate, *inward, gate_up[index, 0], gate_up_scale[index, 0], band_size),
-            _Job(up, *inward, gate_up[index, 1], gate_up_scale[index, 1], band_size),
+            *(_Job(each, *inward, values, scales, band_size) for each, values, scales in parts),
             _Job(out, *outward, down[index], down_scale[index], band_size),
         ):
             (_copy if quantized else _quantize)(job, format)
 
-    def scalars(suffixes: tuple[str, ...]) -> Tensor:
-        values = [[each.scalar(suffixes) for each in three] for three in sources]
-        return torch.tensor(values, dtype=torch.float32, device=device)
-
-    extra: dict[str, Tensor] = {}
+    extra: dict[str, Any] = {}
     if format.global_scale:
-        found = scalars(matrix.GLOBAL_SCALE)
-        extra |= {"gate_up_global_scale": found[:, :2], "down_global_scale": found[:, 2]}
-    if quantized and model.static_scales:
-        found = scalars(matrix.INPUT_SCALE)
-        extra |= {"input_scale": found[:, :2].amax(1), "down_input_scale": found[:, 2]}
+        found = [[each.scalar(matrix.GLOBAL_SCALE) for each in expert] for expert in sources]
+        whole = torch.tensor(found, dtype=torch.float32, device=device)
+        # Quantisers divide by the zero scale of an empty matrix, which leaves NaN in its groups.
+        gate_up_scale.view(torch.uint8)[whole[:, :-1] == 0] = 0
+        down_scale.view(torch.uint8)[whole[:, -1] == 0] = 0
+        # Under a limit, FlashInfer's kernel can only take one scale for gate and up.
+        is_one = "limit" in terms_of(activation) and torch.equal(whole[:, 0], whole[:, 1])
+        extra["gate_up_global_scale"] = whole[:, : 1 if is_one else -1].contiguous()
+        extra["down_global_scale"] = whole[:, -1].contiguous()
+    if model.family.expert_biases:
+        extra |= _biases(sources, share, device)
     gate_up_scale = gate_up_scale.flatten(1, 2)
     if format.weight_scale.columns is None:
         gate_up_scale = gate_up_scale[..., 0]
         down_scale = down_scale[:, 0, 0] if format.weight_scale.is_whole else down_scale[..., 0]
-    return kind(
+    weights = KINDS[format](
         gate_up.flatten(1, 2),
         gate_up_scale,
         down,
         down_scale,
-        **{name: scale.contiguous() for name, scale in extra.items()},
-        num_experts=model.num_experts,
+        **extra,
+        num_experts=model.described.num_experts,
         expert_offset=share.experts.start,
+        activation=activation,
     )
+    return _with_input_scales(weights, sources) if scheme.static else weights
+
+
+def _with_input_scales(weights: Weights, sources: list[list[Matrix]]) -> Weights:
+    """Calibration may give no scale to an expert that is silent."""
+    found = torch.zeros(len(sources), len(sources[0]), dtype=torch.float32, device="cpu")
+    for place, expert in enumerate(sources):
+        for part, each in enumerate(expert):
+            if each.has(matrix.INPUT_SCALE):
+                found[place, part] = each.scalar(matrix.INPUT_SCALE)
+            elif not calibration.is_dead(weights, place):
+                raise each.missing(matrix.INPUT_SCALE)
+    found = found.to(weights.down.device)
+    scales: dict[str, Any] = {
+        "input_scale": found[:, :-1].amax(1),
+        "down_input_scale": found[:, -1].contiguous(),
+    }
+    return calibration.mended(dataclasses.replace(weights, **scales))
+
+
+def _biases(sources: list[list[Matrix]], share: Share, device: torch.device) -> dict[str, Tensor]:
+    def own(whole: Tensor) -> Tensor:
+        mine = whole[share.inner.start : share.inner.stop].float()
+        return torch.nn.functional.pad(mine, (0, share.width - len(mine)))
+
+    first = [torch.cat([own(each.bias()) for each in expert[:-1]]) for expert in sources]
+    second = torch.stack([expert[-1].bias().float() for expert in sources])
+    # The ranks' outputs are summed, so only the first of a TP group keeps the second bias.
+    second = second.zero_() if share.inner.start else second
+    return {"gate_up_bias": torch.stack(first).to(device), "down_bias": second.to(device)}
+
+
+def with_factors(weights: Weights, factors: Tensor, origin: str) -> Weights:
+    """Multiply each expert's output by its factor, through the scales of its second matrix."""
+    format = format_of(weights)
+    name = "down_global_scale" if format.global_scale else "down_scale"
+    scale = getattr(weights, name)
+    if scale.dtype != torch.float32:
+        raise InputError(
+            f"{origin} has a per_expert_scale, which {format.title}'s powers of two cannot hold. "
+            "Use NVFP4, or an FP8 format other than MXFP8."
+        )
+    if not (factors >= 0).all():
+        raise InputError(f"{origin}: per_expert_scale has {factors.min()}; expected 0 or more.")
+    mine = factors[weights.expert_offset :][: len(scale)]
+    scaled: dict[str, Any] = {name: scale * mine.view(-1, *[1] * (scale.ndim - 1))}
+    return dataclasses.replace(weights, **scaled)
 
 
 def _blank(
@@ -106,7 +159,7 @@ def _blank(
 
 def _copy(job: _Job, format: Format) -> None:
     per_byte, tile, held_as = format.values_per_byte, format.weight_scale, job.scales.dtype
-    for rows, columns, band in job.bands(_STORED_VALUES[per_byte], per_byte=per_byte):
+    for rows, columns, band in job.bands(*_STORED_VALUES[per_byte], per_byte=per_byte):
         job.values.view(torch.uint8)[rows, columns] = band.view(torch.uint8)
     if tile.is_whole:
         job.scales.fill_(job.source.scalar(matrix.SCALE))
@@ -137,6 +190,7 @@ def _quantize(job: _Job, format: Format) -> None:
         height, width = band.shape
         padded = torch.nn.functional.pad(band.to(device), (0, -width % wide, 0, -height % high))
         values, scales = codecs.quantize(format, tile, padded)
-        job.values[rows, columns] = values[:height, :width]
+        stored = cutting.tiles(range(columns.start, columns.stop), format.values_per_byte)
+        job.values[rows, stored] = values[:height, : stored.stop - stored.start]
         top, left = rows.start // high, columns.start // wide
         job.scales[top : top + len(scales), left : left + scales.shape[1]] = scales

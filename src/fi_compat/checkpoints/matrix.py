@@ -10,15 +10,18 @@ from torch import Tensor
 from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import InputError
 from fi_compat.spec import BLOCK
+from fi_compat.spec.formats import MX_GROUP
 
 # What follows a matrix's name, in native FP8, ModelOpt and compressed-tensors checkpoints.
-VALUES = ("weight", "weight_packed", "")
-SCALE = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
+VALUES = ("weight", "weight_packed", "blocks", "")
+SCALE = ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "scales")
 GLOBAL_SCALE = ("weight_scale_2", "weight_global_scale")
 INPUT_SCALE = ("input_scale", "activation_scale", "input_global_scale")
+BIAS = ("bias",)
 HARMLESS = ("output_scale", "weight_shape")
 
 FLOATS = ("F32", "BF16", "F16")
+_GROUP_BYTES = MX_GROUP // 2
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,24 @@ class Matrix:
     half: int | None
     """Which half of the tensors' rows this is, where gate and up are joined."""
     transposed: bool = False
+    interleaved: bool = False
+    """The joined gate and up rows alternate."""
+    flat: bool = False
+    """The stacked experts follow each other along the tensor's first axis."""
+
+    def has(self, suffixes: tuple[str, ...]) -> bool:
+        return any(suffix in self.parts for suffix in suffixes)
+
+    def missing(self, suffixes: tuple[str, ...]) -> InputError:
+        others = " or ".join(filter(None, suffixes[1:]))
+        joint = "_" if self.has(("", "blocks")) else "."
+        more = f" (or {others})" if others else ""
+        return self.tensors.missing(f"{self.stem}{joint}{suffixes[0]}{more}")
 
     def name(self, suffixes: tuple[str, ...], dtypes: tuple[str, ...] = ()) -> str:
         found = [self.parts[suffix] for suffix in suffixes if suffix in self.parts]
         if not found:
-            others = " or ".join(filter(None, suffixes[1:]))
-            joint = "_" if "" in self.parts else "."
-            raise self.tensors.missing(f"{self.stem}{joint}{suffixes[0]} (or {others})")
+            raise self.missing(suffixes)
         if len(found) > 1:
             raise self._error(found[0], f"and {found[1]} are both there; expected only one")
         if dtypes and (dtype := self.tensors.dtype(found[0])) not in dtypes:
@@ -60,8 +74,16 @@ class Matrix:
         """The shape of a tensor that has one entry per tile."""
         rows, columns = self._grid(tile)
         rows *= 1 if self.half is None else 2
-        leading = () if self.stacked is None else (self.stacked,)
-        return *leading, *((columns, rows) if self.transposed else (rows, columns))
+        outer, inner = (columns, rows) if self.transposed else (rows, columns)
+        if self.stacked is None:
+            return outer, inner
+        return (self.stacked * outer, inner) if self.flat else (self.stacked, outer, inner)
+
+    def values_shape(self, name: str) -> tuple[int, ...]:
+        """gpt-oss gives the bytes of each MXFP4 group an axis of their own. This joins them."""
+        shape = self.tensors.shape(name)
+        is_grouped = len(shape) == 4 and shape[3] == _GROUP_BYTES
+        return (*shape[:2], shape[2] * _GROUP_BYTES) if is_grouped else shape
 
     def bands(
         self, name: str, per_byte: int, rows: slice, columns: slice, size: int
@@ -71,21 +93,48 @@ class Matrix:
         A band has about `size` values at most, and starts on a block boundary of the window.
         """
         expected = self.stored_shape((1, per_byte))
-        if self.tensors.shape(name) != expected:
+        if self.values_shape(name) != expected:
             raise self._wrong_shape(name, f"{list(expected)}")
-        above = self.shape[0] * (self.half or 0)
-        rows = slice(above + rows.start, above + rows.stop)
         outer, inner = (columns, rows) if self.transposed else (rows, columns)
         for down, stored_rows in _steps(outer, size // expected[-1]):
             for across, stored_columns in _steps(inner, size // BLOCK):
-                band = self.tensors.read(name, (*self._mine(), stored_rows, stored_columns))
-                yield (across, down, band.T) if self.transposed else (down, across, band)
+                if self.transposed:
+                    yield across, down, self._band(name, stored_columns, stored_rows)
+                else:
+                    yield down, across, self._band(name, stored_rows, stored_columns)
+
+    def _band(self, name: str, rows: slice, columns: slice) -> Tensor:
+        if self.interleaved:
+            rows = slice(2 * rows.start, 2 * rows.stop)
+        else:
+            rows = _shifted(rows, self.shape[0] * (self.half or 0))
+        outer, inner = (columns, rows) if self.transposed else (rows, columns)
+        shape = self.tensors.shape(name)
+        if self.flat:
+            above = self.expert * shape[0] // (self.stacked or 1)
+            band = self.tensors.read(name, (_shifted(outer, above), inner))
+        elif len(shape) == 4:
+            groups = slice(inner.start // _GROUP_BYTES, -(-inner.stop // _GROUP_BYTES))
+            band = self.tensors.read(name, (self.expert, outer, groups)).flatten(1)
+            band = band[:, _shifted(inner, -groups.start * _GROUP_BYTES)]
+        else:
+            band = self.tensors.read(name, (*self._mine(), outer, inner))
+        band = band.T if self.transposed else band
+        return band[self.half :: 2] if self.interleaved else band
+
+    def bias(self) -> Tensor:
+        """Return a value for each output."""
+        name, halves = self.name(BIAS, FLOATS), 1 if self.half is None else 2
+        expected = *([self.stacked] if self.stacked else []), halves * self.shape[0]
+        if self.tensors.shape(name) != expected:
+            raise self._wrong_shape(name, f"{list(expected)}")
+        return self._own_rows(self.tensors.read(name, self._mine()))
 
     def scales(self, name: str, tile: tuple[int, int]) -> Tensor:
         """Return one scale per tile."""
         expected, shape = self.stored_shape(tile), self.tensors.shape(name)
         *leading, rows, columns = expected
-        if self.half is not None and self.shape[0] % tile[0]:
+        if self.half is not None and (tile[0] > 1 if self.interleaved else self.shape[0] % tile[0]):
             raise self._error(name, "has blocks that span gate and up rows, which is not supported")
         accepted = [expected]
         if tile == (1, self.shape[1]):
@@ -101,8 +150,12 @@ class Matrix:
             meaning = f"one scale per {tile[0]} outputs and {tile[1]} inputs"
             raise self._wrong_shape(name, f"{list(expected)}, that is {meaning}")
         grid = self.tensors.read(name, self._mine()).reshape(expected[-2:])
-        grid = grid.T if self.transposed else grid
-        return grid if self.half is None else grid.chunk(2)[self.half]
+        return self._own_rows(grid.T if self.transposed else grid)
+
+    def _own_rows(self, joined: Tensor) -> Tensor:
+        if self.half is None:
+            return joined
+        return joined[self.half :: 2] if self.interleaved else joined.chunk(2)[self.half]
 
     def scalar(self, suffixes: tuple[str, ...]) -> float:
         """Return a scale of the whole matrix or its input, as one that multiplies."""
@@ -114,8 +167,8 @@ class Matrix:
             raise self._wrong_shape(name, f"a single value{by_expert}")
         row = self.tensors.read(name, self._mine() if count > 1 else ()).flatten()
         value = row[-1 if self.half else 0].to(torch.float32)
-        # compressed-tensors' global scales divide.
-        return float(1 / value if name.endswith("global_scale") else value)
+        # compressed-tensors' global scales divide. Zero is one that was never calibrated.
+        return float(1 / value if name.endswith("global_scale") and value else value)
 
     def _mine(self) -> tuple[int, ...]:
         return () if self.stacked is None else (self.expert,)
@@ -129,6 +182,10 @@ class Matrix:
 
     def _error(self, name: str, complaint: str) -> InputError:
         return InputError(f"{self.tensors.origin}: {name} {complaint}.")
+
+
+def _shifted(window: slice, by: int) -> slice:
+    return slice(window.start + by, window.stop + by)
 
 
 def _steps(window: slice, about: int) -> Iterator[tuple[slice, slice]]:

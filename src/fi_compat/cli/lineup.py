@@ -34,8 +34,8 @@ def read(options: argparse.Namespace) -> Lineup:
     whole, refused = {}, {}
     for text in options.model or models.MODELS:
         try:
-            name, spec = models.resolve(text)
-            whole[name] = _in_format(name, spec, format) if format else spec
+            for name, spec in models.resolve(text).items():
+                whole[name] = _in_format(name, spec, format) if format else spec
         except UnsupportedModelError as refusal:
             refused[text] = str(refusal)
     if not whole:

@@ -5,23 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from fi_compat.errors import InputError
-from fi_compat.models import files
-from fi_compat.models.families import FAMILIES, routing_of
-from fi_compat.models.quantization import scheme_of
+from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.models import arithmetic, files, keys, layers, nesting, refusals
+from fi_compat.models.families import FAMILIES, UNSUPPORTED, Family
+from fi_compat.models.quantization import Quantization, Scheme
 from fi_compat.models.section import Section
 from fi_compat.spec import BLOCK, Format, LayerSpec, Routing, formats
+from fi_compat.spec.activations import BIASES, SWIGLU, Activation, terms_of
 from fi_compat.spec.formats import FormatName
-from fi_compat.spec.layer import MOST_LAYERS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from fi_compat.routers import Router
-
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-OTHER_GATINGS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap")
-"""Config keys that make an activation differ from plain SwiGLU."""
 
 
 @runtime_checkable
@@ -37,30 +33,57 @@ class ModelDescription:
     num_experts: int
     top_k: int
     hidden_size: int
+    """Of the experts' input and output. In a latent MoE it is less than the model's."""
     intermediate_size: int
     moe_layers: tuple[int, ...]
     format: FormatName | None
-    """None for a checkpoint that is not quantised."""
+    """That of most layers. None for a checkpoint that is not quantised."""
     static_scales: bool
     _routing: Routing = field(repr=False)
+    activation: Activation = SWIGLU
+    hash_layers: tuple[int, ...] = ()
+    """Those of `moe_layers` that take a `HashRouter` in place of `router()`."""
 
     def router(self, bias: "Tensor | None" = None) -> "Router":
         """Build the model's router. `bias` is a layer's `e_score_correction_bias`."""
         from fi_compat import routers
 
         if (bias is None) != (self._routing.bias is None):
+            name = "gate bias" if self._routing.bias == "linear" else "e_score_correction_bias"
             raise InputError(
-                f"{self.model_type} routes with a bias; pass the layer's e_score_correction_bias."
+                f"{self.model_type} routes with a bias; pass the layer's {name}."
                 if bias is None
                 else f"bias is given, but {self.model_type} routes without one."
             )
         return routers.build(self._routing, bias)
 
 
-def spec_of(model: ModelDescription) -> LayerSpec:
-    experts, sizes = model.num_experts, (model.hidden_size, model.intermediate_size)
-    format = formats.named(model.format) if model.format else default_format(*sizes)
-    return LayerSpec(format, experts, experts, 0, *sizes, model._routing, model.static_scales)
+@dataclass(frozen=True)
+class Model:
+    """A description, with what loading and planning need besides."""
+
+    described: ModelDescription
+    routing: Routing
+    family: Family
+    gate_width: int
+    depth: int
+    """The number of layers, not counting those for multi-token prediction."""
+    quantization: Quantization
+    schemes: tuple[Scheme, ...]
+    """Those of the layers, the commonest first. Empty if none is quantised."""
+
+    def specs(self) -> list[LayerSpec]:
+        """One for each of its formats."""
+        model = self.described
+        experts, sizes = model.num_experts, (model.hidden_size, model.intermediate_size)
+        terms = frozenset((*terms_of(model.activation), *BIASES * self.family.expert_biases))
+        return [
+            LayerSpec(
+                format, experts, experts, 0, *sizes, self.routing, static,
+                activation=type(model.activation), terms=terms,
+            )
+            for format, static in self.schemes or [Scheme(default_format(*sizes))]
+        ]  # fmt: skip
 
 
 def default_format(hidden: int, intermediate: int) -> Format:
@@ -73,94 +96,52 @@ def describe_model(
 ) -> ModelDescription:
     """Describe a model from a config file, a folder, a hub id, a dict or a transformers config."""
     if not isinstance(source, Mapping | _Config):
-        return describe_folder(files.locate(source, revision))
+        return in_folder(files.locate(source, revision)).described
     if revision is not None:
         raise InputError(f"revision is {revision!r}, but only hub ids take one.")
     values = source if isinstance(source, Mapping) else source.to_dict()
-    return _describe(Section(values, "config"), None)
+    return _read(Section(values, "config"), None).described
 
 
-def describe_folder(folder: files.Folder) -> ModelDescription:
-    return _describe(Section(files.read_json(folder.config), str(folder.config)), folder)
+def in_folder(folder: files.Folder) -> Model:
+    return _read(Section(files.read_json(folder.config), str(folder.config)), folder)
 
 
-def _describe(top: Section, folder: files.Folder | None) -> ModelDescription:
-    nesting = [top]
-    for key in ("thinker_config", "text_config"):
-        if key in nesting[-1]:
-            nesting.append(nesting[-1].section(key))
-    config = nesting[-1]
-    experts = _expert_count(config)
-    model_type = _model_type(nesting)
-    for key in ("hidden_act", "hidden_activation"):
-        config.absent_or(key, "silu", "swish", because="only SwiGLU experts (silu) are supported")
-    for key in OTHER_GATINGS:
-        config.absent_or(key, because="only plain SwiGLU experts are supported")
+def _read(top: Section, folder: files.Folder | None) -> Model:
+    sections = nesting.sections(top)
+    typed, name = nesting.model_type(sections)
+    family = FAMILIES.get(name)
+    config = keys.respelled(sections[-1], family.keys if family else {})
+    if name not in UNSUPPORTED:
+        refusals.check_has_experts(config, family)
+    if family:
+        family = arithmetic.variant(config, family)
 
-    routing, layers = routing_of(config, model_type, experts), _moe_layers(config)
-    quantization = _quantization(nesting, folder)
-    scheme = quantization and scheme_of(quantization, layers)
-    return ModelDescription(
-        model_type,
+    lacking = refusals.of_arithmetic(config, typed, name, family)
+    moe_layers = layers.with_experts(config) if family else ()
+    quantization = Quantization.of(sections, folder)
+    try:
+        schemes = quantization.schemes(moe_layers)
+    except UnsupportedModelError as refusal:
+        lacking["format"] = [refusal]
+    if lacking or family is None:
+        raise refusals.joined(top.origin, name, lacking)
+
+    config = arithmetic.completed(config, family)
+    experts, gate_width = config.integer(keys.EXPERTS), config.integer("hidden_size")
+    routing = arithmetic.routing_of(config, family, experts)
+    described = ModelDescription(
+        name,
         experts,
         routing.top_k,
-        config.integer("hidden_size"),
-        config.integer(FAMILIES[model_type].width_key),
-        layers,
-        scheme.format.name if scheme else None,
-        bool(scheme and scheme.static),
+        config.integer(keys.LATENT, gate_width),
+        config.integer(keys.WIDTH),
+        moe_layers,
+        schemes[0].format.name if schemes else None,
+        bool(schemes and schemes[0].static),
         routing,
+        arithmetic.activation_of(config, family),
+        layers.hashed(config, moe_layers) if family.hash_layers else (),
     )
-
-
-def _expert_count(config: Section) -> int:
-    counts = {key: config.integer(key, least=0) for key in _EXPERT_COUNTS if key in config}
-    key, count = next(iter(counts.items()), (_EXPERT_COUNTS[0], 0))
-    for other, value in counts.items():
-        if value != count:
-            raise config.error(key, f"{other} is {value}, and the two must agree")
-    if not count:
-        others = "" if counts else f"so are {' and '.join(_EXPERT_COUNTS[1:])}, and "
-        raise config.refusal(key, f"{others}a dense model has no experts to run")
-    return count
-
-
-def _model_type(nesting: list[Section]) -> str:
-    config = next((each for each in reversed(nesting) if each.values.get("model_type")), nesting[0])
-    model_type = config.word("model_type").removesuffix("_text")
-    if model_type not in FAMILIES:
-        raise config.refusal(
-            "model_type",
-            f"its routing is not known. Build the router yourself, or use one of: "
-            f"{', '.join(FAMILIES)}",
-        )
-    return model_type
-
-
-def _moe_layers(config: Section) -> tuple[int, ...]:
-    layers = range(config.integer("num_hidden_layers", 0, least=0, most=MOST_LAYERS))
-    for key in ("mlp_layer_types", "moe_layers", "mlp_only_layers"):
-        if len(config.items(key)) > MOST_LAYERS:
-            raise config.error(key, f"that is over the limit of {MOST_LAYERS} layers")
-    if "mlp_layer_types" in config:
-        kinds = config.items("mlp_layer_types")
-        return tuple(layer for layer, kind in enumerate(kinds) if kind == "sparse")
-    if "moe_layers" in config:
-        return tuple(layer for layer in layers if layer in config.items("moe_layers"))
-    step = config.integer("decoder_sparse_step", config.integer("interleave_moe_layer_step", 1))
-    return tuple(
-        layer
-        for layer in layers[config.integer("first_k_dense_replace", 0, least=0) :]
-        if (layer + 1) % step == 0
-        and layer % config.integer("moe_layer_freq", 1) == 0
-        and layer not in config.items("mlp_only_layers")
-    )
-
-
-def _quantization(nesting: list[Section], folder: files.Folder | None) -> Section | None:
-    for config in nesting:
-        for key in ("quantization_config", "compression_config"):
-            if config.values.get(key):
-                return config.section(key)
-    path = folder.find("hf_quant_config.json") if folder else None
-    return Section(files.read_json(path), str(path)) if path else None
+    depth = config.integer("num_hidden_layers", 0, least=0)
+    return Model(described, routing, family, gate_width, depth, quantization, schemes)

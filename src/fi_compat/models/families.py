@@ -1,95 +1,129 @@
-"""How each family of models routes, as transformers' own MoE blocks do.
+"""Each family of models as a line of data. The tests hold it to transformers' own MoE block."""
 
-A key that the family's router reads must be there. A routing key that it does not read must agree
-with what it does, since engines differ over which of the two wins.
-"""
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from fi_compat.models.section import Section
-from fi_compat.spec import Routing
+from fi_compat.models.keys import ALPHA, BETA, BIASED, GROUPS, LATENT, LIMIT, NORM, SCALE, SCORE
+from fi_compat.models.keys import WIDTH as _WIDTH
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
 
 
-def _qwen(config: Section, top_k: int) -> Routing:
-    return Routing("softmax", top_k, config.flag("norm_topk_prob"))
+@dataclass(frozen=True)
+class Family:
+    reads: tuple[str, ...] = ()
+    """The keys that the model's own code follows. A config must give those not in `values`."""
+    values: Mapping[str, object] = field(default_factory=dict)
+    """For a key that is read, its default. For another, the only value that is known: a config
+    must not contradict it, since engines differ over which of the two wins."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The family's own spellings of our keys."""
+    bias: Literal["scores", "logits", "linear"] | None = None
+    activation: type[Activation] = SwiGLU
+    unless: "tuple[str, str, Family] | None" = None
+    """Where this key has this value, that family applies instead."""
+    doubted: tuple[str, ...] = ()
+    """Defaults that differ between the family's models, so that taking one is warned of."""
+    hash_layers: bool = False
+    """Its first layers look their experts up by token id."""
+    expert_biases: bool = False
+    interleaved: bool = False
+    """Checkpoints alternate gate and up rows."""
+    scaled_gate: bool = False
+    """The router has learnt factors on its input and on each expert's weight."""
+
+    def reading(self, *keys: str) -> "Family":
+        return replace(self, reads=(*self.reads, *keys))
+
+    def given(self, **values: object) -> "Family":
+        return replace(self, values={**self.values, **values})
+
+    def narrow(self) -> "Family":
+        """Most families keep `intermediate_size` for their dense layers. In these it is ours."""
+        return replace(self, keys={**self.keys, _WIDTH: "intermediate_size"})
 
 
-def _mixtral(config: Section, top_k: int) -> Routing:
-    return Routing("softmax", top_k, renormalize=True)
+_SOFTMAX = Family()
+_QWEN = _SOFTMAX.reading(NORM)
+_V2 = _SOFTMAX.reading(SCALE, "topk_method").given(norm_topk_prob=False)
+_V2 = replace(_V2, unless=("topk_method", "group_limited_greedy", _V2.reading(*GROUPS)))
+_SIGMOID = Family().given(scoring_func="sigmoid")
+_BIASED = replace(_SIGMOID, bias="scores")
+_V3 = _BIASED.reading(NORM, SCALE, *GROUPS)
+_LIKE_V3 = _V3.given(n_group=1, topk_group=1)
+_V4 = Family((SCALE, LIMIT), {SCORE: "sqrtsoftplus"}, bias="scores", hash_layers=True)
+_CLAMPED = {ALPHA: 1.702, BETA: 1.0, LIMIT: 7.0}
+_OSS = Family((ALPHA, LIMIT), _CLAMPED, bias="linear", expert_biases=True).narrow()
+_DBRX_KEYS = {"hidden_size": "d_model", _WIDTH: "ffn_hidden_size", "num_hidden_layers": "n_layers"}
 
-
-def _deepseek_v2(config: Section, top_k: int) -> Routing:
-    scale = config.number("routed_scaling_factor")
-    if config.word("topk_method") == "group_limited_greedy":
-        return Routing("softmax", top_k, False, scale, *_groups(config))
-    return Routing("softmax", top_k, False, scale)
-
-
-def _deepseek_v3(config: Section, top_k: int) -> Routing:
-    renormalize, scale = config.flag("norm_topk_prob"), config.number("routed_scaling_factor")
-    return Routing("sigmoid", top_k, renormalize, scale, *_groups(config), bias="scores")
-
-
-def _minimax_m2(config: Section, top_k: int) -> Routing:
-    return Routing("sigmoid", top_k, renormalize=True, bias="scores")
-
-
-def _llama4(config: Section, top_k: int) -> Routing:
-    if top_k != 1:
-        raise config.error("num_experts_per_tok", "Llama 4's router is only known for 1")
-    return Routing("sigmoid", 1, weight_on_input=True)
-
-
-def _groups(config: Section) -> tuple[int, int]:
-    count, kept = config.integer("n_group"), config.integer("topk_group")
-    if kept > count:
-        raise config.error("topk_group", f"expected at most n_group, which is {count}")
-    return count, kept
-
-
-class Family(NamedTuple):
-    route: Callable[[Section, int], Routing]
-    width_key: str = "moe_intermediate_size"
-    """Where it is this, `intermediate_size` is the width of the dense layers."""
-
-
-FAMILIES = {
-    model_type: family
-    for model_types, family in (
-        ("qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe", Family(_qwen)),
-        ("qwen3_5_moe qwen3_vl_moe", Family(_mixtral)),
-        ("deepseek_v2", Family(_deepseek_v2)),
-        ("deepseek_v3 deepseek_v32 kimi_k2", Family(_deepseek_v3)),
-        ("glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa", Family(_deepseek_v3)),
-        ("llama4", Family(_llama4, "intermediate_size")),
-        ("mixtral minimax", Family(_mixtral, "intermediate_size")),
-        ("granitemoe granitemoeshared granitemoehybrid", Family(_mixtral, "intermediate_size")),
-        ("minimax_m2", Family(_minimax_m2, "intermediate_size")),
-    )
-    for model_type in model_types.split()
+_LINES = {
+    "qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe lara_mini mellum": _QWEN,
+    "qwen4_exp qwen4_moe": _QWEN.given(norm_topk_prob=True),
+    "olmoe flex_olmo": _QWEN.narrow(),
+    "qwen3_5_moe qwen3_vl_moe": _SOFTMAX,
+    "mixtral minimax aria hunyuan_v1_moe": _SOFTMAX.narrow(),
+    "granitemoe granitemoeshared granitemoehybrid granitemoe_swa": _SOFTMAX.narrow(),
+    "jamba": _SOFTMAX.narrow().given(norm_topk_prob=False),
+    "dbrx": replace(_QWEN, keys=_DBRX_KEYS),
+    "mistral4": _QWEN.reading(SCALE),
+    "mistral_large4": _SOFTMAX.reading(SCALE),
+    "cohere2_moe": replace(
+        _SOFTMAX.narrow(), unless=(SCORE, "sigmoid", _SIGMOID.narrow().reading(NORM))
+    ),
+    "deepseek_v2": _V2,
+    "deepseek_ocr2 unlimited_ocr": _V2.given(routed_scaling_factor=1.0, topk_method="greedy"),
+    "ernie4_5_moe": Family(bias="scores"),
+    "gemma4 diffusion_gemma": Family(activation=GeGLU, scaled_gate=True),
+    "gpt_oss": replace(_OSS, interleaved=True),
+    "openai_privacy_filter": _OSS,
+    "llama4": _SIGMOID.narrow().given(norm_topk_prob=False, moe_apply_router_weight_on_input=True),
+    "flint": _SIGMOID.reading(NORM),
+    "kolibri1 kolibri1_1": replace(_SIGMOID.reading(NORM), bias="logits"),
+    "minimax_m2": _BIASED.narrow(),
+    "minimax_m3 minimax_m3_vl": _BIASED.narrow().reading(SCALE, ALPHA, LIMIT).given(**_CLAMPED),
+    "afmoe hy_v3 laguna step3p5": _BIASED.reading(SCALE),
+    "lfm2_moe": _BIASED.reading(NORM, SCALE, BIASED),
+    "deepseek_v3 deepseek_v32 kimi_k2 axk1 bailing_hybrid beam": _V3,
+    "glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa": _V3,
+    "axk2 dots1 dots3_note exaone_moe minicpm5_moe solar_open": _LIKE_V3,
+    "param2moe sarvam_mla sarvam_moe": _LIKE_V3.given(norm_topk_prob=True),
+    "mimo_v2_flash": _LIKE_V3.given(routed_scaling_factor=1.0),
+    "glm5_next hy_v4 hy_v4_vl": _LIKE_V3.reading(LIMIT),
+    "kimi_linear": _LIKE_V3.reading(LATENT),
+    "nemotron_h": replace(_LIKE_V3.reading(LATENT), activation=ReLU2),
+    "deepseek_v4": _V4,
+    # SGLang's name for DeepSeek-V4. The defaults are transformers'.
+    "deepseek_ref": replace(_V4, doubted=(SCALE, LIMIT)).given(**{SCALE: 1.5, LIMIT: 10.0}),
 }
+BUILT_IN = {name: family for names, family in _LINES.items() for name in names.split()}
+FAMILIES = dict(BUILT_IN)
+"""With those that the user has registered."""
 
 
-def routing_of(config: Section, model_type: str, experts: int) -> Routing:
-    routing = FAMILIES[model_type].route(config, config.integer("num_experts_per_tok"))
-    method = "noaux_tc" if routing.bias else "greedy"
-    implied: dict[str, tuple[object, ...]] = {
-        "scoring_func": (routing.score,),
-        "norm_topk_prob": (routing.renormalize,),
-        "routed_scaling_factor": (routing.scale,),
-        "use_routing_bias": (routing.bias is not None,),
-        "topk_method": (method, *["group_limited_greedy"] * (model_type == "deepseek_v2")),
-    }
-    if config.values.get("topk_group") != config.values.get("n_group"):
-        implied |= {"n_group": (routing.n_group,), "topk_group": (routing.topk_group,)}
-    for key, allowed in implied.items():
-        known = " or ".join(str(value).lower() for value in allowed)
-        because = f"this {model_type} routing is only known for {known}. Build the router yourself"
-        config.absent_or(key, *allowed, because=because)
+class Lack(NamedTuple):
+    part: Literal["routing", "activation", "experts"]
+    text: str
 
-    if experts % routing.n_group:
-        raise config.error("n_group", f"expected a divisor of the {experts} experts")
-    if routing.top_k > (kept := experts // routing.n_group * routing.topk_group):
-        raise config.error("num_experts_per_tok", f"the router chooses among only {kept} experts")
-    return routing
+
+_NORMED = Lack("experts", "each expert's output is normalised before the sum")
+_CAPPED = Lack("activation", "the activation caps gate and up with tanh")
+_PLAIN_MLP = Lack("activation", "the experts have no gate, and their activation is not ReLU²")
+_CAPACITY = Lack("routing", "the routing drops tokens beyond an expert's capacity")
+
+UNSUPPORTED: dict[str, tuple[Lack, ...]] = {
+    "doge": (Lack("experts", "an expert is a pair of embedding rows, not of matrices"),),
+    "ergo": (_NORMED,),
+    "ernie4_5_vl_moe": (Lack("routing", "the routing has a set of experts for each modality"),),
+    "inkling": (Lack("routing", "the routing normalises over the shared experts too"),),
+    "inkling2": (_CAPPED,),
+    "inkling2_loop": (_CAPPED,),
+    "jetmoe": (Lack("routing", "a bias follows the routing's weighted sum"),),
+    "longcat_flash": (Lack("routing", "the routing also chooses among identity experts"),),
+    "muse_spark": (_NORMED,),
+    "nllb-moe": (_CAPACITY, _PLAIN_MLP),
+    "phimoe": (Lack("routing", "the routing is SparseMixer"),),
+    "switch_transformers": (_CAPACITY, _PLAIN_MLP),
+    "vitpose_backbone": (Lack("experts", "an expert is one linear layer, chosen by dataset"),),
+    "zaya": (Lack("routing", "the routing is a network with state from layer to layer"),),
+}
+"""transformers' other MoE architectures."""

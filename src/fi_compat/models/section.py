@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fi_compat.errors import InputError, UnsupportedModelError
 from fi_compat.spec.layer import LARGEST_SIZE
@@ -16,6 +16,8 @@ class Section:
     values: Mapping[str, object]
     origin: str
     path: str = ""
+    spelled: Mapping[str, str] = field(default_factory=dict)
+    """The file's own names for the keys that were renamed."""
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -29,7 +31,7 @@ class Section:
 
     def _about(self, key: str, remark: str) -> str:
         shown = json.dumps(self.values[key], default=str)[:120] if key in self else "missing"
-        return f"{self.origin}: {self.path}{key} is {shown}; {remark}."
+        return f"{self.origin}: {self.path}{self.spelled.get(key, key)} is {shown}; {remark}."
 
     def section(self, key: str) -> "Section":
         value = self.values.get(key)
@@ -78,9 +80,12 @@ class Section:
             raise self.error(key, "expected a list")
         return list(value)
 
-    def absent_or(self, key: str, *allowed: object, because: str) -> None:
+    def is_absent_or(self, key: str, *allowed: object) -> bool:
         value = self.values.get(key)
-        if key in self and (value.lower() if isinstance(value, str) else value) not in allowed:
+        return value is None or (value.lower() if isinstance(value, str) else value) in allowed
+
+    def absent_or(self, key: str, *allowed: object, because: str) -> None:
+        if not self.is_absent_or(key, *allowed):
             raise self.refusal(key, because)
 
     def _get(self, key: str, default: object) -> object:

@@ -153,6 +153,34 @@ class SqrtSoftplusRouter(_BuiltIn):
         return Routing("sqrt-softplus", self.top_k, True, self.scale, bias=kind)
 
 
+class HashRouter(Router):
+    """DeepSeek-V4's first layers: `table[token id]` lists the experts, and the logits weigh them.
+
+    The call does not see token ids, so pass it what `select_by_token` returns.
+    """
+
+    def __init__(self, table: Tensor, scale: float = 1.0) -> None:
+        if checks.tensor("table", table, checks.INTEGERS).ndim != 2:
+            raise checks.wrong_shape("table", table, "[vocabulary, top_k]")
+        super().__init__(table.shape[1])
+        self.table, self.scale = table, checks.finite("scale", scale)
+
+    def select_experts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        raise InputError(
+            "This layer chooses its experts by token id, so router_logits are not enough. Pass "
+            "topk_weights and topk_ids from router.select_by_token(logits, token_ids)."
+        )
+
+    def select_by_token(self, logits: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Map logits [..., experts] and token ids [...] to `(topk_weights, topk_ids)`."""
+        checks.tensor("logits", logits, checks.FLOATS)
+        shape, meaning = logits.shape[:-1], "an id for each row of logits"
+        checks.tensor("token_ids", token_ids, checks.INTEGERS, shape, meaning, logits.device)
+        ids = self.table.to(logits.device)[token_ids.long()].long()
+        routing = Routing("sqrt-softplus", self.top_k, True, self.scale)
+        return selection.weigh(routing, logits.float(), ids), ids.int()
+
+
 class Llama4Router(_BuiltIn):
     """The best expert alone, with the sigmoid of its logit multiplying its input."""
 

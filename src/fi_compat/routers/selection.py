@@ -36,7 +36,10 @@ def select(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tenso
     if routing.grouped:
         ranking = _keep_best_groups(routing, ranking)
     ids = _best(ranking, routing.top_k)
+    return weigh(routing, logits, ids), ids.int()
 
+
+def weigh(routing: Routing, logits: Tensor, ids: Tensor) -> Tensor:
     weights = logits.gather(-1, ids)
     if routing.score == "softmax":
         weights = weights.softmax(-1) if routing.renormalize else logits.softmax(-1).gather(-1, ids)
@@ -44,7 +47,7 @@ def select(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tenso
         weights = _scores(routing, weights)
         if routing.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + SUM_FLOOR)
-    return weights * routing.scale, ids.int()
+    return weights * routing.scale
 
 
 def _scores(routing: Routing, logits: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _mended(weights: Weights, name: str, given: Tensor) -> Tensor | None:
     has_model = not absurd.all()
     # All experts share the first GEMM's widest scale, so there the others play no part.
     suspects = [] if has_model and name == "input_scale" else absurd.nonzero()[:, 0].tolist()
-    live = [place for place in suspects if not _is_dead(weights, place)]
+    live = [place for place in suspects if not is_dead(weights, place)]
     for place in live:
         about = (
             f"{name} is {scale[place]:.3g} for expert {weights.expert_offset + place}, whose "
@@ -63,7 +63,7 @@ def _mended(weights: Weights, name: str, given: Tensor) -> Tensor | None:
     return None if live else torch.ones_like(given)
 
 
-def _is_dead(weights: Weights, place: int) -> bool:
+def is_dead(weights: Weights, place: int) -> bool:
     """Does one of its matrices, with no bias or beta to make up for it, silence the expert?"""
     format, scales = format_of(weights), scales_of(weights)
 

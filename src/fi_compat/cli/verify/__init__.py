@@ -98,9 +98,9 @@ def _models(options: argparse.Namespace) -> list[Model]:
     """A folder that has its weights is a checkpoint, whichever flag names it."""
     found = {}
     names = options.model or (models.MODELS if options.checkpoint is None else ())
-    specs = dict(map(models.resolve, names))
+    specs = {name: spec for text in names for name, spec in models.resolve(text).items()}
     if options.checkpoint is not None:
-        specs[options.checkpoint] = models.spec_of(models.describe_model(options.checkpoint))
+        specs[options.checkpoint] = models.for_command_line(options.checkpoint).specs()[0]
     for name, spec in specs.items():
         is_local = name not in models.MODELS and any(Path(name).expanduser().glob("*.safetensors"))
         has_weights = is_local or name == options.checkpoint
@@ -111,7 +111,13 @@ def _models(options: argparse.Namespace) -> list[Model]:
 
 
 def _layer(checkpoint: str, asked: int | None) -> int:
-    layers = models.describe_model(checkpoint).moe_layers
+    model = models.describe_model(checkpoint)
+    if asked in model.hash_layers:
+        raise InputError(
+            f"--layer is {asked}, which chooses its experts by token id, and verify makes up "
+            "logits. Its experts are like those of any later layer: give one of those."
+        )
+    layers = [each for each in model.moe_layers if each not in model.hash_layers]
     if not layers or asked not in (None, *layers):
         known = ", ".join(map(str, layers)) or "none; check num_hidden_layers"
         raise InputError(f"{checkpoint} has no such MoE layer. Its MoE layers are: {known}.")

@@ -1,5 +1,7 @@
 """Reads transformers' experts modules, and refuses those that compute something else."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ from fi_compat.integrations.transformers import expert_parallel
 from fi_compat.models.description import default_format
 from fi_compat.numerics import activations, fp8
 from fi_compat.spec import BLOCK, Format
-from fi_compat.spec.activations import SwiGLU
+from fi_compat.spec.activations import Activation, GeGLU, SwiGLU, terms_of
 from fi_compat.spec.formats import MX_GROUP
 from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
 
@@ -95,19 +97,29 @@ def _objection(module: nn.Module) -> str | None:
         (1, MX_GROUP),
     ):
         return f"its weight_block_size is {list(block)}; expected [128, 128], [1, 32] or none"
-    if not _is_swiglu(module, tensors["down_proj"].shape[2]):
-        activation = type(getattr(module, "act_fn", None)).__name__
-        return f"its activation ({activation}, with any clamp or cap) is not silu(gate) * up"
+    if _activation(module) is None:
+        name = type(getattr(module, "act_fn", None)).__name__
+        return f"its activation ({name}, with any clamp or cap) is neither SwiGLU nor GeGLU"
     return None
 
 
-def _is_swiglu(module: nn.Module, intermediate: int) -> bool:
-    """Try it: models clamp, cap and swap activations under many different attribute names."""
+def _activation(module: nn.Module) -> Activation | None:
+    """Try each that the module's attributes suggest: their names alone prove nothing."""
     sizes = torch.tensor([-3e4, -3.0, -0.5, 1.0, 2.5, 3e4], dtype=torch.float32, device="cpu")
-    gate, up = torch.cartesian_prod(sizes, sizes).T[..., None].expand(2, -1, intermediate)
-    got = getattr(module, "_apply_gate")(torch.cat([gate, up], dim=1))  # noqa: B009
-    expected = activations.apply(SwiGLU, torch.cat([gate, up], dim=1))
-    return got.shape == expected.shape and torch.allclose(got.float(), expected, 1e-4, 1e-6)
+    width = module.get_parameter("down_proj").shape[2]
+    gate_up = torch.cat([*torch.cartesian_prod(sizes, sizes).T[..., None].expand(2, -1, width)], 1)
+    got = getattr(module, "_apply_gate")(gate_up).float()  # noqa: B009
+
+    def attribute(name: str) -> float | None:
+        value = getattr(module, name, None) or getattr(module, f"swiglu_{name}", None)
+        return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None
+
+    bent = (SwiGLU(attribute("alpha") or 1.0, beta, attribute("limit")) for beta in (0.0, 1.0))
+    for each in (SwiGLU(), GeGLU(), *bent):
+        expected = activations.apply(type(each), gate_up, **terms_of(each))
+        if got.shape == expected.shape and torch.allclose(got, expected, 1e-4, 1e-6):
+            return each
+    return None
 
 
 def _block(module: nn.Module) -> tuple[int, ...]:
@@ -117,16 +129,19 @@ def _block(module: nn.Module) -> tuple[int, ...]:
 def weights_of(module: nn.Module, format: Format | None) -> Weights:
     """Share the memory of FP8 experts, or quantise float ones to `format`."""
     gate_up, down = (expert_parallel.local(module, name) for name in MATRICES)
+    activation = _activation(module)
+    assert activation is not None
     if down.dtype != fp8.DTYPE:
         kind = KINDS[format or default_format(*down.shape[1:])]
-        quantized: Weights = getattr(kind, "quantize")(gate_up, down)  # noqa: B009
+        quantized: Weights = getattr(kind, "quantize")(gate_up, down, activation=activation)  # noqa: B009
         return quantized
 
     first, second = (expert_parallel.local(module, f"{name}_scale_inv") for name in MATRICES)
     if _block(module) == (1, MX_GROUP):
-        return Mxfp8Weights(gate_up, first, down, second)
+        return Mxfp8Weights(gate_up, first, down, second, activation=activation)
     if _block(module):
-        return BlockFp8Weights(gate_up, as_float(first), down, as_float(second))
+        first, second = as_float(first), as_float(second)
+        return BlockFp8Weights(gate_up, first, down, second, activation=activation)
     static = {}
     if getattr(module, "activation_scheme", None) == "static":
         for key, name in zip(("input_scale", "down_input_scale"), MATRICES, strict=True):
@@ -138,6 +153,7 @@ def weights_of(module: nn.Module, format: Format | None) -> Weights:
         as_float(second),
         input_scale=static.get("input_scale"),
         down_input_scale=static.get("down_input_scale"),
+        activation=activation,
     )
 
 

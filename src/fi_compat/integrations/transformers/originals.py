@@ -11,6 +11,7 @@ from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import FiCompatError
 from fi_compat.integrations.transformers.expert_parallel import ExpertMesh
 from fi_compat.models import files
+from fi_compat.models.families import Family
 
 _BUDGET = 2**28
 
@@ -58,7 +59,8 @@ class Originals:
         folder = files.locate(self.origin.source, self.origin.revision)
         with contextlib.closing(Tensors(folder)) as tensors:
             tensors.budget = _BUDGET
-            block = names.Block(tensors, self.origin.layer, count * self._ranks, *sizes)
+            layer = names.find(tensors, self.origin.layer)
+            block = names.Block(tensors, layer, (count * self._ranks, *sizes), Family())
             for expert in experts:
                 floats = torch.empty(rows, columns, dtype=self._dtype, device="cpu")
                 gate, up, down = block.matrices(self._rank * count + expert)

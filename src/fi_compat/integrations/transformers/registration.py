@@ -20,7 +20,7 @@ from fi_compat.plan import Plan
 from fi_compat.spec import Format, formats
 from fi_compat.spec.formats import FormatName
 
-_UNCALIBRATED = tuple(each for each in formats.FORMATS if not each.needs_calibration)
+_FP8_FORMATS = tuple(each for each in formats.FORMATS if each.values_per_byte == 1)
 _USUAL_TOP_K = 8  # A layer takes ids of any width, and is quickest at the one it was planned for.
 _origins: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 _format: Format | None = None
@@ -35,7 +35,7 @@ def register(*, format: FormatName | None = None, backend: str = "auto") -> None
     that are converted from now on.
     """
     global _format, _backend, _registered
-    chosen = None if format is None else formats.named(format, _UNCALIBRATED)
+    chosen = None if format is None else formats.named(format, _FP8_FORMATS)
     registry.allowed(backend)
     _format, _backend = chosen, backend
     if _registered:
