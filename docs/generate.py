@@ -3,6 +3,7 @@
 python -m docs.generate
 """
 
+import collections
 import dataclasses
 import functools
 import re
@@ -10,6 +11,7 @@ import re
 import fi_compat as fc
 from docs import picture
 from fi_compat import models, plan
+from fi_compat.models import families, keys
 from fi_compat.probing.markers import MARKERS
 from fi_compat.spec import formats, gpus
 from fi_compat.versions.defects import DEFECTS
@@ -33,6 +35,7 @@ FORMATS = {
     "Per-channel": (formats.PER_CHANNEL_FP8, False),
     "MXFP8": (formats.MXFP8, False),
     "NVFP4": (formats.NVFP4, True),
+    "MXFP4": (formats.MXFP4, False),
 }
 _ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
@@ -73,6 +76,8 @@ def support():
         "Models": by_model,
         "Formats, with Qwen3-30B's shape and router": by_format,
         "Engines, with Qwen3's and Qwen3-Next's routing": _by_engine(),
+        "Families": _families(),
+        "Families that are refused": _refused_families(),
     }
     return "\n".join(f"## {title}\n\n{part}" for title, part in parts.items())
 
@@ -92,6 +97,48 @@ def _by_engine():
     titles = (f"{_ENGINE_NAMES[each.name]} {each.version}" for each in ENGINES)
     rows = ([version, *(cell(each, version) for each in ENGINES)] for version in paired)
     return table(["FlashInfer", *titles], *rows)
+
+
+def _families():
+    """Those that the columns cannot tell apart share a row."""
+    names = collections.defaultdict(list)
+    for name, family in sorted(families.BUILT_IN.items()):
+        names[_routing_of(family), _experts_of(family)].append(f"`{name}`")
+    rows = ([", ".join(each), *cells] for cells, each in sorted(names.items()))
+    return table(["`model_type`", "Routing", "Experts"], *rows)
+
+
+def _routing_of(family):
+    score = family.values.get(keys.SCORE, "softmax")
+    if family.unless and family.unless[0] == keys.SCORE:
+        score += f" or {family.unless[1]}"
+    variant = family.unless[2] if family.unless else family
+    traits = {
+        "a bias": family.bias,
+        "groups": "n_group" in variant.reads,
+        "hash layers": family.hash_layers,
+        "the weight on the input": family.values.get("moe_apply_router_weight_on_input"),
+    }
+    return _with(score, traits)
+
+
+def _experts_of(family):
+    traits = {"a limit": keys.LIMIT in family.reads, "biases": family.expert_biases}
+    traits["a latent size"] = keys.LATENT in family.reads
+    return _with(family.activation.__name__, traits)
+
+
+def _with(name, traits):
+    present = " and ".join(trait for trait, has in traits.items() if has)
+    return f"{name}, with {present}" if present else name
+
+
+def _refused_families():
+    rows = (
+        [f"`{name}`", "; ".join(lack.text for lack in lacks)]
+        for name, lacks in families.UNSUPPORTED.items()
+    )
+    return table(["`model_type`", "Why"], *rows)
 
 
 def _detection(defect):

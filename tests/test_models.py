@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat import models, routers
+from fi_compat import models, plan, routers
+from fi_compat.models import families
+from fi_compat.spec import gpus
 from tests.checkpoints import writing
 
 QWEN = writing.config(128, 2048, 768, num_experts_per_tok=8, intermediate_size=6144)
@@ -112,7 +114,7 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_si
         (QWEN | {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
         (QWEN | {"n_group": 8, "topk_group": 4}, "n_group is 8"),
         (QWEN | {"num_experts_per_tok": 129}, "num_experts_per_tok is 129"),
-        (QWEN | {"model_type": "llama4_text"}, "num_experts_per_tok is 8"),
+        (QWEN | {"model_type": "llama4_text", "norm_topk_prob": None}, "num_experts_per_tok is 8"),
         (QWEN | {"model_type": "qwen3_vl_moe", "norm_topk_prob": False}, "norm_topk_prob is false"),
         (QWEN | {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         (QWEN | {"swiglu_limit": 7}, "swiglu_limit is 7"),
@@ -148,3 +150,91 @@ def test_bad_files(text, message, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(fc.FiCompatError, match=message):
         fc.describe_model(tmp_path)
+
+
+def refusal(config):
+    with pytest.raises(fc.FiCompatError) as raised:
+        fc.describe_model(config)
+    return str(raised.value)
+
+
+def test_a_refusal_names_all_that_is_lacking():
+    said = refusal(grouped(INT4) | {"model_type": "new_moe", "hidden_act": "situ"})
+    assert "lacks this model's routing and activation and format" in said
+    assert all(each in said for each in ('"new_moe"', '"situ"', "INT4"))
+
+
+@pytest.mark.parametrize("config", [grouped(INT4), QWEN | {"hidden_act": "situ"}])
+def test_a_router_is_not_offered_where_the_experts_are_lacking(config):
+    assert "rout" not in refusal(config).lower()
+
+
+def test_the_command_line_offers_nothing_that_only_python_can_do(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | {"model_type": "new_moe"}))
+    assert "register_family('new_moe'" in refusal(tmp_path)
+    with pytest.raises(fc.FiCompatError, match=r"its routing is not known\.$"):
+        models.resolve(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "new_moe", "expert_count": 64},
+        {"model_type": "new_moe", "moe": {"n_experts": 64}},
+        {"model_type": "qwen3_moe"},
+        *({"model_type": name} for name in families.UNSUPPORTED),
+    ],
+)
+def test_a_moe_model_is_never_called_dense(config):
+    assert "dense" not in refusal(config)
+
+
+@pytest.fixture
+def _own_families(monkeypatch):
+    """Lets a test register `new_moe`."""
+    monkeypatch.setitem(families.FAMILIES, "new_moe", None)
+
+
+@pytest.mark.usefixtures("_own_families")
+def test_a_registered_family():
+    config = KIMI | {"model_type": "new_moe", "routed_scaling_factor": None, "gain": 2.827}
+    config |= {"norm_topk_prob": None}
+    fc.register_family(
+        "new_moe",
+        like="deepseek_v3",
+        keys={"routed_scaling_factor": "gain"},
+        values={"norm_topk_prob": True},
+    )
+    assert fc.describe_model(config) == replace(fc.describe_model(KIMI), model_type="new_moe")
+    assert "swiglu_limit is 7" in refusal(config | {"swiglu_limit": 7})
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("qwen3_moe", {"like": "mixtral"}, "cannot be redefined"),
+        ("new_moe", {"like": "qwen3moe"}, "Did you mean 'qwen3_moe'"),
+        ("new_moe", {"like": "mixtral", "values": {"top_k": 2}}, "'top_k'"),
+        ("new_moe", {"like": "mixtral", "values": {"scoring_func": "sigmoid"}}, "in like="),
+        ("new_moe", {"like": "mixtral", "keys": {"n_group": 4}}, "name of a config key"),
+    ],
+)
+def test_a_bad_family_is_not_registered(name, arguments, message):
+    before = dict(families.FAMILIES)
+    with pytest.raises(fc.FiCompatError, match=re.escape(message)):
+        fc.register_family(name, **arguments)
+    assert before == families.FAMILIES
+
+
+def test_a_default_that_models_differ_over_is_announced():
+    config = KIMI | {"model_type": "deepseek_ref", "scoring_func": None, "num_hash_layers": 1}
+    with pytest.warns(UserWarning, match="has no swiglu_limit, so it is taken to be 10"):
+        assert fc.describe_model(config).activation == fc.SwiGLU(limit=10)
+
+
+@pytest.mark.parametrize("gpu", ["sm_89", "sm_90", "sm_100", "sm_120", "sm_121"])
+@pytest.mark.parametrize("algorithm", [*writing.ALGORITHMS.values(), "W4A16_NVFP4"])
+def test_every_format_has_a_gpu_backend_without_flashinfer(algorithm, gpu, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(quantized("modelopt", quant_algo=algorithm)))
+    (spec,) = models.resolve(str(tmp_path)).values()
+    assert plan.choose(None, gpus.named(gpu), spec).backend == "triton"

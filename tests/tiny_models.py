@@ -88,16 +88,16 @@ _ANY = {
 }
 _NO_GROUPS = {"n_group": 1, "topk_group": 1}
 _V2 = {"topk_method": "group_limited_greedy"}
+_AS_THEY_ARE = """
+    afmoe aria_text axk1 axk2 bailing_hybrid beam cohere2_moe dots1 dots3_note_text
+    diffusion_gemma_text ernie4_5_moe exaone_moe flex_olmo flint gemma4_text glm5_next_text
+    gpt_oss granitemoe_swa hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl_text jamba kimi_linear kolibri1
+    laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax_m3_vl_text olmoe
+    openai_privacy_filter param2moe qwen4_exp_text qwen4_moe_text sarvam_mla sarvam_moe
+    solar_open step3p5
+"""
 OTHERS = {
-    **dict.fromkeys(
-        "afmoe aria_text axk1 axk2 bailing_hybrid beam cohere2_moe dots1 dots3_note_text "
-        "diffusion_gemma_text ernie4_5_moe exaone_moe flex_olmo flint gemma4_text glm5_next_text "
-        "gpt_oss granitemoe_swa hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl_text jamba kimi_linear "
-        "kolibri1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe "
-        "minimax_m3_vl_text olmoe openai_privacy_filter param2moe qwen4_exp_text qwen4_moe_text "
-        "sarvam_mla sarvam_moe solar_open step3p5".split(),  # noqa: SIM905
-        {},
-    ),
+    **{name: {} for name in _AS_THEY_ARE.split()},
     "dbrx": {
         "d_model": HIDDEN,
         "n_heads": 2,

@@ -294,6 +294,18 @@ def test_gradients_are_refused(folder):
             model.train()(TOKENS)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "gemma4_text", "minimax_m3_vl_text"])
+def test_clamps_and_geglu_follow_the_module(model_type, device):
+    model = tiny_models.build(model_type).to(device)
+    ours = IDS % EXPERTS
+    inputs = [each.to(device) for each in (X, ours, MIX)]
+    model.set_experts_implementation("eager")
+    wanted = experts(model)(*inputs).cpu()
+    model.set_experts_implementation("fi_compat")
+    oracle.assert_right(experts(model)(*inputs).cpu(), wanted)
+
+
 def test_another_activation_is_refused_at_load(folder):
     with pytest.raises(fc.FiCompatError, match=r"layers.1.mlp.experts: its activation \(GELU"):
         load(folder, hidden_act="gelu")
@@ -302,7 +314,6 @@ def test_another_activation_is_refused_at_load(folder):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("limit", 7.0, "any clamp or cap"),
         ("block_size", (64, 64), r"weight_block_size is \[64, 64\]"),
         ("is_concatenated", False, "is_concatenated is False"),
         ("down_proj_bias", torch.nn.Parameter(torch.ones(EXPERTS, HIDDEN)), "has down_proj_bias"),

@@ -85,7 +85,8 @@ class Quantization:
             if each.values.get(key):
                 return cls(_unwrapped(each.section(key)), sections[-1])
         path = folder.find("hf_quant_config.json") if folder else None
-        return cls(path and _unwrapped(Section(files.read_json(path), str(path))), sections[-1])
+        config = _unwrapped(Section(files.read_json(path), str(path))) if path else None
+        return cls(config, sections[-1])
 
     def schemes(self, layers: Sequence[int]) -> tuple[Scheme, ...]:
         """Those of the main stack's `layers`, the commonest first."""
