@@ -12,8 +12,10 @@ import torch
 
 import fi_compat as fc
 from fi_compat import features, fused_moe, plan
+from fi_compat.backends.triton.support import TritonBackend
 from fi_compat.features import Table
 from fi_compat.fused_moe import layers
+from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.versions import library
 from tests import cases
 from tests.flashinfer_calls import call_for
@@ -140,22 +142,23 @@ def test_an_activation_s_number_is_this_build_s(rig, theirs):
     assert received[-1]["activation_type"] is identity
 
 
-def test_mxfp4_goes_to_flashinfer_as_it_is_with_one_warning(rig, theirs, recwarn):
+def test_what_we_refuse_goes_to_flashinfer_as_it_is_with_one_warning(rig, theirs, recwarn):
     call, result = call_for(NVFP4, rig.device), [torch.zeros(1)]
     received = spy_on(theirs, FP4, result)
     fc.rebind()
     for tokens in (3, 4):
-        given = {"hidden_states": call.values[:tokens].bfloat16(), "hidden_states_scale": None}
+        given = {"hidden_states": call.values[:tokens].view(FP8), "hidden_states_scale": None}
         arguments = as_the_build_takes_it(call, **given)
         assert getattr(theirs, FP4)(**arguments) is result
         assert all(received[-1][name] is value for name, value in arguments.items())
     (warning,) = (str(each.message) for each in recwarn if "passed on" in str(each.message))
     assert "unchecked" in warning
-    assert "MXFP4" in warning
+    assert "FP8 without hidden_states_scale" in warning
 
 
 def test_a_layer_that_is_passed_on_is_planned_once(rig, theirs, monkeypatch):
-    """A build that requires what we do not know, and NVFP4, which Triton cannot take."""
+    """A build that requires what we do not know, and no Triton to take over."""
+    monkeypatch.setattr(TritonBackend, "formats", (BLOCK_FP8,))
     required = Table(dict.fromkeys(fc.probe().required, ("novelty",)))
     unread = dataclasses.replace(fc.probe(), required=required)
     monkeypatch.setattr(features, "probe", lambda: unread)
