@@ -10,6 +10,7 @@ from fi_compat.backends.trtllm.support import recipe_of
 from fi_compat.plan import choose, refusal
 from fi_compat.spec import Layout, gpus
 from fi_compat.spec.activations import Activation
+from fi_compat.spec.layer import Hints
 from fi_compat.versions.defects import DEFECTS
 from fi_compat.versions.remedies import Remedy
 from tests.builds import copy_of, features_of, stamped
@@ -195,3 +196,11 @@ def test_a_defect_s_record_agrees_with_the_releases(defect):
         assert Version(RELEASES[-1]) in present
     if defect.evidence == "hopper":
         assert defect.id in {trigger.defect for trigger in TRIGGERS.values()}
+
+
+def test_only_triton_promises_batch_invariance():
+    spec = dataclasses.replace(NEXT, hints=Hints(batch_invariant=True))
+    plan = choose(features_of("0.7.8"), B200, spec)
+    assert plan.backend == "triton"
+    assert "cannot promise batch_invariant=True" in plan.rejected[0].objections[0]
+    assert choose(features_of("0.7.8"), None, spec, "reference").backend is None

@@ -184,6 +184,12 @@ def _unlisted(backend: Backend, spec: LayerSpec) -> Iterator[str]:
     if spec.activation not in backend.activations:
         known = _listing([each.__name__ for each in backend.activations])
         yield f"has no {spec.activation.__name__} activation; it runs {known}"
+    if spec.hints.batch_invariant and not backend.can_be_batch_invariant:
+        able = _listing([each.name for each in BACKENDS.values() if each.can_be_batch_invariant])
+        yield (
+            "chooses its GEMMs by the batch, so it cannot promise batch_invariant=True; drop that, "
+            f"or use {able}"
+        )
 
 
 def _listing(names: Sequence[str]) -> str:

@@ -109,6 +109,25 @@ def test_every_run_gives_the_same_bits(tokens):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("format", ["block", "per-channel", "mxfp4"])
+def test_batch_invariance(format):
+    def differing_batches(**options):
+        case = cases.SMALL.but(format=format, hidden=512, inner=256)
+        layer, batch = graphs.layer_for(case, "cuda", self_check=False, **options)
+        inputs, expected = batch(3000, 0)
+        whole = fc.fp8_moe(layer=layer, **inputs)
+        assert_right(whole, expected)
+
+        def alone(rows):
+            return fc.fp8_moe(layer=layer, **{name: each[rows] for name, each in inputs.items()})
+
+        pieces = [slice(17, 17 + tokens) for tokens in (1, 2, 9, 64, 700)]
+        return [rows for rows in pieces if not torch.equal(alone(rows), whole[rows])]
+
+    assert differing_batches(batch_invariant=True) == []
+    assert differing_batches(backend="triton")
+
+
 @pytest.mark.parametrize("case", LONG_CASES, ids=str)
 def test_the_hopper_kernel_gives_the_bits_of_the_portable_ones(case, monkeypatch):
     from fi_compat.backends.triton import configs

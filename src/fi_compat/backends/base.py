@@ -135,6 +135,8 @@ class Backend(ABC):
     """Then it also takes the options of a drop-in call that only FlashInfer can honour."""
     repacks = False
     """It has a `load` of its own. Otherwise it runs on tensors in the checkpoint's layout."""
+    can_be_batch_invariant = False
+    """It honours `Hints.batch_invariant`."""
     is_reference = False
     """It defines what is right, so it is not checked, and is too slow to choose for a GPU."""
 

@@ -41,12 +41,14 @@ def spec_of(weights: Weights, router: Router, mapped: bool) -> LayerSpec:
     )  # fmt: skip
 
 
-def hints_of(enable_pdl: bool | None, tune_max_num_tokens: int | None) -> Hints:
+def hints_of(
+    enable_pdl: bool | None, tune_max_num_tokens: int | None, batch_invariant: bool
+) -> Hints:
     if not isinstance(enable_pdl, bool | None):
         raise InputError(f"enable_pdl is {enable_pdl!r}; expected True, False or None.")
     if tune_max_num_tokens is not None:
         tune_max_num_tokens = checks.integer("tune_max_num_tokens", tune_max_num_tokens, least=1)
-    return Hints(enable_pdl, tune_max_num_tokens)
+    return Hints(enable_pdl, tune_max_num_tokens, checks.flag("batch_invariant", batch_invariant))
 
 
 def experts_of(weights: Weights) -> ExpertTensors:

@@ -38,9 +38,11 @@ class Experts(nn.Module):
         expert_map: ExpertMap | None = None,
         enable_pdl: bool | None = None,
         tune_max_num_tokens: int | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
-        options = Options(backend, routing, self_check, hints_of(enable_pdl, tune_max_num_tokens))
+        hints = hints_of(enable_pdl, tune_max_num_tokens, batch_invariant)
+        options = Options(backend, routing, self_check, hints)
         self._holder = Holder(weights, router, expert_map, options)
         if isinstance(router, nn.Module):  # A user's own, whose tensors then move with ours.
             self.router = router

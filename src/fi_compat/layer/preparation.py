@@ -21,6 +21,7 @@ def prepare(
     expert_map: ExpertMap | None = None,
     enable_pdl: bool | None = None,
     tune_max_num_tokens: int | None = None,
+    batch_invariant: bool = False,
 ) -> Layer:
     """Choose how to run a layer on its weights' device, and copy the weights into that form.
 
@@ -29,9 +30,10 @@ def prepare(
     the comparison with the reference, as FI_COMPAT_SELF_CHECK=0 does by default.
     `expert_map[id]` is that expert's place in `weights`, or -1 if it runs on another rank.
     `enable_pdl` lets kernels start before the last one ends. `tune_max_num_tokens` is the longest
-    batch that FlashInfer tunes for, and that the self-check runs.
+    batch that FlashInfer tunes for, and that the self-check runs. With `batch_invariant`, a
+    token's bits do not depend on its batch.
     """
-    hints = intake.hints_of(enable_pdl, tune_max_num_tokens)
+    hints = intake.hints_of(enable_pdl, tune_max_num_tokens, batch_invariant)
     bound = bind_weights(weights, router, backend, routing, self_check, hints, expert_map)
     return Layer(bound, router)
 

@@ -14,10 +14,11 @@ MOST_LAYERS = MOST_RANKS = 4096
 
 @dataclass(frozen=True)
 class Hints:
-    """`prepare`'s options that change no result. None leaves the choice to the backend."""
+    """`prepare`'s options on how kernels run. None leaves the choice to the backend."""
 
     enable_pdl: bool | None = None
     tune_max_num_tokens: int | None = None
+    batch_invariant: bool = False
 
     @property
     def longest_batch(self) -> int:

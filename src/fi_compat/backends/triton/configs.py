@@ -13,6 +13,7 @@ SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
 LOADS_FOR_EVERY_TILE = 5, 20, 30, 120
 """Pairs per expert at which `choose` gives each of its grouped configurations."""
+_INVARIANT_LOAD = 30
 
 
 class Tiles(NamedTuple):
@@ -61,10 +62,17 @@ def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     return fits and is_plain_swiglu and HAS_KNOWN_GLUON and capability == (9, 0)
 
 
+def _tokens_to_tile_for(spec: LayerSpec, tokens: int) -> int:
+    """With the same kernels for every batch, a token's sums are always taken in one order."""
+    if spec.hints.batch_invariant:
+        return parts(_INVARIANT_LOAD * spec.num_experts, spec.routing.top_k)
+    return tokens
+
+
 def choose(
     spec: LayerSpec, tokens: int, capability: tuple[int, int], specialised: bool = False
 ) -> Grouped | FewTokens:
-    top_k = spec.routing.top_k
+    top_k, tokens = spec.routing.top_k, _tokens_to_tile_for(spec, tokens)
     load = tokens * top_k / spec.num_experts  # Pairs per expert, if routing is even.
     # This path reads an expert once per pair, which is fine while few pairs share one.
     if tokens <= 2 or (tokens <= 8 and load <= 0.25):
@@ -87,6 +95,7 @@ def choose(
 
 def choose_microscaled(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped:
     """Both GEMMs have the same rows. Only the data-centre GPUs have the memory for 128 of them."""
+    tokens = _tokens_to_tile_for(spec, tokens)
     load = tokens * spec.routing.top_k / spec.num_experts
     is_fp4, is_large = spec.format.values_per_byte == 2, capability[0] in (9, 10)
     if tokens <= 2:

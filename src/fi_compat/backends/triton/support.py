@@ -18,6 +18,7 @@ class TritonBackend(Backend):
     name = "triton"
     formats = BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4
     activations = ACTIVATIONS
+    can_be_batch_invariant = True
 
     def assess(
         self, features: Features, gpu: Gpu | None, spec: LayerSpec, routing: str
