@@ -107,7 +107,7 @@ class Prepared:
         x, logits = world.batch(tokens)
         weights, ids, _ = oracle.route(world.case.rule, logits, world.bias)
         ids = ids if world.places is None else world.places[ids]
-        rounding = None if self.layer.plan.backend == "reference" else world.stored.rounding
+        rounding = world.stored.rounding if self.layer.plan.backend == "trtllm" else None
         expected = oracle.experts(x, *world.stored.dense, ids, weights, rounding=rounding)
         return {"x": x, "router_logits": logits}, expected
 
@@ -218,7 +218,7 @@ def captured(server, tokens):
 def live(api, seed, format, device, steps=24, **options):
     """Return how many rows were judged, having found none wrong."""
     world, history, rows = World(seed, format, device), [], 0
-    world.rounds = options.get("backend") != "reference"
+    world.rounds = options.get("backend") not in ("reference", "triton")
     server, graphs = APIS[api](world, **options), []
     allowed = 0.25 if format == "nvfp4" else 0.15
     # Every life ends with graphs that are older than its weights.

@@ -17,10 +17,8 @@ BIAS = torch.linspace(0, 1, 8)
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
 @pytest.mark.parametrize("api", stateful.APIS)
-@pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp8", "nvfp4", "mxfp4"])
 def test_no_row_is_wrong_in_a_server_s_life(backend, device, api, format, monkeypatch):
-    if backend == "triton" and format not in FP8_FORMATS:
-        pytest.skip("Triton has no such kernel")
     if api == "drop-in" and format in ("per-tensor", "mxfp8"):
         pytest.skip("the tests do not spell this format as FlashInfer takes it")
     monkeypatch.setenv("FI_COMPAT_BACKEND", backend)
