@@ -70,9 +70,10 @@ def test_a_drop_in_call_s_operands_fit(gemms, layout):
     assert {gemm.depth_block for gemm in gemms} == {128 * ("blocked" in layout)}
 
 
-def test_prepare_packs_block_weights_as_shuffled_block_major_k(gemms):
+def test_prepare_packs_block_weights_as_shuffled_block_major_k_where_that_is_tuned(gemms):
     cases.run(FEW)
-    assert {(gemm.depth_block, gemm.shuffle_group) for gemm in gemms} == {(128, 16)}
+    depth = 0 if DEFECTS["block-major-not-tuned"].present_in(fc.probe()) else 128
+    assert {(gemm.depth_block, gemm.shuffle_group) for gemm in gemms} == {(depth, 16)}
 
 
 def test_both_kinds_of_hanging_kernel_are_really_chosen(gemms):
@@ -108,7 +109,7 @@ def test_a_planted_short_buffer_is_found(rig, gemms):
 
 def test_a_planted_wrong_belief_of_the_stand_in_is_found(gemms):
     cases.run(FEW)
-    gemms[0].depth_block = 0
+    gemms[0].depth_block = 128 - gemms[0].depth_block
     assert [text for text in faults(gemms) if "the stand-in reads" in text]
 
 

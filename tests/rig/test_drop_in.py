@@ -64,8 +64,6 @@ def test_relu2_with_a_routing_that_needs_our_router(rig):
     call = call_for(cases.DEEPSEEK.but(format="static"), rig.device)
     if "activation_type" not in fc.probe().parameters[call.name] or rig.version == "0.6.8":
         pytest.skip("this build's per-tensor function cannot do it")
-    if rig.level == "hopper":
-        pytest.skip("the stand-in GEMM has only SwiGLU")
     given, (gate_up, down) = call.arguments, call.stored.dense
     rows = call.stored.tensors[0].view(torch.uint8).chunk(2, 1)[0].contiguous()
     got = call.through_drop_in(
@@ -102,11 +100,11 @@ def test_upstream_parametrisation(rig, upstream):
         assert_right(got, call.expected)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, name, monkeypatch):
-    case, make = OPTIONS[name]
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeypatch):
+    case, make = OPTIONS[option]
     call = call_for(case, rig.device)
-    option, value = name.split("=")[0], make(call)
+    value = make(call)
     has_it = option in fc.probe().parameters[call.name]
     received = {}
 

@@ -212,8 +212,9 @@ def test_another_backend_named_is_not_swapped_for_flashinfer(rig, theirs, monkey
     monkeypatch.setenv("FI_COMPAT_BACKEND", "reference")
     fc.rebind()
     call = call_for(NVFP4, rig.device)
-    with pytest.raises(fc.FiCompatError, match="MXFP4"):
-        getattr(theirs, FP4)(**as_the_build_takes_it(call, hidden_states=call.values.bfloat16()))
+    given = {"hidden_states": call.values.to(FP8), "hidden_states_scale": None}
+    with pytest.raises(fc.FiCompatError, match="FP8 without hidden_states_scale"):
+        getattr(theirs, FP4)(**as_the_build_takes_it(call, **given))
 
 
 def test_an_unfinalized_result_keeps_this_build_s_shapes(rig, theirs):

@@ -68,15 +68,13 @@ def _per_expert(call):
     return torch.ones(call.arguments["local_num_experts"], device=call.values.device)
 
 
-# Those tests' other axes, whose arithmetic only FlashInfer has.
+# Those tests' other axes. Activations and biases are checked by value in test_activations.py.
 OPTIONS = {
-    "activation_type=Geglu": (SMALL.but(format="static"), lambda call: ActivationType.Geglu),
-    "activation_type=Relu2": (SMALL.but(format="static"), lambda call: ActivationType.Relu2),
+    "activation_type": (SMALL.but(format="static"), lambda call: ActivationType.SwigluBias),
     "fp8_quantization_type": (SMALL, lambda call: Fp8QuantizationType.MxFp8),
     "num_fused_shared_experts": (DEEPSEEK, lambda call: 1),
     "gemm1_alpha": (SMALL, _per_expert),
     "gemm1_beta": (SMALL, _per_expert),
     "gemm1_clamp_limit": (SMALL, _per_expert),
-    "gemm1_bias": (SMALL, _per_expert),
     "valid_intermediate_size": (SMALL, lambda call: 96),
 }

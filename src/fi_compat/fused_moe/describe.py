@@ -190,7 +190,8 @@ def _check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> N
             f"layout expects multiples of {across} and {within}. Pad the weights with zeros."
         )
     sizes = {"first": (spec.first_rows, hidden), "second": (hidden, inner)}
-    meaning = "from local_num_experts, intermediate_size, hidden_states and the layout"
+    ungated = "" if spec.activation.gated else ", an activation_type with no gate"
+    meaning = f"from local_num_experts, intermediate_size, hidden_states{ungated} and the layout"
     for number, (side, (rows, columns)) in enumerate(sizes.items(), start=1):
         depth, values = columns // format.values_per_byte, getattr(tensors, side).values
         shape = (depth // BLOCK, rows, BLOCK) if spec.layout.blocked else (rows, depth)

@@ -196,6 +196,11 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         yes("autotuner", r"base_profile\[input_i\]\[dim_i\] = mapped_val"),
         no("autotuner", "_find_nearest_profile"),
     ),
+    "tuner-leaves-valid-sizes-zero": (
+        no("GEMM runner", r"Runner::isValidConfigIndex\(.*mValidK"),
+        yes("GEMM runner", "mValidK"),
+        no("GEMM runner", "mPassingConfigIndices"),
+    ),
     "split-k-unfiltered": (
         no("GEMM runner", "mClusterDimZ"),
         yes("GEMM runner", "mPassingConfigIndices"),

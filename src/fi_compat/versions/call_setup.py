@@ -1,9 +1,9 @@
 """How one kind of input reaches FlashInfer: the planner's instructions to the trtllm backend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import LayerSpec, Layout
 from fi_compat.versions.kernels import Kernel
 from fi_compat.versions.remedies import Remedy
 
@@ -52,6 +52,12 @@ class CallSetup:
     @property
     def function(self) -> str:
         return self.kernel.function(pre_routed=self.kind == "packed")
+
+    @property
+    def layout(self) -> Layout:
+        """How weights lie when we pack them."""
+        best = self.kernel.layout
+        return replace(best, blocked=False) if Remedy.ROW_MAJOR in self.remedies else best
 
     @property
     def direct(self) -> bool:

@@ -52,6 +52,7 @@ class Remedy(enum.Enum):
     )
     COPY_OUTPUT = Action.MEND, "the result is copied into it"
     NO_TUNING = Action.MEND, "the call is kept out of autotuning"
+    ROW_MAJOR = Action.MEND, "`prepare` packs MajorK; a drop-in call stays untuned, with a warning"
     NO_PDL = Action.MEND, "it is turned off, whatever enable_pdl says"
     REPEAT_TOKENS = Action.MEND, "a short batch's tokens are repeated until the buffers are larger"
     TRIM_CACHE = Action.MEND, "that cache is emptied at intervals"

@@ -192,7 +192,7 @@ def _fixed_arguments(
         arguments["routing_bias"] = bias
     kernel = setup.kernel
     if "weight_layout" in kernel.own:
-        layout = layout or kernel.layout
+        layout = layout or setup.layout
         arguments["use_shuffled_weight"] = bool(layout.shuffle)
         arguments["weight_layout"] = _BLOCK_MAJOR_K if layout.blocked else 0
     if "use_routing_scales_on_input" in kernel.own:

@@ -9,7 +9,7 @@ from fi_compat.spec import BLOCK, round_up
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call, Defect
 from fi_compat.versions.defects import affecting
-from fi_compat.versions.remedies import Action
+from fi_compat.versions.remedies import Action, Remedy
 from fi_compat.versions.silence import holds
 
 
@@ -80,6 +80,9 @@ def warnings(call: Call) -> Iterator[Note]:
 def tuning_warnings(call: Call) -> Iterator[Note]:
     for defect in affecting(call, Action.WARN_IF_TUNED):
         yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
+    for defect in affecting(call, Action.MEND) if call.spec.given_layout else ():
+        if defect.remedy is Remedy.ROW_MAJOR and defect.present_in(call.features):
+            yield warning(call, defect, "Pass weights in MajorK, or use fi_compat.prepare.")
 
 
 def left_in_place(call: Call, defects: Iterable[Defect], price: Price) -> Iterator[Note]:

@@ -25,7 +25,7 @@ class _Matrix:
         hidden, inner = setup.padded_hidden or spec.hidden, round_up(spec.intermediate, BLOCK)
         self._size = (spec.first_rows, spec.hidden) if first else (spec.hidden, spec.intermediate)
         self._padded = (halves(spec.activation) * inner, hidden) if first else (hidden, inner)
-        self._format, self._kernel = spec.format, setup.kernel
+        self._format, self._kernel, self._layout = spec.format, setup.kernel, setup.layout
         self._gated = first and spec.activation.gated
         self._swizzles = codecs.scale_type(spec.format).itemsize == 1
 
@@ -58,10 +58,10 @@ class _Matrix:
         return loaded._replace(values=values, scale=scale, **dict.fromkeys(derived))
 
     def _write(self, matrices: Tensor, columns: int) -> Tensor:
-        return layouts.write(matrices, self._kernel.layout, self._gated, (self._padded[0], columns))
+        return layouts.write(matrices, self._layout, self._gated, (self._padded[0], columns))
 
     def _read(self, matrices: Tensor, columns: int) -> Tensor:
-        return layouts.unwrite(matrices, self._kernel.layout, self._gated, (self._size[0], columns))
+        return layouts.unwrite(matrices, self._layout, self._gated, (self._size[0], columns))
 
 
 def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTensors:
@@ -139,17 +139,23 @@ def _in_units(packed: Projection, gate: Tensor, up: Tensor, spec: LayerSpec) -> 
 def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
     """Write noise into `first`'s dead blocks, and into `second` the zeros that cancel it.
 
-    Both are in BlockMajorK. Shuffling keeps each row within its block.
+    Shuffling keeps each row within its block.
     """
     if not dead.any():
         return
-    experts, steps, rows, _ = first.values.shape
+    gate_up, down = _by_step(first.values), _by_step(second.values.view(torch.uint8))
+    experts, steps, rows, _ = gate_up.shape
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(steps, 2, BLOCK, BLOCK, generator=generator, device="cpu")
     noise = fp8.cast(noise.float()).to(first.values.device)
-    values = first.values.view(experts, steps, 2, rows // 2 // BLOCK, BLOCK, BLOCK)
+    values = gate_up.unflatten(2, (2, -1, BLOCK))
     scales = present(first.scale).view(experts, 2, rows // 2 // BLOCK, steps)
     for expert, block in dead.nonzero().tolist():
         values[expert, :, :, block] = noise
         scales[expert, :, block] = 1 / (steps * BLOCK)
-        second.values.view(torch.uint8)[expert, block] = 0
+        down[expert, block] = 0
+
+
+def _by_step(matrices: Tensor) -> Tensor:
+    """A view of either layout as BlockMajorK."""
+    return matrices if matrices.ndim == 4 else matrices.unflatten(2, (-1, BLOCK)).transpose(1, 2)

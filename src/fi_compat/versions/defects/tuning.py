@@ -2,8 +2,9 @@
 
 from fi_compat.features import Features
 from fi_compat.versions import binaries
-from fi_compat.versions.defect import Defect, Effect
+from fi_compat.versions.defect import Call, Defect, Effect
 from fi_compat.versions.defects.calls import (
+    is_block,
     is_fp4,
     is_microscaled,
     is_pre_routed,
@@ -15,7 +16,19 @@ def _has_pre_routed(features: Features) -> bool:
     return "trtllm_fp8_block_scale_routed_moe" in features.parameters
 
 
+def _is_block_major(call: Call) -> bool:
+    return is_block(call) and (call.spec.given_layout or call.setup.kernel.layout).blocked
+
+
 TUNING = (
+    Defect(
+        "block-major-not-tuned", "0.5.2 to 0.6.3", "0.6.4",
+        trigger="autotuning block FP8 in BlockMajorK",
+        symptom="every tactic is judged invalid, so nothing is tuned, and nothing says so",
+        remedy=Remedy.ROW_MAJOR,
+        upstream=None, evidence="launcher", effect=Effect.NONE,
+        spoils=_is_block_major, marker="tuner-leaves-valid-sizes-zero",
+    ),
     Defect(
         "tuner-needs-logits", "0.6.3 to 0.6.7.post3", "0.6.8",
         trigger="the pre-routed function inside autotune()",
