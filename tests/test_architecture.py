@@ -12,8 +12,8 @@ from fi_compat.spec import formats
 SOURCE = Path(fi_compat.__file__).parent
 NAMES = {*BACKENDS, *(each.name for each in formats.FORMATS)}
 RECORDS = {name for name, each in vars(formats).items() if isinstance(each, formats.Format)}
-# A checkpoint's quant_method is the quantiser's word, which happens to be ours too.
-OTHERS_WORDS = {"method == 'mxfp8'"}
+# A checkpoint's quant_method is the quantiser's word, which may happen to be ours too.
+OTHERS_WORDS = {"method in ('mxfp8', 'mxfp4')"}
 
 
 def names_tested(source):

@@ -12,7 +12,7 @@ from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.layer import self_check
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.plan import choose, refusal
-from fi_compat.spec import formats, gpus
+from fi_compat.spec import formats
 from tests import cases, graphs, problems
 from tests.builds import copy_of, features_of
 from tests.oracle import FP8
@@ -27,9 +27,8 @@ def layer(format, name="deepseek-v3", **changes):
 @pytest.mark.parametrize("version", RELEASES)
 def test_every_model_runs_on_flashinfer_from_the_release_that_has_its_format(version):
     for format in cases.ROW_SCALED_FORMATS:
-        fallback = "triton" if format == "per-channel" else None
         plans = [choose(features_of(version), B200, layer(format, name)) for name in models.MODELS]
-        expected = "trtllm" if PINS[version].has(format) else fallback
+        expected = "trtllm" if PINS[version].has(format) else "triton"
         assert {plan.backend for plan in plans} == {expected}
 
 
@@ -41,20 +40,11 @@ def test_a_per_channel_kernel_with_a_static_intermediate_scale_is_not_used(tmp_p
     assert "0.7.1 is the first" in plan.rejected[0].objections[0]
 
 
-@pytest.mark.parametrize(
-    ("gpu", "spec", "message"),
-    [
-        ("h100", layer("mxfp8"), "triton: has no MXFP8 kernel"),
-        ("h100", layer("nvfp4"), "triton: has no NVFP4 kernel"),
-        ("b200", layer("nvfp4", static_scales=False), "quantize(..., sample=x)"),
-    ],
-    ids=["mxfp8", "nvfp4", "uncalibrated"],
-)
-def test_a_refusal_names_the_cause_and_the_way_out(gpu, spec, message):
-    build, gpu = features_of("0.7.8"), gpus.named(gpu)
-    text = str(refusal(choose(build, gpu, spec), build, gpu, spec))
-    assert message in text
-    assert 'backend="reference"' in text.splitlines()[-1]
+def test_a_refusal_names_the_cause_and_the_way_out():
+    build, spec = features_of("0.7.8"), layer("nvfp4", static_scales=False)
+    text = str(refusal(choose(build, B200, spec, "trtllm"), build, B200, spec))
+    assert "quantize(..., sample=x)" in text
+    assert 'backend="triton"' in text.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -237,4 +237,4 @@ def test_a_default_that_models_differ_over_is_announced():
 def test_every_format_has_a_gpu_backend_without_flashinfer(algorithm, gpu, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(quantized("modelopt", quant_algo=algorithm)))
     (spec,) = models.resolve(str(tmp_path)).values()
-    assert plan.choose(None, gpus.named(gpu), spec).backend == "triton"
+    assert plan.choose(fc.Features("missing"), gpus.named(gpu), spec).backend == "triton"

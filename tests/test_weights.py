@@ -25,8 +25,10 @@ def test_quantize_stays_close_and_survives_zeros(format):
     weights = dense.KINDS[format].quantize(gate_up, down, num_experts=8, expert_offset=5)
     assert (weights.num_experts, weights.expert_offset) == (8, 5)
     assert sizes_of(weights) == (3, 384, 128)
+    # MXFP4's scale is a power of two, which leaves up to half of the four-bit range unused.
+    bound = {"nvfp4": 0.13, "mxfp4": 0.16}.get(format, 0.04)
     for restored, original in zip(dense.matrices(weights), (gate_up, down), strict=True):
-        assert oracle.relative_errors(restored, original)[1] < (0.13 if format == "nvfp4" else 0.04)
+        assert oracle.relative_errors(restored, original)[1] < bound
 
 
 def test_a_single_per_tensor_scale_serves_every_expert():

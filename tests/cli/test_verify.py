@@ -108,7 +108,8 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     assert 0.01 < max(case["error"] for case in cases) <= 0.08
     assert_same_keys(json.loads(sample("verify_schema_1").read_text()), printed)
 
-    drawn = [picture.direct(features_of("0.4.1"), models.named(name)) for name in names]
+    specs = [spec for name in names for spec in models.resolve(name).values()]
+    drawn = [picture.direct(features_of("0.4.1"), spec) for spec in specs]
     assert drawn == ["wrong", "rare", "wrong"]
 
 

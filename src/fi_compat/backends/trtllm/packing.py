@@ -144,12 +144,12 @@ def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
     if not dead.any():
         return
     gate_up, down = _by_step(first.values), _by_step(second.values.view(torch.uint8))
-    experts, steps, rows, _ = gate_up.shape
+    steps = gate_up.shape[1]
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(steps, 2, BLOCK, BLOCK, generator=generator, device="cpu")
     noise = fp8.cast(noise.float()).to(first.values.device)
-    values = gate_up.unflatten(2, (2, -1, BLOCK))
-    scales = present(first.scale).view(experts, 2, rows // 2 // BLOCK, steps)
+    values = torch.unflatten(gate_up, 2, (2, -1, BLOCK))
+    scales = present(first.scale).view(len(gate_up), 2, -1, steps)
     for expert, block in dead.nonzero().tolist():
         values[expert, :, :, block] = noise
         scales[expert, :, block] = 1 / (steps * BLOCK)
@@ -158,4 +158,6 @@ def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
 
 def _by_step(matrices: Tensor) -> Tensor:
     """A view of either layout as BlockMajorK."""
-    return matrices if matrices.ndim == 4 else matrices.unflatten(2, (-1, BLOCK)).transpose(1, 2)
+    if matrices.ndim == 4:
+        return matrices
+    return torch.unflatten(matrices, 2, (-1, BLOCK)).transpose(1, 2)
