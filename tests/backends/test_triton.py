@@ -125,7 +125,8 @@ def test_batch_invariance(format):
         return [rows for rows in pieces if not torch.equal(alone(rows), whole[rows])]
 
     assert differing_batches(batch_invariant=True) == []
-    assert differing_batches(backend="triton")
+    # MXFP4's activations are never rounded to FP8, so by default its batches may well agree.
+    assert format == "mxfp4" or differing_batches(backend="triton")
 
 
 @pytest.mark.parametrize("case", LONG_CASES, ids=str)

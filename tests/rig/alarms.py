@@ -20,10 +20,10 @@ from tests.oracle import Rule
 from tests.rig import seams
 from tests.rig.matrix import PINS
 
-UNLUCKY = (66, 98, 246, 266, 340, 391, 461)
+UNLUCKY = (66, 263, 264, 340, 391, 461, 922)
 """Seeds whose first six tokens miss the tolerance on 0.7.8's model."""
 _RULES = Rule("Renormalize", 1), Rule("Renormalize", 4), Rule("DeepSeekV3", 2, (4, 2), 2.5)
-_FORMATS = *["block"] * 10, "per-tensor", "static", "per-channel", "mxfp8", "nvfp4"
+_FORMATS = *["block"] * 10, "per-tensor", "static", "per-channel", "mxfp8", "nvfp4", "mxfp4"
 
 
 def _where(is_meant, change):
@@ -96,11 +96,8 @@ def _weights(seed, count, hidden, format, device):
             gate_up, down, sample=problems.activations(64, hidden, device)
         )
     kinds = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
-    made = (
-        (kinds | {"mxfp8": fc.Mxfp8Weights})
-        .get(format, fc.PerTensorFp8Weights)
-        .quantize(gate_up, down)
-    )
+    kinds |= {"mxfp8": fc.Mxfp8Weights, "mxfp4": fc.Mxfp4Weights}
+    made = kinds.get(format, fc.PerTensorFp8Weights).quantize(gate_up, down)
     if format != "static":
         return made
     inputs, inner = (torch.tensor(each / 448, device=device) for each in (8.0, 40.0))

@@ -59,10 +59,14 @@ def test_direct_calls_end_as_recorded_on_hopper(rig, outcomes):
             return verdict == "raises"
         return verdict == "ok" if TRIGGERS[name].is_undefined_on(rig.version) else verdict
 
+    def is_bad_luck(name, verdict):
+        return verdict == "fault" and TRIGGERS[name].ends_by_chance_on(rig.version)
+
     differences = {
         name: (outcome, recorded[name])
         for name, outcome in outcomes.items()
         if seen(name, outcome[0]) != seen(name, recorded[name][0])
+        and not is_bad_luck(name, outcome[0])
     }
     assert not differences
 

@@ -113,6 +113,7 @@ def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeyp
         return torch.zeros_like(call.values, dtype=torch.bfloat16)
 
     monkeypatch.setattr("fi_compat.versions.library.function", lambda name: record)
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")  # On a GPU, Triton would take some over.
     try:
         call.through_drop_in(**{option: value})
     except fc.FiCompatError as error:

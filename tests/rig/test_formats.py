@@ -155,7 +155,8 @@ def test_our_test_swizzle_is_the_newest_build_s(rig):
 
 
 @pytest.mark.parametrize("hidden", [384, 768])
-def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden):
+def test_a_hidden_size_that_the_fp4_kernel_cannot_take(rig, hidden, monkeypatch):
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")  # On a GPU, Triton would take over.
     case = SMALL.but("bf16-logits", format="nvfp4", hidden=hidden)
     check(rig, case)
     call = call_for(case, rig.device)
@@ -222,7 +223,7 @@ def test_float_weights_run_as_nvfp4_once_they_are_calibrated(sampled_rig):
     )
     router, sample = fc.SoftmaxRouter(4), problems.activations(64, 512, device, seed=1)
     with pytest.raises(fc.FiCompatError, match="needs calibrated activation scales"):
-        fc.prepare(fc.Nvfp4Weights.quantize(gate_up, down), router)
+        fc.prepare(fc.Nvfp4Weights.quantize(gate_up, down), router, "trtllm")
 
     weights = fc.Nvfp4Weights.quantize(gate_up, down, sample=sample)
     x = problems.activations(7, 512, device)

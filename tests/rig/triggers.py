@@ -24,10 +24,16 @@ class Trigger:
     hidden_on: tuple = ()
     """Builds that count as having the defect, but on which the rig cannot show it."""
 
-    def is_undefined_on(self, version):
-        # Up to 256 experts, 0.4.1's DeepSeekV3 kernel sorts 16 slots of which it wrote four.
+    def ends_by_chance_on(self, version):
+        """Up to 256 experts, 0.4.1's DeepSeekV3 kernel sorts 16 slots of which it wrote four.
+
+        The same direct call has been right in one run and a GPU fault in another.
+        """
         unwritten = self.case.rule.method == "DeepSeekV3" and self.case.experts <= 256
-        return self.undefined or (unwritten and version == "0.4.1")
+        return unwritten and version == "0.4.1"
+
+    def is_undefined_on(self, version):
+        return self.undefined or self.ends_by_chance_on(version)
 
     def make(self, device):
         call = call_for(self.case, device, **self.prepare(self.case, device))
