@@ -1,5 +1,6 @@
 import pytest
 
+from fi_compat.versions import NEWEST
 from tests.rig.releases import Unavailable
 
 
@@ -27,3 +28,11 @@ def computing_rig(rig):
     if not rig.computes:
         pytest.skip("no kernel runs at the launcher level")
     return rig
+
+
+@pytest.fixture
+def sampled_rig(computing_rig):
+    """For tests of our own code, which a few builds exercise as well as all of them."""
+    if computing_rig.level == "python" and computing_rig.version not in ("0.4.1", str(NEWEST)):
+        pytest.skip("run on the oldest and the newest build")
+    return computing_rig

@@ -38,12 +38,10 @@ def test_no_row_is_wrong_in_a_server_s_life(computing_rig, api, life):
 
 @pytest.mark.parametrize("format", OTHER_FORMATS)
 @pytest.mark.parametrize("api", ["prepare", "module"])
-def test_every_format_follows_an_update(computing_rig, api, format):
-    needs(computing_rig, format)
-    steps = 20 if computing_rig.level == "hopper" else 2
-    assert stateful.live(
-        api, len(api) + len(format), format, computing_rig.device, steps, backend="trtllm"
-    )
+def test_every_format_follows_an_update(sampled_rig, api, format):
+    needs(sampled_rig, format)
+    seed, steps = len(api) + len(format), 20 if sampled_rig.level == "hopper" else 2
+    assert stateful.live(api, seed, format, sampled_rig.device, steps, backend="trtllm")
 
 
 def test_a_life_shows_an_update_to_new_addresses(computing_rig, monkeypatch):

@@ -103,6 +103,8 @@ def test_upstream_parametrisation(rig, upstream):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeypatch):
     case, make = OPTIONS[option]
+    if case.format == "static" and rig.version == "0.6.8":
+        pytest.skip("this build's per-tensor function cannot be called at all")
     call = call_for(case, rig.device)
     value = make(call)
     has_it = option in fc.probe().parameters[call.name]

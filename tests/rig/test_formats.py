@@ -48,14 +48,6 @@ def test_each_tile_size_and_the_widest_routing_find_a_kernel(rig, format):
         assert rig.native.calls > before
 
 
-@pytest.fixture
-def sampled_rig(computing_rig):
-    """For tests of our own code, which a few builds exercise as well as all of them."""
-    if computing_rig.level == "python" and computing_rig.version not in ("0.4.1", str(NEWEST)):
-        pytest.skip("run on the oldest and the newest build")
-    return computing_rig
-
-
 def test_random_case(rig, format, seed):
     if rig.level != "hopper":
         pytest.skip("only real routing kernels make these differ from the listed cases")

@@ -71,6 +71,7 @@ def test_a_routing_defect_moves_auto_to_external_routing(rig, plant):
     assert_right(got, expected)
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_a_named_backend_raises(rig, plant):
     plant(reversed_logits)
     with pytest.raises(fc.FiCompatError, match=r"trtllm.*self-check failed"):
@@ -103,6 +104,7 @@ def placeholders(fill, device):
 
 
 @pytest.mark.parametrize("fill", [torch.zeros, torch.ones, torch.rand])
+@pytest.mark.usefixtures("sampled_rig")
 def test_placeholders_are_inconclusive_and_the_real_weights_are_then_checked(
     rig, healthy, plant, fill
 ):
@@ -125,6 +127,7 @@ def test_placeholders_are_inconclusive_and_the_real_weights_are_then_checked(
         module(x, router_logits=x[:, :32])
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_weights_that_hide_a_defect_do_not_clear_the_next_layer(rig, healthy, plant):
     plant(swapped_scales)
     even = healthy.changed(lambda gate_up, scale, *rest: scale.fill_(scale.mean()))
@@ -134,6 +137,7 @@ def test_weights_that_hide_a_defect_do_not_clear_the_next_layer(rig, healthy, pl
     fc.prepare(even.weights(), ROUTER, "trtllm")
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_a_drop_in_on_placeholders_is_told_what_to_call(rig, plant, caplog):
     plant(reversed_logits)
     call = call_for(cases.SMALL, rig.device)
@@ -147,6 +151,7 @@ def test_a_drop_in_on_placeholders_is_told_what_to_call(rig, plant, caplog):
         assert_right(call.through_drop_in(gemm1_weights=live), call.expected)
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_weights_that_move_between_calls_are_not_checked_for_ever(rig, monkeypatch):
     monkeypatch.setattr(binding, "_MOST_LAYERS", 2)
     call, counts = call_for(cases.SMALL.but(experts=20), rig.device), []
@@ -157,9 +162,8 @@ def test_weights_that_move_between_calls_are_not_checked_for_ever(rig, monkeypat
     assert counts[0] == counts[1] > counts[2] == 1
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_a_seeded_sample_raises_no_false_alarm_and_misses_no_defect(rig):
-    if rig.version not in ("0.4.1", "0.7.8"):
-        pytest.skip("runs on the oldest and the newest build")
     counts = alarms.run(rig, sound=range(30), defective=range(2 * len(DEFECTS)))
     assert counts["passed"] == 30
     assert counts["caught"] == 2 * len(DEFECTS)

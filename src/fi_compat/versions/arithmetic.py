@@ -22,7 +22,10 @@ def lacks(features: Features, spec: LayerSpec, kernel: Kernel) -> Iterator[str]:
     if absent := sorted(spec.terms.difference(kernel.terms)):
         yield f"FlashInfer's {subject} applies no {' or '.join(absent)}"
     elif kernel.block_scaled and spec.terms and not holds(features, "block-swiglu-terms"):
-        yield f"this build's {subject} has only plain SwiGLU; FlashInfer 0.6.18 has more"
+        yield (
+            f"this build's {subject} has only plain SwiGLU, with no "
+            f"{' or '.join(sorted(arguments(spec)))}; FlashInfer 0.6.18 has more"
+        )
     if spec.split_limit:
         yield (
             "FlashInfer's limit needs one global scale for gate and up; quantise them together, "
