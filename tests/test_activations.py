@@ -133,7 +133,7 @@ def test_bad_input_is_named_at_load(changes, message):
 @pytest.mark.parametrize(
     ("version", "format", "bend", "objection"),
     [
-        ("0.6.15", "block", CLAMPED, "only plain SwiGLU; FlashInfer 0.6.18"),
+        ("0.6.15", "block", CLAMPED, "no gemm1_clamp_limit; FlashInfer 0.6.18"),
         ("0.6.18", "block", CLAMPED, None),
         ("0.7.8", "block", GEGLU, "block FP8 kernel has no GeGLU"),
         ("0.7.8", "block", GPT_OSS, "applies no down_bias or gate_up_bias"),
