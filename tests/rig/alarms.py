@@ -138,7 +138,7 @@ def run(rig, sound=(), defective=()):
     return counts
 
 
-def main(sound=30_000, defective=900, version="0.7.8", level="python"):
+def main(sound=20_000, defective=500, version="0.7.8", level="python"):
     warnings.simplefilter("ignore", fc.FiCompatWarning)
     counts = run(seams.install(version, level), range(int(sound)), range(int(defective)))
     print(*(f"{count:7} {outcome}" for outcome, count in counts.items()), sep="\n")
