@@ -15,7 +15,7 @@ import torch
 
 import fi_compat as fc
 from fi_compat.layer import self_check
-from tests import problems
+from tests import dense, problems
 from tests.oracle import Rule
 from tests.rig import seams
 from tests.rig.matrix import PINS
@@ -95,9 +95,7 @@ def _weights(seed, count, hidden, format, device):
         return fc.Nvfp4Weights.quantize(
             gate_up, down, sample=problems.activations(64, hidden, device)
         )
-    kinds = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
-    kinds |= {"mxfp8": fc.Mxfp8Weights, "mxfp4": fc.Mxfp4Weights}
-    made = kinds.get(format, fc.PerTensorFp8Weights).quantize(gate_up, down)
+    made = dense.KINDS["per-tensor" if format == "static" else format].quantize(gate_up, down)
     if format != "static":
         return made
     inputs, inner = (torch.tensor(each / 448, device=device) for each in (8.0, 40.0))

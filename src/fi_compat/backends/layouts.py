@@ -63,6 +63,11 @@ def unwrite(stored: Tensor, layout: Layout, gated: bool, shape: tuple[int, int])
     return rows[:, :, : shape[1]].contiguous().view(stored.dtype)
 
 
+def as_blocked(stored: Tensor, layout: Layout) -> Tensor:
+    """A view of the same memory as [E, K / 128, N, 128]. The rows keep their stored order."""
+    return stored if layout.blocked else torch.unflatten(stored, 2, (-1, BLOCK)).transpose(1, 2)
+
+
 def unshuffle(by_row: Tensor, group: int) -> Tensor:
     """Undo the shuffle of [E, N], which holds one value for each stored row."""
     return by_row.view(len(by_row), -1, group // 8, 8).transpose(2, 3).flatten(1)

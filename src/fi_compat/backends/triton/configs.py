@@ -14,6 +14,7 @@ SUM_WIDTH = 1024
 LOADS_FOR_EVERY_TILE = 5, 20, 30, 120
 """Pairs per expert at which `choose` gives each of its grouped configurations."""
 _INVARIANT_LOAD = 30
+"""With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
 
 
 class Tiles(NamedTuple):

@@ -80,7 +80,9 @@ def warnings(call: Call) -> Iterator[Note]:
 def tuning_warnings(call: Call) -> Iterator[Note]:
     for defect in affecting(call, Action.WARN_IF_TUNED):
         yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
-    for defect in affecting(call, Action.MEND) if call.spec.given_layout else ():
+    if call.spec.given_layout is None:
+        return
+    for defect in affecting(call, Action.MEND):  # A drop-in call's weights cannot be repacked.
         if defect.remedy is Remedy.ROW_MAJOR and defect.present_in(call.features):
             yield warning(call, defect, "Pass weights in MajorK, or use fi_compat.prepare.")
 

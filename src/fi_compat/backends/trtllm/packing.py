@@ -8,7 +8,7 @@ from fi_compat.backends.factors import fp32_scales
 from fi_compat.backends.tensors import ExpertTensors, Projection, present
 from fi_compat.backends.trtllm import scans
 from fi_compat.numerics import codecs, fp8
-from fi_compat.spec import BLOCK, LayerSpec, parts, round_up
+from fi_compat.spec import BLOCK, LayerSpec, Layout, parts, round_up
 from fi_compat.spec.activations import halves
 from fi_compat.versions import kernels
 from fi_compat.versions.call_setup import CallSetup
@@ -80,7 +80,7 @@ def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTe
         first = first._replace(global_scale=None, gate_global_scale=None)
         second = second._replace(global_scale=None)
     if Remedy.CLEAR_ZEROS in setup.remedies:
-        _mute(first, second, scans.dead_blocks(stored, spec))
+        _mute(first, second, setup.layout, scans.dead_blocks(stored, spec))
     return stored._replace(first=first, second=second)
 
 
@@ -136,14 +136,15 @@ def _in_units(packed: Projection, gate: Tensor, up: Tensor, spec: LayerSpec) -> 
     )
 
 
-def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
+def _mute(first: Projection, second: Projection, layout: Layout, dead: Tensor) -> None:
     """Write noise into `first`'s dead blocks, and into `second` the zeros that cancel it.
 
     Shuffling keeps each row within its block.
     """
     if not dead.any():
         return
-    gate_up, down = _by_step(first.values), _by_step(second.values.view(torch.uint8))
+    gate_up = layouts.as_blocked(first.values, layout)
+    down = layouts.as_blocked(second.values.view(torch.uint8), layout)
     steps = gate_up.shape[1]
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(steps, 2, BLOCK, BLOCK, generator=generator, device="cpu")
@@ -154,10 +155,3 @@ def _mute(first: Projection, second: Projection, dead: Tensor) -> None:
         values[expert, :, :, block] = noise
         scales[expert, :, block] = 1 / (steps * BLOCK)
         down[expert, block] = 0
-
-
-def _by_step(matrices: Tensor) -> Tensor:
-    """A view of either layout as BlockMajorK."""
-    if matrices.ndim == 4:
-        return matrices
-    return torch.unflatten(matrices, 2, (-1, BLOCK)).transpose(1, 2)
