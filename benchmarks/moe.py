@@ -1,50 +1,76 @@
-"""Times a block FP8 layer from logits to output: fi_compat, a peer and the floor, in one run.
+"""Times a block FP8 layer on Hopper, from logits to output: fi_compat beside its peers, in one run.
 
-python -m benchmarks.moe [--peer MODULE:FUNCTION] [--json FILE]
+python -m benchmarks.moe RESULTS.json [--shapes NAME...] [--held-out]
 
-The peer is vLLM's Triton path when vLLM is installed. Another is a function that takes the
-weights, top_k and the token count, and returns its variants as a list of `(x, logits) -> output`.
+The peers need PyTorch 2.11 or later for CUDA 13, nvcc, cuda-bindings, jinja2 and tabulate.
 """
 
 import argparse
-import importlib.util
+import itertools
 import json
-import pkgutil
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 import fi_compat as fc
-from benchmarks import workload
+from benchmarks import peers, report, workload
+from benchmarks.peers import wheels
+from fi_compat.layer.self_check import errors
 
-LONG_BATCH = 81_920
+SHAPES = workload.SHAPES | workload.HELD_OUT
+CELLS = [(n, False) for n in workload.TOKENS] + [(n, True) for n in workload.ZIPF_TOKENS]
+_FORK = multiprocessing.get_context("fork")
+_SHAPES_AT_ONCE = 6
 
 
-def vllm_peer(weights, top_k, tokens):
-    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
-    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+class Ours:
+    def __init__(self, shape, weights, backend="triton"):
+        self._layer = fc.prepare(weights, fc.SoftmaxRouter(shape.top_k), backend, self_check=False)
 
-    scales = weights.gate_up_scale, weights.down_scale
-    quantization = fp8_w8a8_moe_quant_config(*scales, block_shape=[128, 128])
+    def __call__(self, x, logits):
+        return fc.fp8_moe(x, self._layer, router_logits=logits)
 
-    def run(x, logits):
-        choice = fused_topk(x, logits, top_k, renormalize=True)[:2]
-        return fused_experts(x, weights.gate_up, weights.down, *choice, quant_config=quantization)
-
-    return [run]
+    def variants(self, tokens):
+        return {"": self}
 
 
 def ceilings():
-    """Return this GPU's copied bytes and FP8 operations per microsecond."""
-    source, matrix = torch.randn(2**28), torch.randn(8192, 8192).to(torch.float8_e4m3fn)
+    """Return this GPU's name, and its copied bytes and FP8 operations per microsecond."""
+    torch.set_default_device("cuda")
+    source, matrix = torch.randn(2**29), torch.randn(8192, 8192).to(torch.float8_e4m3fn)
     target, one = torch.empty_like(source), torch.ones(())
-    copy = workload.microseconds(lambda: target.copy_(source))
-    product = workload.microseconds(
-        lambda: torch._scaled_mm(matrix, matrix.T, one, one, out_dtype=torch.bfloat16)
-    )
-    return 2 * source.nbytes / copy, 2 * 8192**3 / product
+    runs = {
+        "copy": lambda: target.copy_(source),
+        "product": lambda: torch._scaled_mm(matrix, matrix.T, one, one, out_dtype=torch.bfloat16),
+    }
+    times = workload.microseconds_in_turns(runs)
+    rates = {"bandwidth": 2 * source.nbytes / times["copy"], "rate": 2 * 8192**3 / times["product"]}
+    return {"gpu": torch.cuda.get_device_name(), **rates}
+
+
+def compiled_layers(shape, names):
+    """Return the weights, and by name the layers, with each of their kernels run once."""
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    weights = workload.random_weights(shape)
+    layers = {
+        name: Ours(shape, weights) if name == report.OURS else peers.layer(name, shape, weights)
+        for name in names
+    }
+    for tokens in workload.TOKENS:
+        batch = workload.random_batches(shape, tokens)[0]
+        for layer in layers.values():
+            for run in layer.variants(tokens).values():
+                run(*batch)
+        torch.cuda.empty_cache()
+    return weights, layers
+
+
+def fill_caches(shape, name):
+    compiled_layers(shape, [name])
 
 
 def scratch_bytes(run, batch):
@@ -54,60 +80,81 @@ def scratch_bytes(run, batch):
     return torch.cuda.max_memory_allocated() - before - output.nbytes
 
 
-def measure(shape, tokens, weights, layer, peer, bandwidth, rate):
-    experts, top_k, hidden, inner = shape
-    batches = workload.random_batches(tokens, experts, hidden)[: 1 if tokens > 8192 else None]
-    active = statistics.mean(len(logits.topk(top_k).indices.unique()) for _, logits in batches)
-    moved = active * 3 * hidden * inner + 4 * tokens * hidden
-
-    def ours(x, logits):
-        return fc.fp8_moe(x, layer, router_logits=logits)
-
-    cell = {
-        "floor_us": max(moved / bandwidth, 6 * tokens * top_k * hidden * inner / rate),
-        "us": workload.graphed_microseconds(ours, batches),
-        "scratch": scratch_bytes(ours, batches[0]),
+def measure_cell(shape, layers, reference, tokens, zipf):
+    """A layer's result is its fastest variant's, and every variant must be right."""
+    batches = workload.random_batches(shape, tokens, zipf)
+    chosen = [logits.topk(shape.top_k).indices for _, logits in batches]
+    local = [ids[ids < shape.local] for ids in chosen]
+    runs = {
+        (name, variant): run
+        for name, layer in layers.items()
+        for variant, run in layer.variants(tokens).items()
     }
-    if peer:
-        variants = peer(weights, top_k, tokens)
-        theirs = variants[0](*batches[0]).float()
-        difference = (ours(*batches[0]) - theirs).norm() / theirs.norm()
-        assert difference < 0.08, f"{difference:.3f} from the peer at {tokens} tokens"
-        times = {run: workload.graphed_microseconds(run, batches) for run in variants}
-        best = min(times, key=times.get)
-        cell |= {"peer_us": times[best], "peer_scratch": scratch_bytes(best, batches[0])}
-    return cell
+    busiest = batches[max(range(len(batches)), key=lambda index: len(local[index]))]
+    some = slice(None, None, max(1, tokens // 4))
+    expected, ours = reference(busiest[0][some], busiest[1][some]), layers[report.OURS](*busiest)
+    for key, run in runs.items():
+        got = run(*busiest)
+        distances = errors(got[some], expected)[0], errors(got, ours)[0]
+        assert max(distances) < 0.08, f"{key} is wrong by {distances} at {tokens} tokens"
+
+    times = workload.graphed_microseconds(runs, batches)
+    fastest = {key[0]: key for key in sorted(times, key=times.get, reverse=True)}
+    per_expert = 3 * shape.hidden * shape.inner
+    active = statistics.mean(len(ids.unique()) for ids in local)
+    return {
+        "tokens": tokens,
+        "zipf": zipf,
+        "bytes": active * per_expert + 4 * tokens * shape.hidden,
+        "operations": 2 * per_expert * statistics.mean(map(len, local)),
+        "us": {name: times[key] for name, key in fastest.items()},
+        "scratch": {name: scratch_bytes(runs[key], busiest) for name, key in fastest.items()},
+    }
+
+
+def measure_shape(name, all_ready, gpu):
+    """Shapes are set up side by side, and then have the GPU to themselves in turn."""
+    try:
+        shape = SHAPES[name]
+        weights, layers = compiled_layers(shape, [report.OURS, *peers.NAMES])
+        reference = Ours(shape, weights, "reference")
+        reference(*workload.random_batches(shape, 1)[0])
+        torch.cuda.synchronize()
+    finally:
+        all_ready.wait()
+    with gpu:
+        cells = [{"shape": name, **measure_cell(shape, layers, reference, *cell)} for cell in CELLS]
+        torch.cuda.empty_cache()
+    print(f"measured {name}", flush=True)
+    return cells
+
+
+def in_processes(function, jobs, at_once=None):
+    with ProcessPoolExecutor(at_once, _FORK) as pool:
+        return [each.result() for each in [pool.submit(function, *job) for job in jobs]]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=pkgutil.resolve_name)
-    parser.add_argument("--json", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(workload.SHAPES))
+    parser.add_argument("--held-out", action="store_true", help="add the shapes not tuned on")
     options = parser.parse_args()
-    peer = options.peer or (vllm_peer if importlib.util.find_spec("vllm") else None)
+    names = options.shapes + list(workload.HELD_OUT) * options.held_out
 
-    torch.set_default_device("cuda")
-    limits, gpu, cells = ceilings(), torch.cuda.get_device_name(), []
-    print(f"{gpu}: copy {limits[0] / 1e6:.2f} TB/s, FP8 {limits[1] / 1e6:.0f} TFLOP/s")
-    for name, shape in workload.SHAPES.items():
-        weights = workload.random_weights(shape[0], *shape[2:])
-        layer = fc.prepare(weights, fc.SoftmaxRouter(shape[1]))
-        for tokens in (*workload.TOKENS, LONG_BATCH):
-            cell = measure(shape, tokens, weights, layer, peer, *limits)
-            cells.append({"shape": name, "tokens": tokens, **cell})
-            line = f"{name:22} T={tokens:<6} floor {cell['floor_us']:7.1f} us"
-            line += (
-                f" | {layer.plan.backend} {cell['us']:8.1f} us {cell['scratch'] / 2**20:7.2f} MiB"
-            )
-            if peer:
-                line += f" | peer {cell['peer_us']:8.1f} us {cell['peer_scratch'] / 2**20:8.2f} MiB"
-                line += f" | {cell['peer_us'] / cell['us']:.2f}x"
-            print(line, flush=True)
-    if peer:
-        ratios = [cell["peer_us"] / cell["us"] for cell in cells if cell["tokens"] < LONG_BATCH]
-        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
-    if options.json:
-        options.json.write_text(json.dumps({"gpu": gpu, "cells": cells}, indent=1))
+    wheels.folder()
+    everyone = *reversed(peers.NAMES), report.OURS
+    in_processes(fill_caches, [(SHAPES[s], n) for n, s in itertools.product(everyone, names)], 16)
+    (results,) = in_processes(ceilings, [()], 1)
+    results["cells"] = []
+    with _FORK.Manager() as manager:
+        for first in range(0, len(names), _SHAPES_AT_ONCE):
+            some = names[first : first + _SHAPES_AT_ONCE]
+            locks = manager.Barrier(len(some)), manager.Lock()
+            for cells in in_processes(measure_shape, [(name, *locks) for name in some], len(some)):
+                results["cells"] += cells
+            options.results.write_text(json.dumps(results))
+    report.show(results)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ differ only in routing, so the difference between whole calls under a CUDA graph
 GEMMs are stand-ins, so the rank holds four tiny experts, and the calls' own times mean little.
 """
 
-import statistics
 import sys
 import warnings
 
@@ -18,7 +17,8 @@ from benchmarks import workload
 from tests.rig import seams
 
 TOKENS = (1, 16, 64, 1024, 8192)
-HIDDEN, TURNS = 128, 5
+HIDDEN, REPLAYS = 128, 75
+ROUTINGS = "native", "external"
 
 
 def routers():
@@ -32,13 +32,9 @@ def routers():
     }
 
 
-def microseconds(layer, batches):
-    scale = torch.ones(HIDDEN // 128, len(batches[0][0])).T
-
-    def call(x, logits):
-        return fc.fp8_moe(x, layer, router_logits=logits, x_scale=scale)
-
-    return workload.graphed_microseconds(call, batches)
+def caller(layer, tokens):
+    scale = torch.ones(HIDDEN // 128, tokens).T
+    return lambda x, logits: fc.fp8_moe(x, layer, router_logits=logits, x_scale=scale)
 
 
 def main(version="0.7.8"):
@@ -50,19 +46,16 @@ def main(version="0.7.8"):
     )
     print(f"| Tokens | {' | '.join(map(str, TOKENS))} |")
     with torch.device("cuda"):
-        few = workload.random_weights(4, HIDDEN, 128)
-        tensors = few.gate_up, few.gate_up_scale, few.down, few.down_scale
         for name, (experts, router) in routers().items():
-            weights = fc.BlockFp8Weights(*tensors, num_experts=experts)
-            ways = [
-                fc.prepare(weights, router, "trtllm", routing=r) for r in ("native", "external")
-            ]
+            shape = workload.Shape(experts, 4, router.top_k, HIDDEN, 128)
+            weights = workload.random_weights(shape)
+            ways = {r: fc.prepare(weights, router, "trtllm", routing=r) for r in ROUTINGS}
             cells = []
             for tokens in TOKENS:
-                batches = workload.random_batches(tokens, experts, HIDDEN)
+                batches = workload.random_batches(shape, tokens)
                 batches = [(x.to(torch.float8_e4m3fn), logits) for x, logits in batches]
-                turns = [[microseconds(way, batches) for way in ways] for _ in range(TURNS)]
-                native, ours = map(statistics.median, zip(*turns, strict=True))
+                calls = {routing: caller(layer, tokens) for routing, layer in ways.items()}
+                native, ours = workload.graphed_microseconds(calls, batches, REPLAYS).values()
                 cells.append(f"{native:.1f} {ours - native:+.1f}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

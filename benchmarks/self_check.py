@@ -17,7 +17,7 @@ import fi_compat as fc
 from benchmarks import workload
 from tests.rig import seams
 
-SHAPES = "Qwen3-Next TP1", "DeepSeek-V3 shape TP8"
+SHAPES = "Qwen3-Next", "DeepSeek-V3 TP8"
 
 
 def seconds(weights, router, backend, self_check):
@@ -33,9 +33,9 @@ def main(version=None, turns=3):
         seams.install(version, "hopper")
     warnings.simplefilter("ignore", fc.FiCompatWarning)
     for name in SHAPES:
-        experts, top_k, hidden, inner = workload.SHAPES[name]
+        shape = workload.SHAPES[name]
         with torch.device("cuda"):
-            layer = workload.random_weights(experts, hidden, inner), fc.SoftmaxRouter(top_k)
+            layer = workload.random_weights(shape), fc.SoftmaxRouter(shape.top_k)
         backend = "trtllm" if version else "triton"
         without, checked = (
             statistics.median(seconds(*layer, backend, check) for _ in range(turns))

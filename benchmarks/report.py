@@ -1,0 +1,76 @@
+"""Prints the tables of docs/performance.md from what benchmarks.moe wrote.
+
+python -m benchmarks.report RESULTS.json
+"""
+
+import json
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+
+from benchmarks import peers
+from benchmarks.workload import HELD_OUT, TOKENS
+
+OURS = "fi_compat"
+
+
+def best_peer(cell):
+    return min(peers.NAMES, key=cell["us"].get)
+
+
+def speedup(cell):
+    return cell["us"][best_peer(cell)] / cell["us"][OURS]
+
+
+def _summary(results):
+    def of_floor(cell):
+        floor = max(cell["bytes"] / results["bandwidth"], cell["operations"] / results["rate"])
+        return floor / cell["us"][OURS]
+
+    tuned = [cell for cell in results["cells"] if cell["shape"] not in HELD_OUT]
+    held_out = [cell for cell in results["cells"] if cell["shape"] in HELD_OUT]
+    even = [cell for cell in tuned if not cell["zipf"]]
+    groups = {
+        "Tuned shapes": even,
+        "The same, from 2048 tokens": [cell for cell in even if cell["tokens"] >= 2048],
+        "The same, Zipf routing": [cell for cell in tuned if cell["zipf"]],
+        "Held-out shapes": [cell for cell in held_out if not cell["zipf"]],
+        "Held-out shapes, Zipf routing": [cell for cell in held_out if cell["zipf"]],
+    }
+    yield "", "Cells", "Geometric mean", "Worst cell", "Floor over our time"
+    for name, cells in groups.items():
+        if ratios := list(map(speedup, cells)):
+            means = f"{geometric_mean(ratios):.3f}x", f"{min(ratios):.3f}x"
+            yield name, len(cells), *means, f"{geometric_mean(map(of_floor, cells)):.2f}"
+
+
+def _by_shape(results, text):
+    rows = {}
+    for cell in results["cells"]:
+        if not cell["zipf"]:
+            rows.setdefault(cell["shape"], []).append(text(cell))
+    return [("Tokens", *TOKENS), *((shape, *texts) for shape, texts in rows.items())]
+
+
+def show(results):
+    rates = f"{results['bandwidth'] / 1e6:.2f} TB/s, FP8 {results['rate'] / 1e6:.0f} TFLOP/s"
+    print(f"{results['gpu']}: copy {rates}")
+    tables = {
+        "The best peer's time over ours": list(_summary(results)),
+        "By cell, with that peer's initial": _by_shape(
+            results, lambda cell: f"{speedup(cell):.2f}{best_peer(cell)[0]}"
+        ),
+        "Our microseconds": _by_shape(results, lambda cell: f"{cell['us'][OURS]:.0f}"),
+    }
+    for title, (head, *rows) in tables.items():
+        print(f"\n{title}\n")
+        for row in (head, ["---"] * len(head), *rows):
+            print(f"| {' | '.join(map(str, row))} |")
+    most = max(
+        cell["scratch"][OURS] / cell["scratch"][best_peer(cell)] for cell in results["cells"]
+    )
+    print(f"\nOur scratch memory is at most {most:.2f} times that peer's.")
+
+
+if __name__ == "__main__":
+    show(json.loads(Path(sys.argv[1]).read_text()))
