@@ -5,18 +5,10 @@ import sys
 
 import pytest
 
-from tests.engines import vllm_cpu, wheels
+from tests.engines import machine, vllm_cpu, wheels
+from tests.engines.vllm_runs import _at_the_extremes, _on_a_cpu, generate, start  # noqa: F401
 from tests.rig.matrix import ROOT, Engine
 from tests.rig.releases import CACHE
-
-_PRIVATE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +33,7 @@ def run_engine(engine, version, level, tmp_path):
     def run(script, job, **variables):
         on_gpu = level == "hopper"  # There the engine is the installed one, with its operations.
         path = [ROOT, *([] if on_gpu else wheels.folders(engine)), os.environ.get("PYTHONPATH", "")]
-        environment = os.environ | _PRIVATE | ({} if on_gpu else vllm_cpu.ENVIRONMENT)
+        environment = os.environ | machine.PRIVATE | ({} if on_gpu else vllm_cpu.ENVIRONMENT)
         environment |= {
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "OMP_NUM_THREADS": "1",

@@ -2,12 +2,23 @@
 
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from unittest.mock import MagicMock
 
 import wrapt
 
 from tests.rig import releases, seams
+
+PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+"""The variables that keep an engine on loopback, and from reporting its use."""
 
 
 def provide_flashinfer(version, level):
@@ -18,7 +29,29 @@ def provide_flashinfer(version, level):
     wrapt.register_post_import_hook(
         lambda flashinfer: rigs.append(seams.install(version, level)), "flashinfer"
     )
+    if os.environ.get("FI_COMPAT_BACKEND") != "triton":
+        # Our own backend plans before it imports FlashInfer, and only the rig then claims a B200.
+        method = "fi_compat.integrations.engines.vllm_backend.method"
+        wrapt.register_post_import_hook(lambda _: importlib.import_module("flashinfer"), method)
     return rigs
+
+
+def meet_through_a_file(path):
+    """torch's TCP store listens on every interface, whatever address vLLM gives it."""
+
+    def change(module):
+        module.get_distributed_init_method = lambda *args: path.as_uri()
+
+    wrapt.register_post_import_hook(change, "vllm.utils.network_utils")
+
+
+def spare_the_samplers():
+    """On a GPU, warming them up compiles kernels that these runs never use."""
+
+    def change(module):
+        module.GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None
+
+    wrapt.register_post_import_hook(change, "vllm.v1.worker.gpu.model_runner")
 
 
 class Blackwell:

@@ -1,22 +1,16 @@
 """Small random models that an engine can load, and the right answer for their MoE blocks."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from safetensors.torch import save_file
 
 from tests import oracle, problems
+from tests.engines import checkpoints
 from tests.oracle import Rule
 
 LAYERS, VOCABULARY, _HEAD = 2, 512, 64
-_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_QUANTIZATION = {
-    "block": _BLOCK,
-    "static": {"quant_method": "fp8", "activation_scheme": "static"},
-    "mxfp8": {"quant_method": "modelopt", "quant_algo": "MXFP8"},
-    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
-}
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,8 @@ class Model:
     hidden: int = 256
     inner: int = 128
     bias_near: float = 0.0
+    layers: int = LAYERS
+    bend: oracle.Bend = oracle.PLAIN
 
     @property
     def block_name(self):
@@ -35,7 +31,7 @@ class Model:
 
     def experts(self, layer):
         """Gate and up share a scale, and all experts an input scale, or vLLM would requantise."""
-        made = problems.experts(self.count, self.hidden, self.inner, self.format)
+        made = problems.experts(self.count, self.hidden, self.inner, self.format, bend=self.bend)
         tensors = [_rolled(each, layer) for each in made.tensors]
         static = dict(made.static)
         if static:
@@ -43,7 +39,7 @@ class Model:
             tensors[shared] = tensors[shared][:, :1].repeat(1, 2)
             largest = 448 if self.format == "static" else 448 * 6
             static["down_input_scale"] = torch.full((self.count,), 64 / largest)
-        return problems.Experts(self.format, tuple(tensors), static)
+        return replace(made, tensors=tuple(tensors), static=static)
 
     def bias(self, layer):
         noise = torch.rand(self.count, generator=problems.generator(layer))
@@ -57,10 +53,12 @@ class Model:
         weights, ids, margin = oracle.route(self.rule, logits, self.bias(layer))
         stored, clear = self.experts(layer), margin > 1e-4
         options = {"on_input": self.rule.on_input, "rounding": stored.rounding}
+        options |= {"bend": self.bend, "biases": stored.biases}
         expected = oracle.experts(x, *stored.dense, ids, weights, **options)
         return *oracle.relative_errors(y[clear], expected[clear]), int(clear.sum())
 
 
+_GPT_OSS = oracle.Bend(alpha=1.702, beta=1.0, limit=7.0, biased=True)
 MODELS = {
     "qwen3": Model("qwen3_moe", Rule("Renormalize", 8), 128),
     "qwen3-next": Model("qwen3_moe", Rule("Renormalize", 10), 512),
@@ -69,6 +67,7 @@ MODELS = {
     "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256, bias_near=7.0),
     "llama4": Model("llama4_text", Rule("Llama4", 1), 16, "static", hidden=512),
     "nvfp4": Model("qwen3_moe", Rule("Renormalize", 8), 32, "nvfp4", hidden=512),
+    "gpt-oss": Model("gpt_oss", Rule("Renormalize", 4), 32, "mxfp4", 512, 256, bend=_GPT_OSS),
 }
 
 
@@ -79,15 +78,16 @@ def _rolled(tensor, steps):
 
 def write(model, folder):
     plain, quantized = _plain_tensors(model), {}
-    for layer in range(LAYERS):
+    writer = checkpoints.GPT_OSS if model.family == "gpt_oss" else checkpoints.USUAL[model.format]
+    for layer in range(model.layers):
         prefix = f"model.layers.{layer}.{model.block_name}"
         if model.rule.biased:
             quantized[f"{prefix}.gate.e_score_correction_bias"] = model.bias(layer)
-        for name, tensor in _expert_tensors(model, model.experts(layer)):
+        for name, tensor in writer.tensors(model.experts(layer)):
             quantized[f"{prefix}.experts.{name}"] = tensor.clone()
     unquantized = [name.removesuffix(".weight") for name, each in plain.items() if each.ndim == 2]
     ignored = {"ignore" if model.format in problems.MICROSCALED else "ignored_layers": unquantized}
-    config = _config(model) | {"quantization_config": _QUANTIZATION[model.format] | ignored}
+    config = _config(model) | {"quantization_config": writer.config | ignored}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name: each.bfloat16() for name, each in plain.items()} | quantized
     save_file(tensors, folder / "model.safetensors")
@@ -104,37 +104,25 @@ def _plain_tensors(model):
         "model.norm.weight": torch.ones(hidden),
         "lm_head.weight": matrix(VOCABULARY, 3),
     }
-    for layer in range(LAYERS):
+    for layer in range(model.layers):
         own = {f"self_attn.{each}_proj": matrix(hidden, 0.5) for each in "qkvo"}
         own |= {f"{each}_layernorm": torch.ones(hidden) for each in ("input", "post_attention")}
         if model.family == "qwen3_moe":
             own |= {f"self_attn.{each}_norm": torch.ones(_HEAD) for each in "qk"}
+        elif model.family == "gpt_oss":
+            biases = {f"self_attn.{each}_proj.bias": hidden for each in "qkvo"}
+            biases |= {"self_attn.sinks": hidden // _HEAD, "mlp.router.bias": model.count}
+            tensors |= {
+                f"model.layers.{layer}.{name}": torch.zeros(n) for name, n in biases.items()
+            }
         else:  # The other families have a shared expert. This one adds nothing.
             shared = "mlp.shared_experts" if model.rule.biased else "feed_forward.shared_expert"
             own |= {f"{shared}.{each}_proj": matrix(model.inner, 1) for each in ("gate", "up")}
             own[f"{shared}.down_proj"] = torch.zeros(hidden, model.inner)
-        own["feed_forward.router" if model.rule.on_input else "mlp.gate"] = matrix(model.count, 1)
+        router = "router" if model.family in ("llama4_text", "gpt_oss") else "gate"
+        own[f"{model.block_name}.{router}"] = matrix(model.count, 1)
         tensors |= {f"model.layers.{layer}.{name}.weight": each for name, each in own.items()}
     return tensors
-
-
-def _expert_tensors(model, stored):
-    gate_up, gate_up_scale, down, down_scale, *global_scales = stored.tensors
-    for expert in range(model.count):
-        values = *gate_up[expert].chunk(2), down[expert]
-        scales = *gate_up_scale[expert].chunk(2), down_scale[expert]
-        for name, value, scale in zip(("gate", "up", "down"), values, scales, strict=True):
-            key, is_down = f"{expert}.{name}_proj", name == "down"
-            yield f"{key}.weight", value
-            if model.format == "block":
-                yield f"{key}.weight_scale_inv", scale
-                continue
-            yield f"{key}.weight_scale", scale.squeeze()
-            if static := stored.static:
-                scale = static["down_input_scale"][expert] if is_down else static["input_scale"]
-                yield f"{key}.input_scale", scale
-            if global_scales:
-                yield f"{key}.weight_scale_2", global_scales[is_down][expert].flatten()[0]
 
 
 def _config(model):
@@ -145,18 +133,20 @@ def _config(model):
         "hidden_size": model.hidden,
         "intermediate_size": model.inner,
         "moe_intermediate_size": model.inner,
-        "num_hidden_layers": LAYERS,
+        "num_hidden_layers": model.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "head_dim": _HEAD,
         "num_experts_per_tok": rule.top_k,
         "norm_topk_prob": True,
-        "max_position_embeddings": 256,
+        "max_position_embeddings": 1024,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
     if model.family == "qwen3_moe":
         return config | {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": model.count}
+    if model.family == "gpt_oss":
+        return config | {"architectures": ["GptOssForCausalLM"], "num_local_experts": model.count}
     if model.family == "glm4_moe":
         return config | {
             "architectures": ["Glm4MoeForCausalLM"],
@@ -171,6 +161,6 @@ def _config(model):
     return config | {
         "architectures": ["Llama4ForCausalLM"],
         "num_local_experts": model.count,
-        "no_rope_layers": [0] * LAYERS,
+        "no_rope_layers": [0] * model.layers,
         "use_qk_norm": False,
     }

@@ -9,74 +9,7 @@ import torch
 from fi_compat.versions import NEWEST, OLDEST
 from tests.engines import models
 from tests.engines.models import MODELS
-from tests.rig.matrix import ENGINES
-
-# 44 tokens of prompts, and five more steps for each of the four.
-TOKENS = 64
-GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
-
-
-@pytest.fixture
-def start(run_engine, engine, level, tmp_path):
-    def start(model, variables=None, **options):
-        models.write(model, tmp_path)
-        workers = options.get("tensor_parallel_size", 1)
-        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(workers > 1)), **(variables or {})}
-        also_told = []
-        if engine.version == "0.11.2":  # Its own way to ask for FlashInfer's trtllm kernels.
-            variables |= {
-                "VLLM_USE_FLASHINFER_MOE_FP8": "1",
-                "VLLM_FLASHINFER_MOE_BACKEND": "latency",
-            }
-            also_told = ["quantization.fp8"]
-        if level == "hopper":
-            variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-        return run_engine("run_vllm", {"options": options, "also_told": also_told}, **variables)
-
-    return start
-
-
-@pytest.fixture
-def generate(start, tmp_path):
-    """Return the engine's log and each worker's report, having checked the numbers."""
-
-    def generate(model, **options):
-        done = start(model, **options)
-        assert done.returncode == 0
-        outcome = json.loads((tmp_path / "outcome.json").read_text())
-        assert [len(each) for each in outcome["tokens"]] == [6] * 4
-        reports = [torch.load(path) for path in sorted(tmp_path.glob("rank-*.pt"))]
-        assert len(reports) == options.get("tensor_parallel_size", 1)
-        assert len(reports) == 1 or not outcome["front_end_imported_flashinfer"]
-        limits = (0.16, 0.25) if model.format == "nvfp4" else (0.08, 0.15)
-        for report in reports:
-            assert report["native_calls"] > 0
-            assert set(report["listening"]) <= {"127.0.0.1", "::1"}
-            assert [len(rows) for rows in report["blocks"]] == [TOKENS] * models.LAYERS
-            for layer, rows in enumerate(report["blocks"]):
-                parts = rows.split([model.hidden, model.count, model.hidden], 1)
-                overall, row, judged = model.errors(layer, *parts)
-                print(f"block {layer}: error {overall:.3f}, worst of {judged} rows {row:.3f}")
-                assert judged > TOKENS // 2
-                assert overall <= limits[0]
-                assert row <= limits[1]
-        assert "unchecked" not in done.stdout
-        return done.stdout, reports
-
-    return generate
-
-
-@pytest.fixture
-def _at_the_extremes(engine, version):
-    newest_vllm = max(each.release for each in ENGINES if each.name == "vllm")
-    if engine.release < newest_vllm or version not in (str(OLDEST), str(NEWEST)):
-        pytest.skip("runs in the newest vLLM, on the oldest and the newest FlashInfer")
-
-
-@pytest.fixture
-def _on_a_cpu(level):
-    if level == "hopper":
-        pytest.skip("runs at the python level")
+from tests.engines.vllm_runs import GRAPHS
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])

@@ -1,5 +1,6 @@
 """Runs the Python of vLLM's CUDA wheel on a CPU: its compiled operations, written in PyTorch."""
 
+import os
 import sys
 from unittest.mock import MagicMock
 
@@ -40,11 +41,9 @@ def install():
     _replace("vllm._custom_ops", **attention, scaled_fp4_quant=_quantize_fp4)
     _replace("vllm.model_executor.layers.utils", check_cpu_sgl_kernel=lambda *args: False)
     _replace("flashinfer", nvfp4_block_scale_interleave=_swizzled)
-    machine.claim_blackwell(
-        "fused_moe.router.router_factory",
-        "quantization.utils.fp8_utils",
-        "quantization.utils.flashinfer_utils",
-    )
+    machine.claim_blackwell("quantization.utils.fp8_utils", "quantization.utils.flashinfer_utils")
+    if os.environ["FI_COMPAT_PLUGIN"] != "backend":  # There vLLM routes, with its router for CPUs.
+        machine.claim_blackwell("fused_moe.router.router_factory")
 
 
 def _patch(name, change):

@@ -58,6 +58,17 @@ def test_a_misspelt_mode_stops_the_engine(engine):
     assert "Unknown FI_COMPAT_PLUGIN 'rebnd'. Did you mean 'rebind'?" in done.stderr
 
 
+@pytest.mark.parametrize("engine", GROUPS)
+def test_an_engine_without_a_registry_of_backends_is_told_to_rebind(engine, tmp_path):
+    package(
+        tmp_path, {"vllm/__init__.py": "", "vllm/platforms/interface.py": "class Platform: ..."}
+    )
+    done = load(engine, "print('serving')", tmp_path, mode="backend")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "FI_COMPAT_PLUGIN=backend" in done.stderr
+    assert "rebind." in done.stderr
+
+
 def test_without_flashinfer_the_engine_starts_and_is_told():
     done = load("vllm", "print('serving')")
     assert done.stdout == "serving\n"

@@ -87,7 +87,7 @@ class NativeModel:
         weights, ids = route(era, call, "nvfp4" if is_fp4 else kernel)
 
         is_llama4 = METHODS[call.routing_method_type] == "Llama4"
-        token_scales = torch.ones(tokens)
+        token_scales = torch.ones(tokens, dtype=torch.float32)
         if per_tensor and (is_llama4 or era.before("0.5.3")):
             token_scales = weights.flatten()[:tokens]
         local = ids.flatten() - call.local_expert_offset
@@ -96,7 +96,7 @@ class NativeModel:
             x = raw(call.hidden_states).float() * token_scales[:, None]
         else:
             x = model_row_scaled.input_values(call, kernel)
-        rows = torch.zeros(len(local), x.shape[1])
+        rows = torch.zeros(len(local), x.shape[1], dtype=torch.float32)
         if block:
             x = x * raw(call.hidden_states_scale).T.repeat_interleave(128, 1)
         examples, kind_of = _kinds(x)

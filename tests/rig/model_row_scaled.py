@@ -36,7 +36,7 @@ def input_values(call, kernel):
 def expert(era, call, kernel, number, x):
     def scalars(name):
         given = vars(call).get(name)
-        return torch.ones(number + 1) if given is None else raw(given)
+        return torch.ones(number + 1, dtype=torch.float32) if given is None else raw(given)
 
     def sums(gemm, inputs):
         bias = getattr(call, f"{gemm}_bias")

@@ -4,9 +4,9 @@ import importlib
 import logging
 import os
 
-from fi_compat.errors import unknown_name
+from fi_compat.errors import UnsupportedError, unknown_name
 
-_MODES = ("rebind",)
+_MODES = "rebind", "backend"
 
 
 def vllm() -> None:
@@ -27,8 +27,20 @@ def _start(engine: str) -> None:
     with hooks.stopping_on_failure():
         if mode not in _MODES:
             raise unknown_name("FI_COMPAT_PLUGIN", mode, _MODES)
-        if hooks.rebind_flashinfer():
+        if mode == "backend":
+            _register_backend(engine)
+        elif hooks.rebind_flashinfer():
             importlib.import_module(f"fi_compat.integrations.engines.{engine}").install()
+
+
+def _register_backend(engine: str) -> None:
+    if engine != "vllm":
+        raise UnsupportedError("FI_COMPAT_PLUGIN=backend is for vLLM. In SGLang, set it to rebind.")
+    from fi_compat.integrations.engines import vllm as rebinding
+    from fi_compat.integrations.engines import vllm_backend
+
+    vllm_backend.install()
+    rebinding.install_beside_backend()
 
 
 def _show_our_log() -> None:

@@ -37,6 +37,12 @@ def install() -> None:
     hooks.after_import("flashinfer", lambda flashinfer: _with_flashinfer(folder, bool(gated)))
 
 
+def install_beside_backend() -> None:
+    """Our own backend has no gate to open, but vLLM still tunes and imports FlashInfer."""
+    folder = hooks.folder_of("vllm")
+    hooks.after_import("flashinfer", lambda flashinfer: _with_flashinfer(folder, True))
+
+
 def _gated_modules(folder: Path) -> list[str]:
     """Find the experts that ask vLLM's test for the trtllm kernels, and call only ours."""
     names = []

@@ -1,0 +1,113 @@
+"""Time per step of an installed CUDA vLLM, with its default MoE backend and with ours, in one run.
+
+python -m benchmarks.vllm_steps
+
+The model is a few random layers with Qwen3-30B's hidden size and block FP8 experts. Every step
+is one CUDA graph. Both engines stay up, and take turns.
+"""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from tests.engines import machine, models
+from tests.oracle import Rule
+
+MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, hidden=2048, inner=768, layers=4)
+# By name: requests, the tokens of each one's prompt, and the tokens to generate.
+LOADS = {f"decode, batch of {n}": (n, 8, 48) for n in (1, 8, 32, 128)}
+LOADS |= {f"prefill, {512 * n} tokens": (n, 512, 1) for n in (1, 4, 16)}
+BACKENDS, TURNS = ("auto", "fi_compat"), 9
+_GRAPH_SIZES = [1, 8, 32, 128, 512, 2048, 8192]
+_engine, _replays = None, []
+
+
+def start(folder, backend):
+    global _engine
+    os.environ.update(machine.PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0")
+    os.environ["FI_COMPAT_PLUGIN"] = "" if backend == "auto" else "backend"
+    machine.meet_through_a_file(Path(folder, f"store-{backend}"))
+    machine.spare_the_samplers()
+    from vllm import LLM
+
+    _engine = LLM(
+        folder,
+        moe_backend=backend,
+        skip_tokenizer_init=True,
+        max_model_len=1024,
+        max_num_seqs=128,
+        max_num_batched_tokens=8192,
+        enable_prefix_caching=False,
+        kv_cache_memory_bytes=2**30,
+        gpu_memory_utilization=0.1,
+        enable_extensible_kv_cache=False,
+        attention_backend="TRITON_ATTN",
+        kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
+        compilation_config={
+            "mode": 0,
+            "cudagraph_mode": "FULL",
+            "cudagraph_capture_sizes": _GRAPH_SIZES,
+        },
+    )
+    _time_replays()
+    for load in LOADS.values():
+        generate(load, seed=TURNS)
+
+
+def _time_replays():
+    replay = torch.cuda.CUDAGraph.replay
+
+    def timed(graph):
+        _replays.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        _replays[-1][0].record()
+        replay(graph)
+        _replays[-1][1].record()
+
+    torch.cuda.CUDAGraph.replay = timed
+
+
+def generate(load, seed):
+    """Return a step's microseconds in its graph, and on the clock."""
+    from vllm import SamplingParams
+
+    requests, length, steps = load
+    random = torch.Generator().manual_seed(seed)
+    prompts = torch.randint(models.VOCABULARY, (requests, length), generator=random).tolist()
+    # Hot, since a random model would otherwise repeat one token, and so use few experts.
+    sampling = SamplingParams(temperature=2, max_tokens=steps, ignore_eos=True, detokenize=False)
+    _replays.clear()
+    begin = time.perf_counter()
+    _engine.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - begin
+    assert len(_replays) == steps, f"{len(_replays)} graphs ran for {steps} steps"
+    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in _replays), 1e6 * seconds / steps
+
+
+def main():
+    spawn = multiprocessing.get_context("spawn")
+    engines = {backend: ProcessPoolExecutor(1, spawn) for backend in BACKENDS}
+    with tempfile.TemporaryDirectory() as folder:
+        models.write(MODEL, Path(folder))
+        for started in [each.submit(start, folder, name) for name, each in engines.items()]:
+            started.result()
+    print(f"{torch.cuda.get_device_name()}, {MODEL.layers} layers, microseconds per step")
+    print("| Step | Graph: default | ours | Clock: default | ours |")
+    for name, load in LOADS.items():
+        turns = [
+            [engine.submit(generate, load, seed).result() for engine in engines.values()]
+            for seed in range(TURNS)
+        ]
+        medians = torch.tensor(turns).median(0).values.T.flatten().tolist()
+        print(f"| {name} | {' | '.join(f'{each:.0f}' for each in medians)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""vLLM with FI_COMPAT_PLUGIN=backend and `--moe-backend fi_compat`, against the oracle."""
+
+import dataclasses
+import json
+
+import pytest
+
+from fi_compat.versions import NEWEST
+from tests.engines.models import MODELS
+from tests.engines.vllm_runs import GRAPHS
+
+OURS = {"moe_backend": "fi_compat"}
+
+
+@pytest.fixture
+def _with_a_registry(engine):
+    if engine.version in ("0.11.2", "0.20.2"):
+        pytest.skip("this vLLM has no registry of MoE backends")
+
+
+@pytest.fixture(params=["trtllm", "triton"])
+def backend(request, level, monkeypatch):
+    if request.param == "triton":
+        if level != "hopper":
+            pytest.skip("needs a GPU")
+        monkeypatch.setenv("FI_COMPAT_BACKEND", "triton")
+    return request.param
+
+
+@pytest.mark.usefixtures("_with_a_registry")
+def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
+    job = {"weigh": ["block", "nvfp4"]}
+    assert run_engine("run_vllm_layers", job, FI_COMPAT_PLUGIN="backend").returncode == 0
+    outcome = json.loads((tmp_path / "outcome.json").read_text())
+    for name, layer in outcome["layers"].items():
+        print(name, layer)
+        limits = (0.16, 0.25) if layer["format"] == "nvfp4" else (0.08, 0.15)
+        assert layer["errors"][0] <= limits[0], name
+        assert layer["errors"][1] <= limits[1], name
+    for name in job["weigh"]:
+        assert outcome["layers"][name]["backend"] == backend
+        assert outcome["layers"][name]["growth"] < 0.1, "a second copy of the weights is kept"
+    for cause, message in outcome["refusals"].items():
+        assert message.startswith("UnsupportedError: --moe-backend fi_compat cannot run")
+        assert f"its {cause}" in message
+
+
+@pytest.mark.usefixtures("_at_the_extremes")
+@pytest.mark.parametrize("name", ["qwen3-next", "deepseek", "llama4", "gpt-oss"])
+def test_models(generate, name, backend, version, level):
+    if level != "hopper" and version != str(NEWEST) and name in ("llama4", "gpt-oss"):
+        pytest.skip("this build leaves it to Triton, which needs a GPU")
+    generate(MODELS[name], backend, enforce_eager=True, **OURS)
+
+
+@pytest.mark.usefixtures("_at_the_extremes")
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+def test_dummy_weights_and_a_reload(generate, backend, mode, level, tmp_path):
+    """Under graphs, only values that changed in place can show."""
+    options = OURS | ({"compilation_config": GRAPHS} if level == "hopper" else {})
+    variables = {"VLLM_RELOAD_MODE": mode}
+    log, _ = generate(
+        MODELS["deepseek"], backend, variables=variables, load_format="dummy", **options
+    )
+    assert ("direct reload" in log) == (mode == "direct")
+
+
+@pytest.mark.usefixtures("_at_the_extremes", "_on_a_cpu")
+@pytest.mark.parametrize(
+    ("expert_parallel", "inner", "share"),
+    [(False, 256, "256 x 128"), (False, 384, "256 x 256"), (True, 256, "(64 here)")],
+)
+def test_two_workers(generate, expert_parallel, inner, share):
+    """Of three blocks, each rank gets two, and the second rank's last is padding."""
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+    log, _ = generate(dataclasses.replace(MODELS["qwen3"], inner=inner), **options, **OURS)
+    assert log.count(share) == 2
