@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.oracle", "tests.cases")
+pytest.register_assert_rewrite("tests.oracle", "tests.cases", "tests.engines.vllm_runs")
 
 
 def pytest_addoption(parser):
@@ -21,10 +21,8 @@ def pytest_ignore_collect(collection_path, config):
         return None
     folder = collection_path.parent.name
     if engine := config.getoption("--engine"):
-        return (folder, collection_path.stem) != (
-            "engines",
-            f"test_{engine.split('==')[0]}",
-        ) or None
+        is_its = collection_path.stem.startswith(f"test_{engine.split('==')[0]}")
+        return not (folder == "engines" and is_its) or None
     return (
         folder == "engines" or (folder == "rig") != bool(config.getoption("--flashinfer")) or None
     )
@@ -50,6 +48,19 @@ def _fresh_process():
     errors._already_said.clear()
     if binding := sys.modules.get("fi_compat.layer.binding"):
         binding.forget_failures()
+
+
+@pytest.fixture(autouse=True)
+def _compile_on_first_use(request, monkeypatch):
+    """Most tests run one batch on a layer of their own, and would compile a dozen more kernels."""
+    is_on_gpu = request.node.get_closest_marker("gpu") or request.config.option.level == "hopper"
+    if is_on_gpu and "compiling_ahead" not in request.fixturenames:
+        monkeypatch.setattr("fi_compat.backends.ahead.compile_all", lambda *args: None)
+
+
+@pytest.fixture
+def compiling_ahead():
+    """Ask for this to have `prepare` compile as it does for users."""
 
 
 @pytest.fixture(scope="session")

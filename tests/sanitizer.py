@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 
+from fi_compat.backends import ahead
 from tests import cases
 from tests.backends import bent_cases
 from tests.oracle import assert_right
@@ -29,7 +30,6 @@ SAMPLE = [
 _MOST_RANDOM_CASES = 8
 # PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
 _OURS = "moe|gemm|perToken|_stage|_combine|clear|list_tiles|route_and|gate_up|down|weighted_sum"
-_OURS += "|into_planes"
 
 
 def assert_clean(tool, target, random_cases):
@@ -59,6 +59,7 @@ def main(target, random_cases, tool):
     from tests import oracle
 
     warnings.simplefilter("ignore")
+    ahead.compile_all = lambda *args: None  # Each layer runs one batch.
     backend = "triton" if target == "triton" else "trtllm"
     sample = SAMPLE + [cases.random_case(seed, 300) for seed in range(int(random_cases))]
     if backend == "trtllm":

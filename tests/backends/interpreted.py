@@ -23,6 +23,9 @@ CASES = [
     _SMALL.but("own-router weight-on-input", format="static", share=(2, 3)),
     _SMALL.but("pre-routed odd-ids", tokens=1, format="per-channel", hidden=144, inner=48),
     *(_SMALL.but(rule=oracle.Rule(name, 2)) for name in ("DeepSeekV4", "Ernie", "GptOss")),
+    _SMALL.but(
+        "fp16 pre-routed odd-ids", tokens=2, share=(2, 3), rule=oracle.Rule("Renormalize", 4)
+    ),
     _SMALL.but("quantized", tokens=1, rule=oracle.Rule("DeepSeekV3", 2, (3, 2), 2.5)),
 ]
 
@@ -67,6 +70,24 @@ def _round_as_a_gpu_does():
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 
+def _add_instructions():
+    """The interpreter runs no inline assembly, so it is told what our two pure pieces compute."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
+        def like(data, scalar):
+            return tl.tensor(TensorHandle(data, scalar), tl.block_type(scalar, list(data.shape)))
+
+        data = args[0].handle.data
+        if asm == "tanh.approx.f32 $0, $1;":
+            return like(np.tanh(data), dtype)
+        assert asm == "mov.b32 {$0, $1}, $2;"
+        return tuple(like(half.astype(np.uint16), tl.bfloat16) for half in (data, data >> 16))
+
+    tl.inline_asm_elementwise = inline_asm_elementwise
+
+
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
@@ -74,6 +95,7 @@ def main():
     from tests.placements import check_chosen_ids
 
     _round_as_a_gpu_does()
+    _add_instructions()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
     for case in bent_cases.CASES + CASES:
         print(case, flush=True)

@@ -8,7 +8,7 @@ import torch
 import fi_compat as fc
 from fi_compat.backends.trtllm import staging
 from fi_compat.weights import tensors_of
-from tests import cases, graphs, problems
+from tests import cases, graphs, problems, stalls
 from tests.backends import bent_cases, repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
@@ -137,7 +137,7 @@ def test_the_hopper_kernel_gives_the_bits_of_the_portable_ones(case, monkeypatch
         pytest.skip("needs Hopper, and a Triton whose Gluon is known")
     from fi_compat.backends.triton import hopper
 
-    with mock.patch.object(hopper.gemm, "run", wraps=hopper.gemm.run) as launch:
+    with mock.patch.object(hopper.gemm.function, "run", wraps=hopper.gemm.function.run) as launch:
         specialised = cases.run(case, "cuda", backend="triton", self_check=False)[1]
         monkeypatch.setattr(configs, "HAS_KNOWN_GLUON", False)
         portable = cases.run(case, "cuda", backend="triton", self_check=False)[1]
@@ -166,6 +166,16 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
 )
 def test_replay_with_changed_inputs(case):
     graphs.check_replay(case, backend="triton", self_check=False)
+
+
+@pytest.mark.usefixtures("compiling_ahead")
+@pytest.mark.parametrize("format", ["block", "static", "mxfp4"])
+def test_nothing_is_compiled_after_prepare(format):
+    case = cases.SMALL.but(format=format, hidden=640)  # No other test has compiled for this size.
+    with stalls.compilations() as at_load:
+        layer, _ = graphs.layer_for(case, "cuda", backend="triton", self_check=False)
+    assert at_load
+    assert stalls.compiled_while_serving(layer, case, "cuda") == []
 
 
 def test_one_compilation():

@@ -7,7 +7,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from fi_compat.backends.triton import runner
+from fi_compat.backends.triton import grouped_path
 
 
 class _Driver:
@@ -35,7 +35,7 @@ def compiling_for(architecture):
     driver.set_active(_Driver(architecture))
     JITFunction.run = compile_only
     try:
-        with mock.patch.object(runner, "multiprocessors", return_value=1):
+        with mock.patch.object(grouped_path, "multiprocessors", return_value=1):
             yield compiled
     finally:
         JITFunction.run = run

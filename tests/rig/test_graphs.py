@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import cases, graphs
+from tests import cases, graphs, stalls
 from tests.flashinfer_calls import call_for
 from tests.oracle import assert_right
 from tests.rig.direct import call_directly
@@ -77,3 +77,13 @@ def test_no_extra_launch_where_nothing_needs_mending(gpu_rig):
     assert alone
     assert graphs.launches(call.through_drop_in) == alone
     assert graphs.launches(lambda: fc.fp8_moe(given["hidden_states"], layer, **inputs)) == alone
+
+
+@pytest.mark.usefixtures("compiling_ahead")
+@pytest.mark.parametrize("case", [cases.QWEN3, cases.NEXT, cases.DEEPSEEK], ids=str)
+def test_nothing_is_compiled_after_prepare(gpu_rig, case):
+    case = case.but(hidden=640)  # No other test has compiled for this size.
+    with stalls.compilations() as at_load:
+        layer, _ = graphs.layer_for(case, "cuda", backend="trtllm")
+    assert at_load
+    assert stalls.compiled_while_serving(layer, case, "cuda") == []

@@ -110,6 +110,12 @@ class Runner(ABC):
         """Batch sizes that reach the kernels which a few tokens do not."""
         return ()
 
+    def rehearse(self, tensors: "ExpertTensors", batches: "Sequence[Batch]") -> None:  # noqa: B027
+        """Ask for each Triton launch that batches of these types can need, at any size.
+
+        The launches are only compiled. Nothing else may run on their results.
+        """
+
     def has_met_slow_values(self) -> bool:
         """Did a call since the last asking meet values that `review` calls slow? Never waits."""
         return False

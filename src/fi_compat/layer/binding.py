@@ -93,6 +93,7 @@ def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
         executor, tensors = Executor(spec, choice, device), stored
         if spec.given_layout is None:
             tensors = executor.backend.load(choice.assessment, spec, stored)
+        executor.compile_ahead(tensors)
         # The reference lacks the arithmetic of the other options.
         check &= spec.options <= EMULATED and not executor.backend.is_reference
         check &= spec.given_layout is None or _passes[key] < _MOST_LAYERS

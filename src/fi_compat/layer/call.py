@@ -60,6 +60,7 @@ class Layer:
     def __setstate__(self, state: _State) -> None:
         spec, choice, tensors, awaits_check, router = state
         executor = Executor.again(spec, choice, tensors.device)
+        executor.compile_ahead(tensors)
         Layer.__init__(self, Binding(executor, tensors, awaits_check), router)
 
 

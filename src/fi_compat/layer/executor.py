@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import features, plan
+from fi_compat.backends import ahead
 from fi_compat.backends.base import Extra
 from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.registry import BACKENDS
@@ -51,6 +52,9 @@ class Executor:
                 f"{build.version or build.status}. Send its weights and router, and prepare here."
             )
         return cls(spec, choice, device)
+
+    def compile_ahead(self, tensors: ExpertTensors) -> None:
+        ahead.compile_all(self.spec, tensors, self.runner, self.own_router)
 
     def launch(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None

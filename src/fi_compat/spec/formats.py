@@ -60,6 +60,11 @@ class Format:
         return self.other_input or self
 
     @property
+    def is_microscaled(self) -> bool:
+        """A few values in a row share a scale of one byte."""
+        return self.scale_type != "float32"
+
+    @property
     def unit(self) -> int:
         """Ranks are dealt whole units of the intermediate size, so that no scale is split."""
         return self.weight_scale.columns or _KERNEL_UNIT

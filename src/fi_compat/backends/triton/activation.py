@@ -2,7 +2,13 @@
 
 import triton.language as tl
 
-from fi_compat.backends.triton.language import Value, constexpr, device_function, swiglu
+from fi_compat.backends.triton.language import (
+    Value,
+    constexpr,
+    device_function,
+    quick_swiglu,
+    swiglu,
+)
 
 _GELU_SLOPE = tl.constexpr(2 * 0.7978845608028654)
 
@@ -20,6 +26,7 @@ def activated(
     up_limit: Value,
     INNER: constexpr,
     ACTIVATION: constexpr,
+    FOR_FP8: constexpr = False,
 ) -> Value:
     """`column` broadcasts to `gate`, and absent terms are None. Without a gate, `up` is unused."""
     GATED: constexpr = ACTIVATION != "ReLU2"
@@ -43,5 +50,5 @@ def activated(
     elif alpha is not None:
         result = up * gate / (1 + tl.exp(-tl.load(alpha + expert) * gate))
     else:
-        result = swiglu(gate, up)
+        result = quick_swiglu(gate, up) if FOR_FP8 else swiglu(gate, up)
     return result

@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.backends.triton.language import Value, constexpr, device_function, power_of_two
+from fi_compat.backends.triton.untyped import load_floats, load_integers, untyped
 from fi_compat.routers import selection
 from fi_compat.spec import LayerSpec
 
@@ -11,20 +12,27 @@ _TAKEN = tl.constexpr(-(2**31))
 _SUM_FLOOR = tl.constexpr(selection.SUM_FLOOR)
 
 
-def arguments(spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> dict[str, object]:
-    """The arguments that a kernel passes on to `choose`."""
+PER_BATCH = (
+    *("source", "source_type", "source_stride", "source_step"),
+    *("given", "given_type", "given_stride", "given_step", "first_expert"),
+)
+"""A kernel's first arguments: the logits or ids, then any given weights. None may recompile it."""
+
+
+def inputs(spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> tuple[object, ...]:
+    """The values of PER_BATCH, and then the router's scale, its bias and the expert map."""
+    source = present(batch.ids) if batch.logits is None else batch.logits
+    first = *untyped(source), *source.stride()
+    second = first if batch.weights is None else (*untyped(batch.weights), *batch.weights.stride())
+    rest = spec.expert_offset, spec.routing.scale, tensors.router_bias, tensors.expert_map
+    return *first, *second, *rest
+
+
+def constants(spec: LayerSpec, batch: Batch) -> dict[str, object]:
+    """The constant arguments that a kernel passes on to `choose`."""
     routing, given = spec.routing, batch.logits is None
-    source = batch.ids if given else batch.logits
-    assert source is not None
-    weights = source if batch.weights is None else batch.weights
     groups = routing.n_group if routing.grouped else 1
-    bias = source if tensors.router_bias is None else tensors.router_bias
-    expert_map = () if tensors.expert_map is None else (tensors.expert_map,)
     return {
-        "inputs": (source, weights, bias, *expert_map),
-        "strides": (*source.stride(), *weights.stride()),
-        "scale": routing.scale,
-        "first_expert": spec.expert_offset,
         "ROUTER": (
             "given" if given else routing.score,
             routing.bias or "none",
@@ -84,8 +92,14 @@ def _in_best_groups(
 
 
 @device_function
+def row_of(matrix: Value, token: Value, columns: Value, mask: Value, other: constexpr) -> Value:
+    """`matrix` is an address, a type and two strides."""
+    return load_floats(matrix[0], matrix[1], token * matrix[2] + columns * matrix[3], mask, other)
+
+
+@device_function
 def _route(
-    logits: Value, step: Value, bias: Value, ROUTER: constexpr, K: constexpr, K_WIDE: constexpr
+    logits: Value, token: Value, bias: Value, ROUTER: constexpr, K: constexpr, K_WIDE: constexpr
 ) -> Value:
     SCORE: constexpr = ROUTER[0]
     BIAS: constexpr = ROUTER[1]
@@ -102,7 +116,7 @@ def _route(
     lane = tl.arange(0, GROUPS_WIDE * SIZE_WIDE)
     expert = lane // SIZE_WIDE * SIZE + lane % SIZE_WIDE if GROUPS > 1 else lane
     real = (lane % SIZE_WIDE < SIZE) & (lane < GROUPS * SIZE_WIDE)
-    row = tl.load(logits + expert * step, real, -float("inf")).to(tl.float32)
+    row = row_of(logits, token, expert, real, -float("inf"))
     if BIAS == "linear":
         row += tl.load(bias + expert, real, 0.0).to(tl.float32)
     ranking = _scores(row, SCORE) if BY_SCORE else row
@@ -126,7 +140,7 @@ def _route(
         ids = ids // SIZE_WIDE * SIZE + ids % SIZE_WIDE
 
     if GROUPS > 1 or BIAS != "none":
-        weights = tl.load(logits + ids * step).to(tl.float32)
+        weights = row_of(logits, token, ids, place < K, 0.0)
         if BIAS == "linear":
             weights += tl.load(bias + ids).to(tl.float32)
     else:
@@ -145,10 +159,12 @@ def _route(
 @device_function
 def choose(
     token: Value,
-    inputs: Value,
-    strides: Value,
-    scale: Value,
+    source: Value,
+    given: Value,
     first_expert: Value,
+    scale: Value,
+    bias: Value,
+    expert_map: Value,
     ROUTER: constexpr,
     LOCAL: constexpr,
     K: constexpr,
@@ -157,18 +173,17 @@ def choose(
 ) -> Value:
     """Return local ids and weights, [K_WIDE]. A choice that is not to be run here is -1 and 0."""
     place = tl.arange(0, K_WIDE)
-    source = inputs[0] + token * strides[0]
     if ROUTER[0] == "given":
-        ids = tl.load(source + place * strides[1], place < K, -1).to(tl.int64)
-        weights = tl.load(inputs[1] + token * strides[2] + place * strides[3], place < K, 0.0)
-        weights = weights.to(tl.float32)
+        at = token * source[2] + place * source[3]
+        ids = load_integers(source[0], source[1], at, place < K, -1)
+        weights = row_of(given, token, place, place < K, 0.0)
     else:
-        ids, weights = _route(source, strides[1], inputs[2], ROUTER, K, K_WIDE)
+        ids, weights = _route(source, token, bias, ROUTER, K, K_WIDE)
         weights *= scale
-    MAPPED: constexpr = len(inputs) > 3
+    MAPPED: constexpr = expert_map is not None
     if MAPPED:
         known = (place < K) & (ids >= 0) & (ids < ROUTER[3] * ROUTER[5])
-        local = tl.load(inputs[3] + ids, known, -1)
+        local = tl.load(expert_map + ids, known, -1)
     else:
         here = (place < K) & (ids >= first_expert) & (ids < first_expert + LOCAL)
         local = tl.where(here, ids - first_expert, -1).to(tl.int32)

@@ -11,8 +11,6 @@ QUANTIZE_BLOCKS = 16
 """Blocks of one token that a program quantises."""
 SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
-LOADS_FOR_EVERY_TILE = 5, 20, 30, 120
-"""Pairs per expert at which `choose` gives each of its grouped configurations."""
 _INVARIANT_LOAD = 30
 """With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
 
@@ -26,19 +24,32 @@ class Tiles(NamedTuple):
     stages: int
     repeats: int = 1
     depth: int = BLOCK
+    ahead: int = 0
+    x: int = 0
 
     def arguments(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
-        return shape | {"num_warps": self.warps, "num_stages": self.stages}
+        return shape | {
+            "AHEAD": self.ahead,
+            "X": self.x,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
 
 
-SPECIALISED = Tiles(128, 128, 12, 4)
-"""Stands for the kernel in hopper.py. It can serve the second GEMM only if it served the first."""
+class Specialised(NamedTuple):
+    """The kernel in hopper.py. It can serve the second GEMM only if it served the first."""
+
+    run: int
+    band: int
+    x: int = 0
+    rows: int = 128
+    width: int = 128
 
 
 class Grouped(NamedTuple):
-    gate_up: Tiles
-    down: Tiles
+    gate_up: Tiles | Specialised
+    down: Tiles | Specialised
 
 
 class Strips(NamedTuple):
@@ -52,9 +63,39 @@ class Strips(NamedTuple):
 class FewTokens(NamedTuple):
     gate_up: Strips
     down: Strips
+    places: int
+    """How many of a token's choices to expect among the local experts."""
 
 
-def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
+Config = Grouped | FewTokens
+
+
+class Step(NamedTuple):
+    first: int
+    """The least number of tokens that this configuration runs."""
+    config: Config
+
+
+def for_tokens(steps: list[Step], tokens: int) -> Config:
+    return next(step.config for step in reversed(steps) if step.first <= tokens)
+
+
+def steps(spec: LayerSpec, capability: tuple[int, int], portable: bool = False) -> list[Step]:
+    """Every configuration that a layer uses, by rising number of tokens."""
+    tokens_per_load = spec.num_experts / spec.routing.top_k
+    if spec.format.is_microscaled:
+        by_load = _microscaled(spec, capability)
+    else:
+        by_load = _fp8(spec, capability, not portable and _can_specialise(spec, capability))
+    if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
+        return [Step(1, by_load[max(load for load in by_load if load < _INVARIANT_LOAD)])]
+    # The matrix-vector products read an expert once per pair, which is fine while few share one.
+    few = max(2, min(8, int(0.25 * tokens_per_load)))
+    by_tokens = {1 + max(few, int(load * tokens_per_load)): each for load, each in by_load.items()}
+    return [Step(1, _few_tokens(spec)), *map(Step._make, by_tokens.items())]
+
+
+def _can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     layout = spec.layout
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
     # The kernel takes two blocks at a time, and crashes Triton 3.6 for a layer one block wide.
@@ -63,47 +104,41 @@ def can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     return fits and is_plain_swiglu and HAS_KNOWN_GLUON and capability == (9, 0)
 
 
-def _tokens_to_tile_for(spec: LayerSpec, tokens: int) -> int:
-    """With the same kernels for every batch, a token's sums are always taken in one order."""
-    if spec.hints.batch_invariant:
-        return parts(_INVARIANT_LOAD * spec.num_experts, spec.routing.top_k)
-    return tokens
+def _few_tokens(spec: LayerSpec) -> FewTokens:
+    places = parts(spec.routing.top_k * spec.local_experts, spec.num_experts)
+    places = min(places, spec.routing.top_k)
+    runs = min(256, power_of_two(places * spec.intermediate // 16))
+    return FewTokens(
+        Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
+        Strips(8, runs, 8) if runs == 256 else Strips(4, runs, 4),
+        places,
+    )
 
 
-def choose(
-    spec: LayerSpec, tokens: int, capability: tuple[int, int], specialised: bool = False
-) -> Grouped | FewTokens:
-    top_k, tokens = spec.routing.top_k, _tokens_to_tile_for(spec, tokens)
-    load = tokens * top_k / spec.num_experts  # Pairs per expert, if routing is even.
-    # This path reads an expert once per pair, which is fine while few pairs share one.
-    if tokens <= 2 or (tokens <= 8 and load <= 0.25):
-        runs = min(256, power_of_two(top_k * spec.intermediate // 16))
-        return FewTokens(
-            Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
-            Strips(8, runs, 8) if runs == 256 else Strips(4, runs, 4),
-        )
-    if load <= 10:
-        return Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2))
-    if load <= 24:
-        return Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2))
+def _fp8(spec: LayerSpec, capability: tuple[int, int], specialised: bool) -> dict[int, Grouped]:
+    """Each entry is for more pairs per expert than its key."""
+    short = {
+        0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2)),
+        10: Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2)),
+    }
     if specialised:
-        return Grouped(SPECIALISED, SPECIALISED)
+        return short | {24: Grouped(Specialised(1, 1), Specialised(1, 1))}
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
-    repeats = min(8 if load > 100 else 4, power_of_two(parts(spec.hidden, BLOCK)))
-    return Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, repeats))
+    most = power_of_two(parts(spec.hidden, BLOCK))
+    return short | {
+        load: Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, min(repeats, most)))
+        for load, repeats in ((24, 4), (100, 8))
+    }
 
 
-def choose_microscaled(spec: LayerSpec, tokens: int, capability: tuple[int, int]) -> Grouped:
+def _microscaled(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grouped]:
     """Both GEMMs have the same rows. Only the data-centre GPUs have the memory for 128 of them."""
-    tokens = _tokens_to_tile_for(spec, tokens)
-    load = tokens * spec.routing.top_k / spec.num_experts
-    is_fp4, is_large = spec.format.values_per_byte == 2, capability[0] in (9, 10)
-    if tokens <= 2:
-        first, second = (min(2048, power_of_two(each)) for each in (spec.hidden, spec.intermediate))
-        return Grouped(Tiles(1, 4, 4, 1, depth=first), Tiles(1, 16, 4, 1, depth=second))
-    if load <= 24:
-        rows, depth = 16 if load <= 10 else 32, 256 if is_fp4 else 128
-        return Grouped(Tiles(rows, 64, 4, 3, depth=depth), Tiles(rows, 128, 4, 3, depth=depth))
-    rows, depth = 128 if is_large and load > 100 else 64, 128 if is_fp4 else 64
-    return Grouped(Tiles(rows, 64, 4, 3, depth=depth), Tiles(rows, 128, 4, 3, depth=depth))
+    tiles = {0: (16, 128), 10: (32, 128), 24: (64, 64)}
+    if capability[0] in (9, 10):
+        tiles[100] = 128, 64
+    packed = spec.format.values_per_byte
+    return {
+        load: Grouped(*(Tiles(rows, width, 4, 3, depth=packed * size) for width in (64, 128)))
+        for load, (rows, size) in tiles.items()
+    }

@@ -7,30 +7,37 @@ from torch import Tensor
 from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.triton import choosing
 from fi_compat.backends.triton.choosing import choose
+from fi_compat.backends.triton.decoding import decoded_scales
 from fi_compat.backends.triton.language import (
     FUSED,
     Value,
     constexpr,
+    device_function,
+    int64,
     kernel,
     let_next_start,
-    load_where,
     quantize,
     wait_for_previous,
 )
+from fi_compat.backends.triton.untyped import FP8, FP16, load_halves, store_halves, typed
 from fi_compat.spec import LayerSpec
+
+_OF_INPUT = "x", "x_type", "x_scale", "x_scale_step", "x_scale_stride"
 
 
 def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Launch the router alone. Returns weights and local ids."""
-    shape = len(logits), spec.routing.top_k
+    shape, batch = (len(logits), spec.routing.top_k), Batch(logits, None, logits)
     weights = logits.new_empty(shape, dtype=torch.float32)
     ids = logits.new_empty(shape, dtype=torch.int32)
-    route_and_quantize[len(logits),](
-        **choosing.arguments(spec, tensors, Batch(logits, None, logits)),
+    route_and_stage[len(logits),](
+        *choosing.inputs(spec, tensors, batch),
+        **choosing.constants(spec, batch),
         ids=ids,
         weights=weights,
-        **dict.fromkeys(("counts", "queues", "x", "x_out", "x_scale_out")),
-        **dict.fromkeys(("capacity", "x_stride", "HIDDEN", "PARTS", "BLOCKS"), 0),
+        **dict.fromkeys(("counts", "queues", "x_out", "x_scale_out")),
+        **dict.fromkeys(("apart", "capacity", "helpers", *_OF_INPUT), 0),
+        **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP"), 0),
         OVERLAP=False,
         num_warps=1,
         **FUSED,
@@ -38,25 +45,38 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
     return weights, ids
 
 
-@kernel()
-def clear(counts: Value, LOCAL_WIDE: constexpr, OVERLAP: constexpr) -> None:
+@kernel("apart")
+def clear(counts: Value, apart: Value, LOCAL_WIDE: constexpr, OVERLAP: constexpr) -> None:
     let_next_start(OVERLAP)
-    tl.store(counts + tl.arange(0, LOCAL_WIDE), 0)
+    tl.store(counts + apart * tl.arange(0, LOCAL_WIDE), 0)
 
 
-@kernel("capacity", "first_expert")
-def route_and_quantize(
-    inputs: Value,
-    strides: Value,
-    scale: Value,
+@kernel(*choosing.PER_BATCH, *_OF_INPUT, "x_scale_out", "apart", "capacity", "helpers")
+def route_and_stage(
+    source: int64,
+    source_type: Value,
+    source_stride: int64,
+    source_step: int64,
+    given: int64,
+    given_type: Value,
+    given_stride: int64,
+    given_step: int64,
     first_expert: Value,
+    scale: Value,
+    router_bias: Value,
+    expert_map: Value,
     ids: Value,
     weights: Value,
     counts: Value,
+    apart: Value,
     queues: Value,
     capacity: Value,
-    x: Value,
-    x_stride: Value,
+    helpers: Value,
+    x: int64,
+    x_type: Value,
+    x_scale: int64,
+    x_scale_step: Value,
+    x_scale_stride: Value,
     x_out: Value,
     x_scale_out: Value,
     ROUTER: constexpr,
@@ -65,65 +85,136 @@ def route_and_quantize(
     K_WIDE: constexpr,
     ON_INPUT: constexpr,
     HIDDEN: constexpr,
-    PARTS: constexpr,
-    BLOCKS: constexpr,
+    GROUPS: constexpr,
+    PLANES: constexpr,
+    GROUP: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Of each token's 1 + PARTS programs the first routes, and the others quantise BLOCKS blocks.
+    """A token's first program routes it. Each of its helpers brings GROUPS groups into form.
 
+    That form is FP8 where there is an `x_scale_out`, and otherwise bf16 in PLANES planes.
     Each choice joins its expert's queue, in any order: a row's result does not depend on its place.
+    Without queues, a token's local choices are moved to its first places.
     """
     let_next_start(OVERLAP)
-    token = (tl.program_id(0) // (1 + PARTS)).to(tl.int64)
-    role = tl.program_id(0) % (1 + PARTS)
+    token = (tl.program_id(0) // (1 + helpers)).to(tl.int64)
+    role = tl.program_id(0) % (1 + helpers)
     if role == 0:
+        chosen_from = source, source_type, source_stride, source_step
+        given_weights = given, given_type, given_stride, given_step
         local, weight = choose(
-            token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
-        )
-        place = tl.arange(0, K_WIDE)
+            token, chosen_from, given_weights, first_expert, scale, router_bias, expert_map,
+            ROUTER, LOCAL, K, K_WIDE, ON_INPUT,
+        )  # fmt: skip
+        place, here = tl.arange(0, K_WIDE), local >= 0
         pair = token * K + place
+        if counts is None:
+            so_far, in_all = tl.cumsum(here.to(tl.int32), 0), tl.sum(here.to(tl.int32), 0)
+            pair = token * K + tl.where(here, so_far - 1, in_all + place - so_far)
         tl.store(ids + pair, local, place < K)
         tl.store(weights + pair, weight, place < K)
         if counts is not None:
             wait_for_previous(OVERLAP)
-            slot = tl.atomic_add(counts + local, 1, local >= 0, sem="relaxed")
-            tl.store(queues + local.to(tl.int64) * capacity + slot, pair.to(tl.int32), local >= 0)
-    elif PARTS > 0:
-        block = (role - 1) * BLOCKS + tl.arange(0, BLOCKS)
-        column = block[:, None] * 128 + tl.arange(0, 128)[None, :]
-        values = load_where(
-            x + token * x_stride + column, column < HIDDEN, HIDDEN % (128 * BLOCKS) != 0
-        )
-        values, scales = quantize(values.to(tl.float32), 1)
-        tl.store(x_out + token * HIDDEN + column, values, column < HIDDEN)
-        tl.store(x_scale_out + token * tl.cdiv(HIDDEN, 128) + block, scales, block * 128 < HIDDEN)
+            slot = tl.atomic_add(counts + apart * local, 1, here, sem="relaxed")
+            tl.store(queues + local.to(tl.int64) * capacity + slot, pair.to(tl.int32), here)
+    elif x_out is not None:
+        group = (role - 1) * GROUPS + tl.arange(0, GROUPS)
+        column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        at, inside = token * HIDDEN + column, column < HIDDEN
+        if x_scale_out is not None:
+            values, scales = quantize(load_halves(x, x_type, at, inside, 0.0, 16), 1)
+            tl.store(x_out + at, values, inside)
+            of_token = x_scale_out + token * tl.cdiv(HIDDEN, GROUP)
+            tl.store(of_token + group, scales, group * GROUP < HIDDEN)
+        else:
+            if x_type <= FP16:
+                floats = load_halves(x, x_type, at, inside, 0.0, 16)
+            else:
+                floats = _codes(x, x_type, token, group, HIDDEN, GROUP)
+                if x_scale != 0:
+                    at_scale = token * x_scale_stride + group * x_scale_step
+                    floats *= _scales(x_scale, at_scale, group * GROUP < HIDDEN, GROUP)[:, None]
+            _store_planes(x_out + token * HIDDEN, role - 1, floats, HIDDEN, PLANES)
 
 
-@kernel()
+@device_function
+def _codes(
+    x: Value, x_type: Value, token: Value, group: Value, HIDDEN: constexpr, GROUP: constexpr
+) -> Value:
+    """Load some groups of a token in FP8 or FP4, without their scales."""
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    if GROUP == 128 or x_type == FP8:
+        of_token = typed(x, tl.float8e4nv, 16) + token * HIDDEN
+        values = tl.load(of_token + column, column < HIDDEN, 0.0).to(tl.float32)
+    else:
+        byte = group[:, None] * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, :]
+        two = tl.load(typed(x, tl.uint8, 16) + token * (HIDDEN // 2) + byte, byte < HIDDEN // 2, 0)
+        codes = tl.reshape(tl.join(two, two >> 4), column.shape).to(tl.int16)
+        bits = (codes & 7) << 9 | (codes & 8) << 12  # As fp16, the value / 2^14.
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    return values
+
+
+@device_function
+def _scales(address: Value, at: Value, mask: Value, GROUP: constexpr) -> Value:
+    if GROUP == 128:
+        scales = tl.load(typed(address, tl.float32) + at, mask, 0.0)
+    else:
+        scales = decoded_scales(tl.load(typed(address, tl.uint8) + at, mask, 0), GROUP)
+    return scales
+
+
+@device_function
+def _store_planes(
+    row: Value, part: Value, values: Value, HIDDEN: constexpr, PLANES: constexpr
+) -> None:
+    ENTRIES: constexpr = values.shape[0] * values.shape[1] // PLANES
+    entry = (part * ENTRIES + tl.arange(0, ENTRIES))[:, None]
+    at = row + entry + tl.arange(0, PLANES)[None, :] * (HIDDEN // PLANES)
+    tl.store(at, tl.reshape(values.to(tl.bfloat16), at.shape), entry < HIDDEN // PLANES)
+
+
+@kernel("out", "out_type")
 def weighted_sum(
     parts: Value,
     ids: Value,
     weights: Value,
     bias: Value,
-    out: Value,
+    out: int64,
+    out_type: Value,
     K: constexpr,
     ON_INPUT: constexpr,
     HIDDEN: constexpr,
     WIDTH: constexpr,
+    TURNED: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Add up each token's rows in a fixed order, so that every run gives the same bits."""
+    """Add up each token's rows in a fixed order, so that every run gives the same bits.
+
+    TURNED rows have the order of columns in which hopper.py writes them.
+    """
     token = (tl.program_id(0) // tl.cdiv(HIDDEN, WIDTH)).to(tl.int64)
     column = tl.program_id(0) % tl.cdiv(HIDDEN, WIDTH) * WIDTH + tl.arange(0, WIDTH)
+    experts: Value = ()
+    factors: Value = ()
+    for place in tl.static_range(K):  # The GEMMs have already waited for the router.
+        experts += (tl.load(ids + token * K + place, cache_modifier=".cg"),)
+        factors += (
+            1.0 if ON_INPUT else tl.load(weights + token * K + place, cache_modifier=".cg"),
+        )
     wait_for_previous(OVERLAP)
     total = tl.zeros((WIDTH,), tl.float32)
     for place in tl.static_range(K):
-        pair = token * K + place
-        expert = tl.load(ids + pair)
-        wanted = column < tl.where(expert >= 0, HIDDEN, 0)
-        row = tl.load(parts + pair * HIDDEN + column, wanted, 0.0, eviction_policy="evict_first")
-        values = row.to(tl.float32)
-        if bias is not None:
-            values += tl.load(bias + expert.to(tl.int64) * HIDDEN + column, wanted, 0.0)
-        total += values * (1.0 if ON_INPUT else tl.load(weights + pair))
-    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+        wanted = column < tl.where(experts[place] >= 0, HIDDEN, 0)
+        row = parts + (token * K + place) * HIDDEN
+        values = tl.load(row + column, wanted, 0.0, eviction_policy="evict_first")
+        total += values.to(tl.float32) * factors[place]
+    if TURNED:
+        by_fours = tl.reshape(total, (WIDTH // 32, 4, 4, 2))
+        total = tl.reshape(tl.permute(by_fours, (0, 2, 1, 3)), (WIDTH,))
+    if bias is not None:
+        for place in tl.static_range(K):
+            wanted = column < tl.where(experts[place] >= 0, HIDDEN, 0)
+            of_expert = bias + experts[place].to(tl.int64) * HIDDEN
+            total += tl.load(of_expert + column, wanted, 0.0) * factors[place]
+    store_halves(out, out_type, token * HIDDEN + column, total, column < HIDDEN)

@@ -16,6 +16,7 @@ from fi_compat.backends.triton.language import (
     kernel,
     let_next_start,
     load_where,
+    prefetch,
     quantize,
     shuffled,
     wait_for_previous,
@@ -51,20 +52,23 @@ def _by_column(vector: Value, SWAP: constexpr) -> Value:
 
 
 @device_function
-def _find(tile: Value, counts: Value, LOCAL_WIDE: constexpr, ROWS: constexpr) -> Value:
+def _find(
+    tile: Value, counts: Value, apart: Value, LOCAL_WIDE: constexpr, ROWS: constexpr
+) -> Value:
     """Return a tile's expert (LOCAL_WIDE past the last tile) and its places in that queue.
 
     Tiles are numbered expert by expert, so neighbouring programs find their weights in L2.
     """
-    tiles = tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS)
+    tiles = tl.cdiv(tl.load(counts + apart * tl.arange(0, LOCAL_WIDE)), ROWS)
     before = tl.cumsum(tiles, 0) <= tile
     slot = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
     return tl.sum(before.to(tl.int32), 0), slot
 
 
-@kernel("capacity")
+@kernel("apart", "capacity")
 def list_tiles(
     counts: Value,
+    apart: Value,
     queues: Value,
     capacity: Value,
     tile_experts: Value,
@@ -80,20 +84,19 @@ def list_tiles(
     let_next_start(OVERLAP)
     if progress is not None:  # noqa: SIM102
         if tile == 0:
-            tiles = tl.sum(tl.cdiv(tl.load(counts + tl.arange(0, LOCAL_WIDE)), ROWS), 0)
+            tiles = tl.sum(tl.cdiv(tl.load(counts + apart * tl.arange(0, LOCAL_WIDE)), ROWS), 0)
             tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
-    expert, slot = _find(tile, counts, LOCAL_WIDE, ROWS)
+    expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
     tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert < LOCAL_WIDE:
         queue = queues + expert.to(tl.int64) * capacity
-        pair = tl.load(queue + slot, slot < tl.load(counts + expert), -1)
+        pair = tl.load(queue + slot, slot < tl.load(counts + apart * expert), -1)
         tl.store(tile_pairs + tile * ROWS + tl.arange(0, ROWS), pair)
 
 
-@kernel("capacity", "x_scale_step", "x_scale_stride")
+@kernel("apart", "capacity", "x_scale", "x_scale_step", "x_scale_stride")
 def gate_up(
     x: Value,
-    x_stride: Value,
     x_scale: Value,
     x_scale_step: Value,
     x_scale_stride: Value,
@@ -108,6 +111,7 @@ def gate_up(
     up_limit: Value,
     weights: Value,
     counts: Value,
+    apart: Value,
     queues: Value,
     capacity: Value,
     tile_experts: Value,
@@ -128,6 +132,8 @@ def gate_up(
     ROWS: constexpr,
     WIDTH: constexpr,
     SWAP: constexpr,
+    AHEAD: constexpr,
+    X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute WIDTH intermediate values of ROWS pairs, activate them, and requantise them."""
@@ -138,27 +144,31 @@ def gate_up(
     HEIGHT: constexpr = 2 * INNER if GATED else INNER
     tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     wait_for_previous(OVERLAP)
-    let_next_start(OVERLAP)
-
-    expert, slot = _find(tile, counts, LOCAL_WIDE, ROWS)
+    expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
     if part == 0:
         tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
+    let_next_start(OVERLAP)
     if expert == LOCAL_WIDE:
         return
     expert = expert.to(tl.int64)
-    pair = tl.load(queues + expert * capacity + slot, slot < tl.load(counts + expert), -1)
-    if part == 0:
-        tl.store(tile_pairs + tile * ROWS + tl.arange(0, ROWS), pair)
-    token = (tl.maximum(pair, 0) // K).to(tl.int64)
-
     column = part * WIDTH + tl.arange(0, WIDTH)
     row = column if INNER % WIDTH == 0 else tl.minimum(column, INNER - 1)
     gate_row, up_row = gate_and_up_rows(row, INNER, GATED, UP_FIRST, INTERLEAVED, SHUFFLE)
-    depth = tl.arange(0, 128)[None, :]
-    x += token[:, None] * x_stride + depth
     w += expert * (HEIGHT * HIDDEN)
-    gate_at = gate_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
-    up_at = up_row[:, None] * (128 if BLOCKED else HIDDEN) + depth
+    PITCH: constexpr = 128 if BLOCKED else HIDDEN
+    if OVERLAP and AHEAD:  # The first weights travel while the tile's rows are looked up.
+        size = tl.full((WIDTH,), min(AHEAD, PITCH), tl.int32)
+        prefetch(w + gate_row * PITCH, size)
+        if GATED:
+            prefetch(w + up_row * PITCH, size)
+
+    pair = tl.load(queues + expert * capacity + slot, slot < tl.load(counts + apart * expert), -1)
+    if part == 0:
+        tl.store(tile_pairs + tile * ROWS + tl.arange(0, ROWS), pair)
+    token = (tl.maximum(pair, 0) // K).to(tl.int64)
+    depth = tl.arange(0, 128)[None, :]
+    x += token[:, None] * HIDDEN + depth
+    gate_at, up_at = gate_row[:, None] * PITCH + depth, up_row[:, None] * PITCH + depth
     x_scale += token * x_scale_stride
     scale_at = expert * scale_stride
     if SCALE_ROWS > 1:
@@ -197,7 +207,7 @@ def gate_up(
         up *= weight
     values = activated(
         gate, up, expert, _by_column(row, SWAP), bias, alpha, beta, limit, up_limit,
-        INNER, ACTIVATION,
+        INNER, ACTIVATION, FOR_FP8=True,
     )  # fmt: skip
     values, scales = quantize(values, 0 if SWAP else 1)
     pair = pair.to(tl.int64)
@@ -215,6 +225,7 @@ def down(
     tile_experts: Value,
     tile_pairs: Value,
     parts: Value,
+    LOCAL: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
     SCALE_ROWS: constexpr,
@@ -226,6 +237,8 @@ def down(
     WIDTH: constexpr,
     REPEATS: constexpr,
     SWAP: constexpr,
+    AHEAD: constexpr,
+    X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute REPEATS runs of WIDTH output values for ROWS pairs. DEPTH is `gate_up`'s WIDTH."""
@@ -235,6 +248,16 @@ def down(
     EVEN: constexpr = HIDDEN % (WIDTH * REPEATS) == 0
     first_row = tl.program_id(0) // ACROSS * ROWS
     first_column = tl.program_id(0) % ACROSS * (WIDTH * REPEATS)
+    PITCH: constexpr = 128 if BLOCKED else INNER
+    if OVERLAP and AHEAD:
+        # Keeps memory busy while `gate_up` ends. Its table may not show yet, which costs only time.
+        likely = tl.load(tile_experts + first_row // TILE_ROWS, volatile=True).to(tl.int64)
+        if (likely >= 0) & (likely < LOCAL):
+            matrix = w + likely * (HIDDEN * INNER)
+            first_rows = shuffled(
+                tl.minimum(first_column + tl.arange(0, WIDTH), HIDDEN - 1), SHUFFLE
+            )
+            prefetch(matrix + first_rows * PITCH, tl.full((WIDTH,), min(AHEAD, PITCH), tl.int32))
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
 
@@ -270,17 +293,17 @@ def down(
             block = tl.minimum(first_column + (turn + 1) // STEPS * WIDTH, HIDDEN - 1) // 128
             of_block = tl.load(blocks + block * (INNER // 128) + ahead * DEPTH // 128)
         slab = w + (k // 128 * (HIDDEN * 128) + k % 128 if BLOCKED else k)
-        at = shuffled(row, SHUFFLE)[:, None] * (128 if BLOCKED else INNER) + depth
+        at = shuffled(row, SHUFFLE)[:, None] * PITCH + depth
         rows = _load_rows(h + k, pair, inside, RAGGED)
         total += _product(rows, load_where(slab + at, inside, RAGGED), SWAP) * _by_pair(scale, SWAP)
         scale = upcoming * of_block if SCALE_ROWS > 1 else upcoming
         if REPEATS > 1:  # noqa: SIM102
             if step == STEPS - 1:
-                _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP)
+                _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, X)
                 total = tl.zeros_like(total)
     if REPEATS == 1:
         column = first_column + tl.arange(0, WIDTH)
-        _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP)
+        _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, X)
 
 
 @device_function
@@ -294,10 +317,16 @@ def _store(
     HIDDEN: constexpr,
     SCALE_ROWS: constexpr,
     SWAP: constexpr,
+    X: constexpr,
 ) -> None:
     if SCALE_ROWS == 1:
         total *= _by_column(tl.load(w_scale + expert * HIDDEN + column, column < HIDDEN), SWAP)
     elif SCALE_ROWS == 0:
         total *= tl.load(w_scale + expert)
     wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < HIDDEN, SWAP)
-    tl.store(parts + _by_column(column, SWAP), total.to(tl.bfloat16), wanted)
+    tl.store(
+        parts + _by_column(column, SWAP),
+        total.to(tl.bfloat16),
+        wanted,
+        eviction_policy="evict_last" if X & 1 else "",
+    )

@@ -25,6 +25,7 @@ from fi_compat.backends.triton.language import (
     constexpr,
     let_next_start,
     quantize,
+    quick_swiglu,
     swiglu,
     wait_for_previous,
 )
@@ -39,6 +40,16 @@ _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _HALVES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+# _PRODUCT with each 4 x 4 square of column pairs turned over. A thread then has 16 adjacent bytes.
+_TURNED = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]],
+        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 128],
+    )
+)
 # Gluon has renamed these between Triton releases.
 _group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _copy_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -46,8 +57,7 @@ _gather = getattr(async_copy, "async_load", None) or async_copy.async_copy_globa
 
 
 def kernel(*per_batch: str) -> Callable[[Callable[..., None]], Kernel]:
-    decorator: Callable[[Callable[..., None]], Kernel] = gluon.jit(do_not_specialize=per_batch)
-    return decorator
+    return lambda function: Kernel(gluon.jit(function, do_not_specialize=per_batch))
 
 
 def device_function(function: Function) -> Function:
@@ -60,7 +70,7 @@ def blocks_of(weights: Tensor) -> object:
     return TensorDescriptor.from_tensor(weights.flatten(0, 1), [128, 128], _OPERAND.value)
 
 
-@kernel("x_scale_step", "x_scale_stride")
+@kernel("x_scale", "x_scale_step", "x_scale_stride")
 def gemm(
     x: Value,
     x_scale: Value,
@@ -80,6 +90,9 @@ def gemm(
     GATED: constexpr,
     UP_FIRST: constexpr,
     ON_INPUT: constexpr,
+    RUN: constexpr,
+    BAND: constexpr,
+    X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """An expert is BLOCKS x STEPS blocks. GATED adds SwiGLU and requantisation, as `gate_up` does.
@@ -104,9 +117,9 @@ def gemm(
     results = tile_pairs, out, out_scale, pair_weights
     gl.warp_specialize(
         [
-            (_multiply, (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT)),
-            (_multiply, (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT)),
-            (_load, (ring, work, inputs, PAIRS_PER_ROW, STEPS, BLOCKS, GATED)),
+            (_multiply, (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, X)),
+            (_multiply, (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, X)),
+            (_load, (ring, work, inputs, PAIRS_PER_ROW, STEPS, BLOCKS, GATED, RUN, BAND)),
         ],
         [4, 4],
         [232, 40],
@@ -119,10 +132,12 @@ def _pairs(tile_pairs: Value, half: Value, LAYOUT: constexpr) -> Value:
 
 
 @device_function
-def _await(barriers: Value, turn: Value, FIRST_LAP_IS_FREE: constexpr) -> Value:
+def _await(
+    barriers: Value, turn: Value, FIRST_LAP_IS_FREE: constexpr, wanted: Value = True
+) -> Value:
     """Wait for the stage that serves this turn of the ring, and return its number."""
-    stage = turn % _STAGES
-    mbarrier.wait(barriers.index(stage), (turn // _STAGES + FIRST_LAP_IS_FREE) % 2)
+    stage = turn & 3
+    mbarrier.wait(barriers.index(stage), (turn >> 2) + FIRST_LAP_IS_FREE & 1, wanted)
     return stage
 
 
@@ -135,6 +150,8 @@ def _load(
     STEPS: constexpr,
     BLOCKS: constexpr,
     GATED: constexpr,
+    RUN: constexpr,
+    BAND: constexpr,
 ) -> None:
     """Each stage's note is 2 x item, plus 1 if the tile has a second half. -1 ends the work."""
     rows, blocks, scales, notes, full, empty = ring
@@ -143,36 +160,46 @@ def _load(
     ACROSS: constexpr = (BLOCKS + 1) // 2
     depth = gl.arange(0, 128, gl.SliceLayout(0, _BYTES))[None, :]
     thread = gl.arange(0, 128, _BY_THREAD)
-    items, item, turn = gl.load(progress) * ACROSS, gl.program_id(0), 0
-    while item < items:
-        tile, part = item // ACROSS, item % ACROSS
-        # The same block of the gate and of the up half, or two neighbours.
-        one = part if GATED else 2 * part
-        other = part + ACROSS if GATED else gl.minimum(one + 1, BLOCKS - 1)
+    RUNS: constexpr = (ACROSS + RUN - 1) // RUN
+    tiles, claim, turn = gl.load(progress), gl.program_id(0), 0
+    while claim < tiles * RUNS:
+        first_tile = claim // (BAND * RUNS) * BAND
+        in_band, height = (
+            claim - first_tile * RUNS,
+            1 if BAND == 1 else gl.minimum(tiles - first_tile, BAND),
+        )
+        tile, first_part = first_tile + in_band % height, in_band // height * RUN
         first_block = gl.load(tile_experts + tile) * BLOCKS
-        one, other = first_block + one, first_block + other
-        note = 2 * item + (gl.load(tile_pairs + tile * 128 + 64) >= 0).to(gl.int32)
+        has_second_half = (gl.load(tile_pairs + tile * 128 + 64) >= 0).to(gl.int32)
         pair = gl.load(tile_pairs + tile * 128 + thread)
         of_rows = x_scale + pair // PAIRS_PER_ROW * x_scale_stride
-        of_blocks = w_scale + gl.where(thread < 64, one, other) * STEPS
         upper = _pairs(tile_pairs, 2 * tile, _BYTES)[:, None]
         lower = _pairs(tile_pairs, 2 * tile + 1, _BYTES)[:, None]
-        for step in range(STEPS):
-            stage = _await(empty, turn + step, 1)
-            notes.index(stage).store(gl.full((1,), note, gl.int32, _BY_THREAD))
-            ready, k, slot = full.index(stage), step * 128, 2 * stage
-            mbarrier.expect(ready, 2 * 128 * 128)
-            _copy_block(w, [one * 128, k], ready, blocks.index(slot))
-            _copy_block(w, [other * 128, k], ready, blocks.index(slot + 1))
-            at = (upper // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
-            _gather(rows.index(slot), x + k + at, upper >= 0)
-            at = (lower // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
-            _gather(rows.index(slot + 1), x + k + at, lower >= 0)
-            _gather(scales.index(slot), of_rows + step * x_scale_step, pair >= 0)
-            _gather(scales.index(slot + 1), of_blocks + step)
-            async_copy.mbarrier_arrive(ready, increment_count=False)
-        turn += STEPS
-        item = gl.num_programs(0) + gl.atomic_add(progress + (1 if GATED else 2), 1, sem="relaxed")
+        for part in range(
+            first_part, first_part + 1 if RUN == 1 else gl.minimum(first_part + RUN, ACROSS)
+        ):
+            # The same block of the gate and of the up half, or two neighbours.
+            one = part if GATED else 2 * part
+            other = part + ACROSS if GATED else gl.minimum(one + 1, BLOCKS - 1)
+            one, other = first_block + one, first_block + other
+            note = 2 * (tile * ACROSS + part) + has_second_half
+            of_blocks = w_scale + gl.where(thread < 64, one, other) * STEPS
+            for step in range(STEPS):
+                stage = _await(empty, turn + step, 1)
+                notes.index(stage).store(gl.full((1,), note, gl.int32, _BY_THREAD))
+                ready, k, slot = full.index(stage), step * 128, 2 * stage
+                mbarrier.expect(ready, 2 * 128 * 128)
+                _copy_block(w, [one * 128, k], ready, blocks.index(slot))
+                _copy_block(w, [other * 128, k], ready, blocks.index(slot + 1))
+                at = (upper // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
+                _gather(rows.index(slot), x + k + at, upper >= 0)
+                at = (lower // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
+                _gather(rows.index(slot + 1), x + k + at, lower >= 0)
+                _gather(scales.index(slot), of_rows + step * x_scale_step, pair >= 0)
+                _gather(scales.index(slot + 1), of_blocks + step)
+                async_copy.mbarrier_arrive(ready, increment_count=False)
+            turn += STEPS
+        claim = gl.num_programs(0) + gl.atomic_add(progress + (1 if GATED else 2), 1, sem="relaxed")
 
     stage = _await(empty, turn, 1)
     notes.index(stage).store(gl.full((1,), -1, gl.int32, _BY_THREAD))
@@ -186,9 +213,9 @@ def _next_note(notes: Value, full: Value, turn: Value) -> Value:
 
 
 @device_function
-def _release(empty: Value, stage: Value) -> None:
+def _release(empty: Value, stage: Value, wanted: Value = True) -> None:
     _group_barrier()  # One thread arrives for the whole group.
-    mbarrier.arrive(empty.index(stage))
+    mbarrier.arrive(empty.index(stage), pred=wanted)
 
 
 @device_function
@@ -208,6 +235,7 @@ def _multiply(
     GATED: constexpr,
     UP_FIRST: constexpr,
     ON_INPUT: constexpr,
+    X: constexpr,
 ) -> None:
     rows, blocks, scales, notes, full, empty = ring
     BY_ROW: constexpr = gl.SliceLayout(1, _PRODUCT)
@@ -218,30 +246,45 @@ def _multiply(
             for step in range(STEPS):
                 _release(empty, _await(full, turn + step, 0))
         else:
+            ACROSS: constexpr = (BLOCKS + 1) // 2
+            half, part = note // 2 // ACROSS * 2 + HALF, note // 2 % ACROSS
+            pair = _pairs(results[0], half, _PRODUCT if GATED else _HALVES if X & 1 else _TURNED)
             left = gl.zeros((64, 128), gl.float32, _PRODUCT)
             right, product = left, left
+            # The barriers are dealt with while a product is under way.
             for step in range(STEPS):
-                stage = _await(full, turn + step, 0)
-                hopper.fence_async_shared()
-                slot = 2 * stage
+                if X & 2:
+                    _await(full, turn + step, 0)
+                slot = 2 * (turn + step & 3)
                 pending = _product(rows.index(slot + HALF), blocks.index(slot), product)
                 of_rows = scales.index(slot).slice(64 * HALF, 64).load(BY_ROW)
                 for_left = of_rows * scales.index(slot + 1).slice(0, 64).load(BY_ROW)
                 for_right = of_rows * scales.index(slot + 1).slice(64, 64).load(BY_ROW)
+                if not X & 2:
+                    _release(empty, turn + step - 1 & 3, step > 0)
+                    _group_barrier()  # Or the compiler puts one before the next product.
                 product = hopper.warpgroup_mma_wait(0, (pending,))
                 # The empty instruction keeps this sum here. Any later, and registers would spill.
                 left += product * for_left[:, None]
                 left = gl.inline_asm_elementwise("", "=f,0", [left], gl.float32, False, 1)
                 pending = _product(rows.index(slot + HALF), blocks.index(slot + 1), product)
+                if not X & 2:
+                    _await(full, turn + step + 1, 0, step < STEPS - 1)
                 product = hopper.warpgroup_mma_wait(0, (pending,))
-                _release(empty, stage)
+                if X & 2:
+                    _release(empty, turn + step & 3)
                 right += product * for_right[:, None]
+            if not X & 2:
+                _release(empty, turn + STEPS - 1 & 3)
             if GATED:
                 gate = right if UP_FIRST else left
                 up = left if UP_FIRST else right
-                _activate(gate, up, results, note // 2, HALF, BLOCKS // 2, ON_INPUT)
+                _activate(gate, up, results, pair, half, part, ACROSS, ON_INPUT, X)
             else:
-                _deliver(left, right, results, note // 2, HALF, BLOCKS)
+                out = results[1] + part * 256
+                _deliver(left, out, pair, BLOCKS * 128, X)
+                if 2 * part + 1 < BLOCKS:
+                    _deliver(right, out + 128, pair, BLOCKS * 128, X)
         turn += STEPS
         note = _next_note(notes, full, turn)
 
@@ -251,33 +294,32 @@ def _activate(
     gate: Value,
     up: Value,
     results: Value,
-    item: Value,
-    HALF: constexpr,
+    pair: Value,
+    half: Value,
+    part: Value,
     ACROSS: constexpr,
     ON_INPUT: constexpr,
+    X: constexpr,
 ) -> None:
     tile_pairs, out, out_scale, pair_weights = results
-    half, part = item // ACROSS * 2 + HALF, item % ACROSS
-    pair, target = _pairs(tile_pairs, half, _PRODUCT), _pairs(tile_pairs, half, _BYTES)
+    target = _pairs(tile_pairs, half, _BYTES)
     if ON_INPUT:
         weight = gl.load(pair_weights + pair, pair >= 0, 0.0)[:, None]
         gate *= weight
         up *= weight
-    values, scales = quantize(swiglu(gate, up), 1)
+    values, scales = quantize(swiglu(gate, up) if X & 4 else quick_swiglu(gate, up), 1)
     gl.store(out_scale + pair * ACROSS + part, scales, pair >= 0)
     _store(values, out + part * 128, target, ACROSS * 128, _BYTES)
 
 
 @device_function
-def _deliver(
-    left: Value, right: Value, results: Value, item: Value, HALF: constexpr, BLOCKS: constexpr
-) -> None:
-    ACROSS: constexpr = (BLOCKS + 1) // 2
-    block, target = item % ACROSS * 2, _pairs(results[0], item // ACROSS * 2 + HALF, _HALVES)
-    out = results[1] + block * 128
-    _store(left.to(gl.bfloat16), out, target, BLOCKS * 128, _HALVES)
-    if block + 1 < BLOCKS:
-        _store(right.to(gl.bfloat16), out + 128, target, BLOCKS * 128, _HALVES)
+def _deliver(block: Value, out: Value, pair: Value, STRIDE: constexpr, X: constexpr) -> None:
+    """Store straight from the registers. `weighted_sum` turns the columns back."""
+    if X & 1:
+        _store(block.to(gl.bfloat16), out, pair, STRIDE, _HALVES)
+    else:
+        by_fours = block.to(gl.bfloat16).reshape((64, 4, 4, 4, 2))
+        _store(by_fours.permute((0, 1, 3, 2, 4)).reshape((64, 128)), out, pair, STRIDE, _TURNED)
 
 
 @device_function

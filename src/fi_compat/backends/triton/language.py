@@ -1,7 +1,8 @@
 """Triton behind typed names, and the device helpers that every kernel file shares."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import triton
 import triton.language as tl
@@ -13,20 +14,40 @@ if TYPE_CHECKING:
     # Kernel arguments exist only inside Triton's compiler, where mypy has nothing to check.
     Value: TypeAlias = Any
     constexpr: TypeAlias = Any
+    int64: TypeAlias = Any
 else:
-    Value, constexpr = tl.tensor, tl.constexpr
+    Value, constexpr, int64 = tl.tensor, tl.constexpr, tl.int64
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-class Kernel(Protocol):
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]: ...
+class Launch(NamedTuple):
+    function: Any
+    arguments: tuple[object, ...]
+    options: Mapping[str, object]
+
+    def compile(self) -> Any:
+        return self.function.warmup(*self.arguments, grid=(1,), **self.options)
+
+
+rehearsal: ContextVar[list[Launch] | None] = ContextVar("rehearsal", default=None)
+"""While this holds a list, launches are added to it and not made."""
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        if (launches := rehearsal.get()) is None:
+            launch: Callable[..., object] = self.function[grid]
+            return launch
+        return lambda *args, **options: launches.append(Launch(self.function, args, options))
 
 
 def kernel(*per_batch: str) -> Callable[[Callable[..., None]], Kernel]:
-    """Make a kernel. The named integers vary by batch, so their values must not recompile it."""
-    decorator: Callable[[Callable[..., None]], Kernel] = triton.jit(do_not_specialize=per_batch)
-    return decorator
+    """Make a kernel. The named arguments vary by batch, so their values must not recompile it."""
+    return lambda function: Kernel(triton.jit(function, do_not_specialize=per_batch))
 
 
 def device_function(function: Function) -> Function:
@@ -63,6 +84,13 @@ def let_next_start(OVERLAP: constexpr) -> None:
 
 
 @device_function
+def prefetch(pointer: Value, size: Value) -> None:
+    """Have L2 fetch `size` bytes from each pointer. Both are multiples of 16. Needs sm_90."""
+    instruction: constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
+    tl.inline_asm_elementwise(instruction, "=r,l,r", [pointer, size], tl.int32, False, 1)
+
+
+@device_function
 def quantize(values: Value, AXIS: constexpr) -> Value:
     """Return FP8 values and their scales, one for each run along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(values), AXIS), _SMALLEST) * (1 / _LARGEST)
@@ -72,6 +100,14 @@ def quantize(values: Value, AXIS: constexpr) -> Value:
 @device_function
 def swiglu(gate: Value, up: Value) -> Value:
     return up * gate / (1 + tl.exp(-gate))
+
+
+@device_function
+def quick_swiglu(gate: Value, up: Value) -> Value:
+    """For a result that is rounded to FP8. Its sigmoid is off by at most 2^-12."""
+    half = 0.5 * gate
+    tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
+    return up * tl.fma(half, tanh, half)
 
 
 @device_function

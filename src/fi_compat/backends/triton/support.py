@@ -24,7 +24,9 @@ class TritonBackend(Backend):
         self, features: Features, gpu: Gpu | None, spec: LayerSpec, routing: str
     ) -> Assessment:
         instead = (
-            "stay in bf16" if _is_microscaled(spec) else "get dynamic scales, one per 128 values"
+            "stay in bf16"
+            if spec.format.is_microscaled
+            else "get dynamic scales, one per 128 values"
         )
         caveats = (
             (Note("static-scales-unused", f"activations {instead}"),) if spec.static_scales else ()
@@ -32,16 +34,11 @@ class TritonBackend(Backend):
         return Assessment(tuple(_objections(gpu, spec)), caveats=caveats)
 
     def runner(self, assessment: Assessment, spec: LayerSpec, device: "torch.device") -> Runner:
-        from fi_compat.backends.triton.microscaled_runner import MicroscaledRunner
         from fi_compat.backends.triton.runner import TritonRunner
 
         gpu = gpus.of_device(device)
         assert gpu is not None
-        return (MicroscaledRunner if _is_microscaled(spec) else TritonRunner)(spec, gpu)
-
-
-def _is_microscaled(spec: LayerSpec) -> bool:
-    return spec.format.scale_type != "float32"
+        return TritonRunner(spec, gpu)
 
 
 def _objections(gpu: Gpu | None, spec: LayerSpec) -> Iterator[str]:

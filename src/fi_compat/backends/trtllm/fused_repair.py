@@ -13,6 +13,7 @@ from fi_compat.backends.triton.language import (
     constexpr,
     device_function,
     gate_and_up_rows,
+    int64,
     kernel,
     power_of_two,
     shuffled,
@@ -28,7 +29,8 @@ def repair(
     gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
     x_scale_step, x_scale_stride = broadcast_strides(batch.x_scale)
     _repair[len(out),](
-        **choosing.arguments(spec, tensors, batch),
+        *choosing.inputs(spec, tensors, batch),
+        **choosing.constants(spec, batch),
         x=batch.x,
         x_strides=batch.x.stride(),
         x_scale=batch.x_scale,
@@ -74,12 +76,20 @@ def _count_not_finite(values: Value) -> Value:
     return tl.sum(tl.where(tl.abs(values) < float("inf"), 0, 1))
 
 
-@kernel("first_expert", "x_scale_step", "x_scale_stride")
+@kernel(*choosing.PER_BATCH, "x_scale", "x_scale_step", "x_scale_stride")
 def _repair(
-    inputs: Value,
-    strides: Value,
-    scale: Value,
+    source: int64,
+    source_type: Value,
+    source_stride: int64,
+    source_step: int64,
+    given: int64,
+    given_type: Value,
+    given_stride: int64,
+    given_step: int64,
     first_expert: Value,
+    scale: Value,
+    router_bias: Value,
+    expert_map: Value,
     x: Value,
     x_strides: Value,
     x_scale: Value,
@@ -110,9 +120,12 @@ def _repair(
     first = tl.load(out + token * HIDDEN).to(tl.float32)  # NaN in a block reaches every column.
     if first == first:
         return
+    chosen_from = source, source_type, source_stride, source_step
+    given_weights = given, given_type, given_stride, given_step
     local, weights = choose(
-        token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
-    )
+        token, chosen_from, given_weights, first_expert, scale, router_bias, expert_map,
+        ROUTER, LOCAL, K, K_WIDE, ON_INPUT,
+    )  # fmt: skip
     x += token * x_strides[0]
     x_scale += token * x_scale_stride
     block, lane = tl.arange(0, BLOCKS_WIDE), tl.arange(0, 128)

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain
 from fi_compat.backends.triton import choosing
-from fi_compat.backends.triton.choosing import choose
+from fi_compat.backends.triton.choosing import choose, row_of
 from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import (
     FUSED,
     Value,
     constexpr,
     device_function,
+    int64,
     kernel,
     power_of_two,
     quantize,
@@ -78,7 +79,8 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
         scale_in = x_scale if block else tensors.first.input_scale
         step, stride = broadcast_strides(scale_in)
         _stage[tokens * (1 + programs),](
-            **choosing.arguments(spec, tensors, batch),
+            *choosing.inputs(spec, tensors, batch),
+            **choosing.constants(spec, batch),
             table=table,
             table_stride=0 if table is None else table.stride(0),
             factors=factors,
@@ -115,12 +117,20 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
     return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet)
 
 
-@kernel("first_expert", "table_stride", "rows", "scale_step", "scale_stride")
+@kernel(*choosing.PER_BATCH, "scale_in", "table_stride", "rows", "scale_step", "scale_stride")
 def _stage(
-    inputs: Value,
-    strides: Value,
-    scale: Value,
+    source: int64,
+    source_type: Value,
+    source_stride: int64,
+    source_step: int64,
+    given: int64,
+    given_type: Value,
+    given_stride: int64,
+    given_step: int64,
     first_expert: Value,
+    scale: Value,
+    router_bias: Value,
+    expert_map: Value,
     table: Value,
     table_stride: Value,
     factors: Value,
@@ -156,11 +166,14 @@ def _stage(
     WEIGHTED: constexpr = ON_INPUT and KIND != "native"
     token = (tl.program_id(0) // (1 + PARTS)).to(tl.int64)
     role = tl.program_id(0) % (1 + PARTS)
+    chosen_from = source, source_type, source_stride, source_step
+    given_weights = given, given_type, given_stride, given_step
     if role == 0:
         if KIND != "native":
             local, weights = choose(
-                token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
-            )
+                token, chosen_from, given_weights, first_expert, scale, router_bias, expert_map,
+                ROUTER, LOCAL, K, K_WIDE, ON_INPUT,
+            )  # fmt: skip
             if WEIGHTED:
                 weights = tl.full((K_WIDE,), 1.0, tl.float32)
             _encode(
@@ -178,16 +191,15 @@ def _stage(
             )
         elif table is not None:
             expert = tl.arange(0, COLUMNS_WIDE)
-            logits = tl.load(
-                inputs[0] + token * strides[0] + expert * strides[1], expert < SHAPE[4]
-            )
-            tl.store(table + token * SHAPE[4] + expert, logits.to(tl.float32), expert < SHAPE[4])
+            logits = row_of(chosen_from, token, expert, expert < SHAPE[4], 0.0)
+            tl.store(table + token * SHAPE[4] + expert, logits, expert < SHAPE[4])
     elif PARTS > 0:
         row_weights = tl.full((K_WIDE,), 1.0, tl.float32)
         if WEIGHTED:
             _, row_weights = choose(
-                token, inputs, strides, scale, first_expert, ROUTER, LOCAL, K, K_WIDE, ON_INPUT
-            )
+                token, chosen_from, given_weights, first_expert, scale, router_bias, expert_map,
+                ROUTER, LOCAL, K, K_WIDE, ON_INPUT,
+            )  # fmt: skip
         for copy in range(ROWS):
             row = token * ROWS + copy
             weight = (

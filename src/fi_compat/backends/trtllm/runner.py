@@ -36,6 +36,7 @@ class TrtllmRunner(Runner):
         )
         if recipe.pre_routed is not None and recipe.pre_routed != recipe.from_logits:
             self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
+        self._is_prepared = spec.given_layout is None
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
         self.unaltered_sizes = range(self._from_logits.min_tokens, self._from_logits.max_tokens + 1)
         # Per-tensor weights on the block kernel take their input's scale in another shape.
@@ -66,6 +67,13 @@ class TrtllmRunner(Runner):
 
     def sizes_to_check(self, pre_routed: bool) -> Sequence[int]:
         return (self._pre_routed if pre_routed else self._from_logits).sizes_for_every_tile
+
+    def rehearse(self, tensors: ExpertTensors, batches: Sequence[Batch]) -> None:
+        # Staging depends on types and not on sizes, and a drop-in's first call brings its types.
+        if self._is_prepared:
+            for batch in batches:
+                path = self._pre_routed if batch.logits is None else self._from_logits
+                path.rehearse(tensors, batch)
 
     def has_met_slow_values(self) -> bool:
         return self._repair is not None and self._repair.was_needed()
@@ -138,6 +146,16 @@ class _Path:
         out = batch.new_output() if out is None else out
         self._combine(partials, staged, out)
         return out
+
+    def rehearse(self, tensors: ExpertTensors, batch: Batch) -> None:
+        """`run` without FlashInfer."""
+        if self._static_input:
+            batch = batch._replace(x_scale=None)
+        staged = self._stage(self._setup, self._spec, tensors, batch)
+        shape = len(batch.x) * self._setup.rows, self._setup.padded_hidden or self._spec.hidden
+        partials = [batch.x.new_empty(shape, dtype=torch.bfloat16)] * len(self._slices)
+        for dtype in (torch.float16,) if self._direct else (torch.float16, torch.bfloat16):
+            self._combine(partials, staged, torch.empty_like(batch.x, dtype=dtype))
 
     def _run_repeated(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
