@@ -28,6 +28,7 @@ DROP_IN_CASES = [
     FEW.but(bend=GPT_OSS, format="nvfp4"),
     FEW.but(bend=RELU2, format="nvfp4", tokens=1),
     FEW.but("bf16-input", bend=GPT_OSS, format="mxfp4"),
+    FEW.but("pre-routed", format="nvfp4"),
     FEW.but(format="mxfp8"),
     FEW.but(bend=RELU2, format="per-channel"),
     FEW.but(bend=cases.CLAMPED),

@@ -47,9 +47,9 @@ def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
 
 @pytest.mark.usefixtures("_at_the_extremes")
 @pytest.mark.parametrize("name", ["qwen3-next", "deepseek", "llama4", "gpt-oss"])
-def test_models(generate, name, backend, version, level):
-    if level != "hopper" and version != str(NEWEST) and name in ("llama4", "gpt-oss"):
-        pytest.skip("this build leaves it to Triton, which needs a GPU")
+def test_models(generate, name, backend, version):
+    if backend == "trtllm" and version != str(NEWEST) and name in ("llama4", "gpt-oss"):
+        pytest.skip("this build leaves it to Triton")
     generate(MODELS[name], backend, enforce_eager=True, **OURS)
 
 

@@ -44,7 +44,8 @@ def _is_first_scale(value):
 
 
 def _is_first_matrix(value):
-    return value.shape == (32, 2, 256, 128)
+    """In BlockMajorK, or on the builds that cannot tune that, in MajorK."""
+    return value.shape in ((32, 2, 256, 128), (32, 256, 256))
 
 
 def _bytes_rolled(dimension):
@@ -66,7 +67,7 @@ DEFECTS = {
     "scales of the next expert": _where(_is_first_scale, lambda scales: scales.roll(1, 0)),
     "scales 5% too large": _where(_is_first_scale, lambda scales: 1.05 * scales),
     "weights of the next expert": _where(_is_first_matrix, _bytes_rolled(0)),
-    "rows off by one": _where(_is_first_matrix, _bytes_rolled(2)),
+    "rows off by one": _where(_is_first_matrix, _bytes_rolled(-2)),
 }
 
 

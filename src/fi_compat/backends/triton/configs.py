@@ -11,6 +11,8 @@ QUANTIZE_BLOCKS = 16
 """Blocks of one token that a program quantises."""
 SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
+_WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
+"""About as many as Hopper reads in the time that the grouped path's further launches take."""
 _INVARIANT_LOAD = 30
 """With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
 
@@ -24,17 +26,11 @@ class Tiles(NamedTuple):
     stages: int
     repeats: int = 1
     depth: int = BLOCK
-    ahead: int = 0
     x: int = 0
 
     def arguments(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
-        return shape | {
-            "AHEAD": self.ahead,
-            "X": self.x,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-        }
+        return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
 class Specialised(NamedTuple):
@@ -43,6 +39,8 @@ class Specialised(NamedTuple):
     run: int
     band: int
     x: int = 0
+    beside: bool = False
+    spare: int = 0
     rows: int = 128
     width: int = 128
 
@@ -58,6 +56,10 @@ class Strips(NamedTuple):
     width: int
     runs: int
     warps: int
+
+    def within(self, runs: int) -> "Strips":
+        """For rows that have only this many runs."""
+        return self._replace(runs=min(self.runs, power_of_two(runs)))
 
 
 class FewTokens(NamedTuple):
@@ -89,10 +91,24 @@ def steps(spec: LayerSpec, capability: tuple[int, int], portable: bool = False) 
         by_load = _fp8(spec, capability, not portable and _can_specialise(spec, capability))
     if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
         return [Step(1, by_load[max(load for load in by_load if load < _INVARIANT_LOAD)])]
-    # The matrix-vector products read an expert once per pair, which is fine while few share one.
-    few = max(2, min(8, int(0.25 * tokens_per_load)))
-    by_tokens = {1 + max(few, int(load * tokens_per_load)): each for load, each in by_load.items()}
-    return [Step(1, _few_tokens(spec)), *map(Step._make, by_tokens.items())]
+    few = _most_for_few_tokens(spec)
+    by_tokens: dict[int, Config] = {1: _few_tokens(spec, busy=False)}
+    if few > 2:
+        by_tokens[3] = _few_tokens(spec, busy=True)
+    by_tokens |= {1 + max(few, int(load * tokens_per_load)): each for load, each in by_load.items()}
+    return [*map(Step._make, by_tokens.items())]
+
+
+def _most_for_few_tokens(spec: LayerSpec) -> int:
+    """The matrix-vector products save two launches, but read an expert again for every pair."""
+    chance = spec.routing.top_k / spec.num_experts
+    weights = spec.local_experts * spec.hidden * (spec.first_rows + spec.intermediate)
+
+    def pays(tokens: int) -> bool:
+        read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
+        return tokens * chance <= 0.5 and read_again <= _WEIGHTS_IN_TWO_LAUNCHES
+
+    return max(filter(pays, range(2, 17)), default=2)
 
 
 def _can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
@@ -104,25 +120,32 @@ def _can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     return fits and is_plain_swiglu and HAS_KNOWN_GLUON and capability == (9, 0)
 
 
-def _few_tokens(spec: LayerSpec) -> FewTokens:
-    places = parts(spec.routing.top_k * spec.local_experts, spec.num_experts)
-    places = min(places, spec.routing.top_k)
-    runs = min(256, power_of_two(places * spec.intermediate // 16))
-    return FewTokens(
-        Strips(4, min(128, power_of_two(spec.hidden // 16)), 4),
-        Strips(8, runs, 8) if runs == 256 else Strips(4, runs, 4),
-        places,
-    )
+def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
+    """A token or two need many threads to fill the GPU. More do better with fewer sums across them."""
+    top_k, is_fp4 = spec.routing.top_k, spec.format.values_per_byte > 1
+    places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
+    if is_fp4:  # Decoding leaves no time for a sum across many warps.
+        first = Strips(2, 32, 1) if spec.hidden <= 2048 else Strips(4, 64, 2)
+    else:
+        first = Strips(4, 128, 4) if places == top_k else Strips(4, 64, 2)
+    runs = places * spec.intermediate // 16
+    if busy:
+        second = Strips(8, 64, 2)
+    else:
+        second = Strips(8, 256, 8) if runs >= 256 else Strips(8 if runs > 128 else 4, 128, 4)
+    return FewTokens(first.within(spec.hidden // 16), second.within(runs), places)
 
 
 def _fp8(spec: LayerSpec, capability: tuple[int, int], specialised: bool) -> dict[int, Grouped]:
     """Each entry is for more pairs per expert than its key."""
-    short = {
-        0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, 3 if spec.intermediate > 256 else 2)),
-        10: Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2)),
-    }
+    # A long sum needs more loads under way, and a short one more programs at once.
+    stages = 2 if spec.intermediate <= 256 else 3 if spec.intermediate < 2048 else 5
+    short = {0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, stages))}
     if specialised:
-        return short | {24: Grouped(Specialised(1, 1), Specialised(1, 1))}
+        # Where one tile's items fill the GPU, tiles take turns, or each would read all weights.
+        band = 16 if spec.intermediate > 32 * BLOCK else 1
+        return short | {8: Grouped(Specialised(1, band), Specialised(1, 1))}
+    short[10] = Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2 if stages < 5 else 4))
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
     most = power_of_two(parts(spec.hidden, BLOCK))
@@ -138,7 +161,11 @@ def _microscaled(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grou
     if capability[0] in (9, 10):
         tiles[100] = 128, 64
     packed = spec.format.values_per_byte
-    return {
-        load: Grouped(*(Tiles(rows, width, 4, 3, depth=packed * size) for width in (64, 128)))
-        for load, (rows, size) in tiles.items()
-    }
+
+    def both(rows: int, size: int) -> Grouped:
+        first, second = (Tiles(rows, width, 4, 3, depth=packed * size) for width in (64, 128))
+        if spec.intermediate <= first.depth:  # In one step, nothing would overlap its loads.
+            second = second._replace(depth=first.depth // 2, stages=4)
+        return Grouped(first, second)
+
+    return {load: both(*each) for load, each in tiles.items()}

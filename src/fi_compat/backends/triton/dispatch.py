@@ -1,4 +1,4 @@
-"""The triton backend's first and last kernels: from tokens to experts, and back."""
+"""The triton backend's first kernels, which take tokens to experts."""
 
 import torch
 import triton.language as tl
@@ -19,7 +19,7 @@ from fi_compat.backends.triton.language import (
     quantize,
     wait_for_previous,
 )
-from fi_compat.backends.triton.untyped import FP8, FP16, load_halves, store_halves, typed
+from fi_compat.backends.triton.untyped import FP8, FP16, load_halves, typed
 from fi_compat.spec import LayerSpec
 
 _OF_INPUT = "x", "x_type", "x_scale", "x_scale_step", "x_scale_stride"
@@ -37,7 +37,7 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
         weights=weights,
         **dict.fromkeys(("counts", "queues", "x_out", "x_scale_out")),
         **dict.fromkeys(("apart", "capacity", "helpers", *_OF_INPUT), 0),
-        **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP"), 0),
+        **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP", "COMPACT"), 0),
         OVERLAP=False,
         num_warps=1,
         **FUSED,
@@ -88,13 +88,14 @@ def route_and_stage(
     GROUPS: constexpr,
     PLANES: constexpr,
     GROUP: constexpr,
+    COMPACT: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """A token's first program routes it. Each of its helpers brings GROUPS groups into form.
 
     That form is FP8 where there is an `x_scale_out`, and otherwise bf16 in PLANES planes.
     Each choice joins its expert's queue, in any order: a row's result does not depend on its place.
-    Without queues, a token's local choices are moved to its first places.
+    COMPACT moves a token's local choices to its first places.
     """
     let_next_start(OVERLAP)
     token = (tl.program_id(0) // (1 + helpers)).to(tl.int64)
@@ -108,7 +109,7 @@ def route_and_stage(
         )  # fmt: skip
         place, here = tl.arange(0, K_WIDE), local >= 0
         pair = token * K + place
-        if counts is None:
+        if COMPACT:
             so_far, in_all = tl.cumsum(here.to(tl.int32), 0), tl.sum(here.to(tl.int32), 0)
             pair = token * K + tl.where(here, so_far - 1, in_all + place - so_far)
         tl.store(ids + pair, local, place < K)
@@ -172,49 +173,3 @@ def _store_planes(
     entry = (part * ENTRIES + tl.arange(0, ENTRIES))[:, None]
     at = row + entry + tl.arange(0, PLANES)[None, :] * (HIDDEN // PLANES)
     tl.store(at, tl.reshape(values.to(tl.bfloat16), at.shape), entry < HIDDEN // PLANES)
-
-
-@kernel("out", "out_type")
-def weighted_sum(
-    parts: Value,
-    ids: Value,
-    weights: Value,
-    bias: Value,
-    out: int64,
-    out_type: Value,
-    K: constexpr,
-    ON_INPUT: constexpr,
-    HIDDEN: constexpr,
-    WIDTH: constexpr,
-    TURNED: constexpr,
-    OVERLAP: constexpr,
-) -> None:
-    """Add up each token's rows in a fixed order, so that every run gives the same bits.
-
-    TURNED rows have the order of columns in which hopper.py writes them.
-    """
-    token = (tl.program_id(0) // tl.cdiv(HIDDEN, WIDTH)).to(tl.int64)
-    column = tl.program_id(0) % tl.cdiv(HIDDEN, WIDTH) * WIDTH + tl.arange(0, WIDTH)
-    experts: Value = ()
-    factors: Value = ()
-    for place in tl.static_range(K):  # The GEMMs have already waited for the router.
-        experts += (tl.load(ids + token * K + place, cache_modifier=".cg"),)
-        factors += (
-            1.0 if ON_INPUT else tl.load(weights + token * K + place, cache_modifier=".cg"),
-        )
-    wait_for_previous(OVERLAP)
-    total = tl.zeros((WIDTH,), tl.float32)
-    for place in tl.static_range(K):
-        wanted = column < tl.where(experts[place] >= 0, HIDDEN, 0)
-        row = parts + (token * K + place) * HIDDEN
-        values = tl.load(row + column, wanted, 0.0, eviction_policy="evict_first")
-        total += values.to(tl.float32) * factors[place]
-    if TURNED:
-        by_fours = tl.reshape(total, (WIDTH // 32, 4, 4, 2))
-        total = tl.reshape(tl.permute(by_fours, (0, 2, 1, 3)), (WIDTH,))
-    if bias is not None:
-        for place in tl.static_range(K):
-            wanted = column < tl.where(experts[place] >= 0, HIDDEN, 0)
-            of_expert = bias + experts[place].to(tl.int64) * HIDDEN
-            total += tl.load(of_expert + column, wanted, 0.0) * factors[place]
-    store_halves(out, out_type, token * HIDDEN + column, total, column < HIDDEN)

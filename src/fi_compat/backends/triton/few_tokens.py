@@ -113,7 +113,7 @@ def gate_up(
 ) -> None:
     """Compute WIDTH intermediate values, already weighted, of every PLACESth pair of a token.
 
-    A token's local pairs come first. PLACES is how many of them to expect.
+    PLACES is how many local pairs to expect. If that is fewer than K, they come first.
     """
     RAGGED: constexpr = HIDDEN % (16 * RUNS) != 0
     GATED: constexpr = ACTIVATION != "ReLU2"

@@ -42,7 +42,7 @@ class FewTokensPath(Path):
         gate_scale, up_scale, down_scale = self._scales(tensors, spec)
         terms = factors.terms(tensors, spec)
         x = out.view(torch.bfloat16)  # The input waits here: only the last kernel writes `out`.
-        ids, weights = self._route(tensors, batch, x)
+        ids, weights = self._route(tensors, batch, x, compact=places < spec.routing.top_k)
         h = x.new_empty((len(ids), spec.intermediate))
         few_tokens.gate_up[spec.intermediate // first.width, tokens * places](
             *(x, *self._values_and_groups(tensors.first)),

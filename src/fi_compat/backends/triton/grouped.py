@@ -16,7 +16,6 @@ from fi_compat.backends.triton.language import (
     kernel,
     let_next_start,
     load_where,
-    prefetch,
     quantize,
     shuffled,
     wait_for_previous,
@@ -85,7 +84,7 @@ def list_tiles(
     if progress is not None:  # noqa: SIM102
         if tile == 0:
             tiles = tl.sum(tl.cdiv(tl.load(counts + apart * tl.arange(0, LOCAL_WIDE)), ROWS), 0)
-            tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
+            tl.store(progress + tl.arange(0, 128), tl.where(tl.arange(0, 128) == 0, tiles, 0))
     expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
     tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert < LOCAL_WIDE:
@@ -132,8 +131,6 @@ def gate_up(
     ROWS: constexpr,
     WIDTH: constexpr,
     SWAP: constexpr,
-    AHEAD: constexpr,
-    X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute WIDTH intermediate values of ROWS pairs, activate them, and requantise them."""
@@ -144,10 +141,11 @@ def gate_up(
     HEIGHT: constexpr = 2 * INNER if GATED else INNER
     tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+
     expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
     if part == 0:
         tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
-    let_next_start(OVERLAP)
     if expert == LOCAL_WIDE:
         return
     expert = expert.to(tl.int64)
@@ -156,11 +154,6 @@ def gate_up(
     gate_row, up_row = gate_and_up_rows(row, INNER, GATED, UP_FIRST, INTERLEAVED, SHUFFLE)
     w += expert * (HEIGHT * HIDDEN)
     PITCH: constexpr = 128 if BLOCKED else HIDDEN
-    if OVERLAP and AHEAD:  # The first weights travel while the tile's rows are looked up.
-        size = tl.full((WIDTH,), min(AHEAD, PITCH), tl.int32)
-        prefetch(w + gate_row * PITCH, size)
-        if GATED:
-            prefetch(w + up_row * PITCH, size)
 
     pair = tl.load(queues + expert * capacity + slot, slot < tl.load(counts + apart * expert), -1)
     if part == 0:
@@ -225,7 +218,6 @@ def down(
     tile_experts: Value,
     tile_pairs: Value,
     parts: Value,
-    LOCAL: constexpr,
     HIDDEN: constexpr,
     INNER: constexpr,
     SCALE_ROWS: constexpr,
@@ -237,7 +229,6 @@ def down(
     WIDTH: constexpr,
     REPEATS: constexpr,
     SWAP: constexpr,
-    AHEAD: constexpr,
     X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
@@ -249,15 +240,6 @@ def down(
     first_row = tl.program_id(0) // ACROSS * ROWS
     first_column = tl.program_id(0) % ACROSS * (WIDTH * REPEATS)
     PITCH: constexpr = 128 if BLOCKED else INNER
-    if OVERLAP and AHEAD:
-        # Keeps memory busy while `gate_up` ends. Its table may not show yet, which costs only time.
-        likely = tl.load(tile_experts + first_row // TILE_ROWS, volatile=True).to(tl.int64)
-        if (likely >= 0) & (likely < LOCAL):
-            matrix = w + likely * (HIDDEN * INNER)
-            first_rows = shuffled(
-                tl.minimum(first_column + tl.arange(0, WIDTH), HIDDEN - 1), SHUFFLE
-            )
-            prefetch(matrix + first_rows * PITCH, tl.full((WIDTH,), min(AHEAD, PITCH), tl.int32))
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
 

@@ -24,7 +24,7 @@ class GroupedPath(Path):
             "SHUFFLE": layout.shuffle,
             "BLOCKED": layout.blocked,
         }
-        self._down = both | {"LOCAL": spec.local_experts}
+        self._down = both
         self._gate_up = both | {
             "K": spec.routing.top_k,
             "ON_INPUT": spec.routing.weight_on_input,
@@ -57,7 +57,7 @@ class GroupedPath(Path):
         h = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
         w = tensors.first.values
         if isinstance(first, Specialised):
-            progress = new(torch.int32, 4)
+            progress = new(torch.int32, 128)
             self._list_tiles(queues, table, progress)
             operands = x, x_scale, w, present(tensors.first.scale)
             self._specialised(first, *operands, table, progress, *h, weights)
@@ -83,16 +83,24 @@ class GroupedPath(Path):
                 TILE_ROWS=first.rows,
                 DEPTH=first.width,
                 REPEATS=second.repeats,
+                X=second.x,
                 **second.arguments(),
             )
-        self._sum(
-            results,
-            ids,
-            weights,
-            terms.down_bias,
-            out,
-            isinstance(second, Specialised) and not second.x & 1,
-        )
+        if isinstance(second, Specialised) and second.beside:
+            self._sum(
+                results,
+                ids,
+                weights,
+                terms.down_bias,
+                out,
+                bool(second.x & 2),
+                progress,
+                256 * second.run,
+                1 if second.x & 8 else 4,
+                32 if second.x & 4 else 64,
+            )
+        else:
+            self._sum(results, ids, weights, terms.down_bias, out, bool(second.x & 2))
 
     def _specialised(
         self,
@@ -111,7 +119,7 @@ class GroupedPath(Path):
         from fi_compat.backends.triton import hopper
 
         spec, gated = self._spec, out_scale is not None
-        hopper.gemm[multiprocessors(out.device),](
+        hopper.gemm[max(1, multiprocessors(out.device) - order.spare),](
             *(x, x_scale, *broadcast_strides(x_scale), hopper.blocks_of(w), w_scale),
             *(*table, progress, out, out_scale, weights),
             PAIRS_PER_ROW=spec.routing.top_k if gated else 1,
@@ -121,7 +129,10 @@ class GroupedPath(Path):
             UP_FIRST=gated and spec.layout.up_first,
             ON_INPUT=gated and spec.routing.weight_on_input,
             RUN=order.run,
-            BAND=order.band,
+            BAND=order.band or 2**16,
+            REPORT=order.beside,
+            REGISTERS=216 if order.x & 4 else 232,
+            maxnreg=160 if order.x & 4 else 168,
             X=order.x,
             **hopper.LAUNCH,
             **self._later,

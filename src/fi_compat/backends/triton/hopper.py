@@ -26,12 +26,11 @@ from fi_compat.backends.triton.language import (
     let_next_start,
     quantize,
     quick_swiglu,
-    swiglu,
     wait_for_previous,
 )
 
 # A multiprocessor's 65,536 registers, over three groups of 128 threads: 232 + 232 + 40.
-LAUNCH = {"num_warps": 4, "maxnreg": 168}
+LAUNCH = {"num_warps": 4}
 
 _STAGES = gl.constexpr(4)
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 8))
@@ -40,16 +39,6 @@ _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _HALVES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-# _PRODUCT with each 4 x 4 square of column pairs turned over. A thread then has 16 adjacent bytes.
-_TURNED = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]],
-        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 128],
-    )
-)
 # Gluon has renamed these between Triton releases.
 _group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _copy_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -92,6 +81,8 @@ def gemm(
     ON_INPUT: constexpr,
     RUN: constexpr,
     BAND: constexpr,
+    REPORT: constexpr,
+    REGISTERS: constexpr,
     X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
@@ -114,15 +105,21 @@ def gemm(
     ring = rows, blocks, scales, notes, full, empty
     work = tile_experts, tile_pairs, progress
     inputs = x, x_scale, x_scale_step, x_scale_stride, w, w_scale
-    results = tile_pairs, out, out_scale, pair_weights
+    results = tile_pairs, out, out_scale, pair_weights, progress
     gl.warp_specialize(
         [
-            (_multiply, (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, X)),
-            (_multiply, (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, X)),
+            (
+                _multiply,
+                (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, RUN, REPORT, X),
+            ),
+            (
+                _multiply,
+                (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, RUN, REPORT, X),
+            ),
             (_load, (ring, work, inputs, PAIRS_PER_ROW, STEPS, BLOCKS, GATED, RUN, BAND)),
         ],
         [4, 4],
-        [232, 40],
+        [REGISTERS, 40],
     )
 
 
@@ -132,12 +129,10 @@ def _pairs(tile_pairs: Value, half: Value, LAYOUT: constexpr) -> Value:
 
 
 @device_function
-def _await(
-    barriers: Value, turn: Value, FIRST_LAP_IS_FREE: constexpr, wanted: Value = True
-) -> Value:
+def _await(barriers: Value, turn: Value, FIRST_LAP_IS_FREE: constexpr) -> Value:
     """Wait for the stage that serves this turn of the ring, and return its number."""
     stage = turn & 3
-    mbarrier.wait(barriers.index(stage), (turn >> 2) + FIRST_LAP_IS_FREE & 1, wanted)
+    mbarrier.wait(barriers.index(stage), (turn >> 2) + FIRST_LAP_IS_FREE & 1)
     return stage
 
 
@@ -213,9 +208,9 @@ def _next_note(notes: Value, full: Value, turn: Value) -> Value:
 
 
 @device_function
-def _release(empty: Value, stage: Value, wanted: Value = True) -> None:
+def _release(empty: Value, stage: Value) -> None:
     _group_barrier()  # One thread arrives for the whole group.
-    mbarrier.arrive(empty.index(stage), pred=wanted)
+    mbarrier.arrive(empty.index(stage))
 
 
 @device_function
@@ -235,58 +230,52 @@ def _multiply(
     GATED: constexpr,
     UP_FIRST: constexpr,
     ON_INPUT: constexpr,
+    RUN: constexpr,
+    REPORT: constexpr,
     X: constexpr,
 ) -> None:
     rows, blocks, scales, notes, full, empty = ring
     BY_ROW: constexpr = gl.SliceLayout(1, _PRODUCT)
-    turn = 0
+    ACROSS: constexpr = (BLOCKS + 1) // 2
+    turn, unreported = 0, 0
     note = _next_note(notes, full, 0 * gl.program_id(0))
     while note >= 0:
+        half, part = note // 2 // ACROSS * 2 + HALF, note // 2 % ACROSS
         if note % 2 < HALF:
             for step in range(STEPS):
                 _release(empty, _await(full, turn + step, 0))
         else:
-            ACROSS: constexpr = (BLOCKS + 1) // 2
-            half, part = note // 2 // ACROSS * 2 + HALF, note // 2 % ACROSS
-            pair = _pairs(results[0], half, _PRODUCT if GATED else _HALVES if X & 1 else _TURNED)
             left = gl.zeros((64, 128), gl.float32, _PRODUCT)
             right, product = left, left
-            # The barriers are dealt with while a product is under way.
             for step in range(STEPS):
-                if X & 2:
-                    _await(full, turn + step, 0)
-                slot = 2 * (turn + step & 3)
+                stage = _await(full, turn + step, 0)
+                slot = 2 * stage
                 pending = _product(rows.index(slot + HALF), blocks.index(slot), product)
                 of_rows = scales.index(slot).slice(64 * HALF, 64).load(BY_ROW)
                 for_left = of_rows * scales.index(slot + 1).slice(0, 64).load(BY_ROW)
                 for_right = of_rows * scales.index(slot + 1).slice(64, 64).load(BY_ROW)
-                if not X & 2:
-                    _release(empty, turn + step - 1 & 3, step > 0)
-                    _group_barrier()  # Or the compiler puts one before the next product.
                 product = hopper.warpgroup_mma_wait(0, (pending,))
                 # The empty instruction keeps this sum here. Any later, and registers would spill.
                 left += product * for_left[:, None]
                 left = gl.inline_asm_elementwise("", "=f,0", [left], gl.float32, False, 1)
                 pending = _product(rows.index(slot + HALF), blocks.index(slot + 1), product)
-                if not X & 2:
-                    _await(full, turn + step + 1, 0, step < STEPS - 1)
                 product = hopper.warpgroup_mma_wait(0, (pending,))
-                if X & 2:
-                    _release(empty, turn + step & 3)
+                _release(empty, stage)
                 right += product * for_right[:, None]
-            if not X & 2:
-                _release(empty, turn + STEPS - 1 & 3)
             if GATED:
                 gate = right if UP_FIRST else left
                 up = left if UP_FIRST else right
-                _activate(gate, up, results, pair, half, part, ACROSS, ON_INPUT, X)
+                _activate(gate, up, results, half, part, ACROSS, ON_INPUT)
             else:
-                out = results[1] + part * 256
-                _deliver(left, out, pair, BLOCKS * 128, X)
-                if 2 * part + 1 < BLOCKS:
-                    _deliver(right, out + 128, pair, BLOCKS * 128, X)
+                _deliver(left, right, results, half, part, BLOCKS, X)
         turn += STEPS
         note = _next_note(notes, full, turn)
+        if REPORT:
+            unreported += (part % RUN == RUN - 1).to(gl.int32)
+            if (note < 0) | (note // 2 % ACROSS // RUN != part // RUN):
+                _group_barrier()
+                gl.atomic_add(results[4] + 4 + part // RUN, unreported, sem="release")
+                unreported = 0
 
 
 @device_function
@@ -294,36 +283,43 @@ def _activate(
     gate: Value,
     up: Value,
     results: Value,
-    pair: Value,
     half: Value,
     part: Value,
     ACROSS: constexpr,
     ON_INPUT: constexpr,
-    X: constexpr,
 ) -> None:
-    tile_pairs, out, out_scale, pair_weights = results
-    target = _pairs(tile_pairs, half, _BYTES)
+    tile_pairs, out, out_scale, pair_weights, _ = results
+    pair, target = _pairs(tile_pairs, half, _PRODUCT), _pairs(tile_pairs, half, _BYTES)
     if ON_INPUT:
         weight = gl.load(pair_weights + pair, pair >= 0, 0.0)[:, None]
         gate *= weight
         up *= weight
-    values, scales = quantize(swiglu(gate, up) if X & 4 else quick_swiglu(gate, up), 1)
+    values, scales = quantize(quick_swiglu(gate, up), 1)
     gl.store(out_scale + pair * ACROSS + part, scales, pair >= 0)
-    _store(values, out + part * 128, target, ACROSS * 128, _BYTES)
+    _store(values, out + part * 128, target, ACROSS * 128, _BYTES, "")
 
 
 @device_function
-def _deliver(block: Value, out: Value, pair: Value, STRIDE: constexpr, X: constexpr) -> None:
-    """Store straight from the registers. `weighted_sum` turns the columns back."""
-    if X & 1:
-        _store(block.to(gl.bfloat16), out, pair, STRIDE, _HALVES)
-    else:
-        by_fours = block.to(gl.bfloat16).reshape((64, 4, 4, 4, 2))
-        _store(by_fours.permute((0, 1, 3, 2, 4)).reshape((64, 128)), out, pair, STRIDE, _TURNED)
+def _deliver(
+    left: Value,
+    right: Value,
+    results: Value,
+    half: Value,
+    part: Value,
+    BLOCKS: constexpr,
+    X: constexpr,
+) -> None:
+    target, out = _pairs(results[0], half, _HALVES), results[1] + part * 256
+    KEEP: constexpr = "evict_last" if X & 1 else ""
+    _store(left.to(gl.bfloat16), out, target, BLOCKS * 128, _HALVES, KEEP)
+    if 2 * part + 1 < BLOCKS:
+        _store(right.to(gl.bfloat16), out + 128, target, BLOCKS * 128, _HALVES, KEEP)
 
 
 @device_function
-def _store(values: Value, out: Value, pair: Value, STRIDE: constexpr, LAYOUT: constexpr) -> None:
+def _store(
+    values: Value, out: Value, pair: Value, STRIDE: constexpr, LAYOUT: constexpr, POLICY: constexpr
+) -> None:
     column = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
     at = out + pair.to(gl.int64)[:, None] * STRIDE + column
-    gl.store(at, gl.convert_layout(values, LAYOUT), (pair >= 0)[:, None])
+    gl.store(at, gl.convert_layout(values, LAYOUT), (pair >= 0)[:, None], eviction_policy=POLICY)

@@ -84,13 +84,6 @@ def let_next_start(OVERLAP: constexpr) -> None:
 
 
 @device_function
-def prefetch(pointer: Value, size: Value) -> None:
-    """Have L2 fetch `size` bytes from each pointer. Both are multiples of 16. Needs sm_90."""
-    instruction: constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
-    tl.inline_asm_elementwise(instruction, "=r,l,r", [pointer, size], tl.int32, False, 1)
-
-
-@device_function
 def quantize(values: Value, AXIS: constexpr) -> Value:
     """Return FP8 values and their scales, one for each run along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(values), AXIS), _SMALLEST) * (1 / _LARGEST)

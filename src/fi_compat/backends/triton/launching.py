@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.tensors import Batch, ExpertTensors, Projection
-from fi_compat.backends.triton import choosing, dispatch, grouped
+from fi_compat.backends.triton import choosing, dispatch, grouped, summing
 from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
 from fi_compat.backends.triton.untyped import untyped
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
 
-# Atomic additions to one cache line wait for each other. From this many pairs on, that shows.
+# Atomic additions to one cache line wait for each other. From this many on, that shows.
 _CROWD, _COUNTS_IN_A_LINE = 2048, 32
 
 
@@ -52,7 +52,8 @@ class Path:
         """This is a call's first launch."""
         spec = self._spec
         pairs = tokens * spec.routing.top_k
-        apart = _COUNTS_IN_A_LINE if pairs >= _CROWD else 1
+        in_a_line = pairs * min(_COUNTS_IN_A_LINE, spec.local_experts) // spec.num_experts
+        apart = _COUNTS_IN_A_LINE if in_a_line >= _CROWD else 1
         counts = torch.empty(self._wide * apart, dtype=torch.int32, device=device)
         dispatch.clear[1,](counts, apart, self._wide, **self._first, num_warps=1)
         # A token is in an expert's queue once at most, unless its duplicates cannot be merged.
@@ -78,6 +79,7 @@ class Path:
         x_scale_out: Tensor | None = None,
         queues: Queues = _NO_QUEUES,
         planes: int = 1,
+        compact: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Return each pair's local id and weight. Also fills `x_out`, unless that is the input."""
         spec, x, x_scale = self._spec, batch.x, batch.x_scale
@@ -94,6 +96,7 @@ class Path:
             GROUPS=BLOCK * QUANTIZE_BLOCKS // self._group,
             PLANES=planes,
             GROUP=self._group,
+            COMPACT=compact,
             **(self._first if queues is _NO_QUEUES else self._later),
             num_warps=1,
         )
@@ -106,13 +109,21 @@ class Path:
         weights: Tensor,
         bias: Tensor | None,
         out: Tensor,
-        turned: bool = False,
+        discard: bool = False,
+        progress: Tensor | None = None,
+        width: int = SUM_WIDTH,
+        warps: int = 4,
+        registers: int = 64,
     ) -> None:
-        spec, routing = self._spec, self._spec.routing
-        dispatch.weighted_sum[len(out) * parts(spec.hidden, SUM_WIDTH),](
-            *(results, ids, weights, bias, *untyped(out)),
-            *(routing.top_k, routing.weight_on_input, spec.hidden, SUM_WIDTH, turned),
+        spec, routing, rows = self._spec, self._spec.routing, max(1, 256 * warps // width)
+        down, across = parts(len(out), rows), parts(spec.hidden, width)
+        summing.weighted_sum[(down * across,) if progress is None else (down, across)](
+            *(results, ids, weights, bias, progress, len(out), *untyped(out)),
+            *(routing.top_k, power_of_two(routing.top_k), routing.weight_on_input),
+            *(spec.hidden, rows, width, discard),
             **self._later,
+            num_warps=warps,
+            maxnreg=registers,
         )
 
     def _values_and_groups(self, matrix: Projection) -> tuple[Tensor, Tensor | None]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from fi_compat.backends.triton.language import Value, constexpr, device_function
 from fi_compat.numerics import fp8
 
-_TYPES = torch.bfloat16, torch.float16, fp8.DTYPE, torch.uint8, torch.float32
-_NUMBERS = {each: number for number, each in enumerate((*_TYPES, torch.int32, torch.int64))}
-_BF16, FP16, FP8, FP4, _FP32, _INT32, _INT64 = map(tl.constexpr, _NUMBERS.values())
+_FLOATS = torch.bfloat16, torch.float16, fp8.DTYPE, torch.uint8, torch.float32
+_NUMBERS = {each: n for n, each in enumerate((*_FLOATS, torch.int16, torch.int32, torch.int64))}
+_BF16, FP16, FP8, _FP4, _FP32, _INT16, _INT32, _INT64 = map(tl.constexpr, _NUMBERS.values())
 
 
 def untyped(tensor: Tensor) -> tuple[int, int]:
@@ -49,6 +49,8 @@ def load_halves(
 def load_integers(address: Value, number: Value, at: Value, mask: Value, other: constexpr) -> Value:
     if number == _INT32:
         values = tl.load(typed(address, tl.int32) + at, mask, other).to(tl.int64)
+    elif number == _INT16:  # As FlashInfer packs them beside their weights.
+        values = tl.load(typed(address, tl.int16) + at, mask, other).to(tl.int64)
     else:
         values = tl.load(typed(address, tl.int64) + at, mask, other)
     return values
