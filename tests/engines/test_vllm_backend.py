@@ -60,7 +60,7 @@ def test_dummy_weights_and_a_reload(generate, backend, mode, level, tmp_path):
     options = OURS | ({"compilation_config": GRAPHS} if level == "hopper" else {})
     variables = {"VLLM_RELOAD_MODE": mode}
     log, _ = generate(
-        MODELS["deepseek"], backend, variables=variables, load_format="dummy", **options
+        MODELS["qwen3"], backend, variables=variables, load_format="dummy", **options
     )
     assert ("direct reload" in log) == (mode == "direct")
 
