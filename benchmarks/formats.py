@@ -10,48 +10,44 @@ import torch
 import fi_compat as fc
 from benchmarks import workload
 
-TOKENS = (1, 4, 16, 64, 1024, 8192)
+TOKENS = 1, 2, 4, 8, 16, 32, 64, 1024, 8192
 
 
-def layers(experts, top_k, hidden, inner):
+def layers(shape):
     """The codes are random bytes, and the scales small and all alike."""
-    block = workload.random_weights(experts, hidden, inner)
+    block = workload.random_weights(shape)
     matrices = block.gate_up, block.down
 
     def tensors(per_byte, group, scale_bits, scale_type=torch.uint8):
         for each in matrices:
             yield each if per_byte == 1 else each.view(torch.uint8)[..., ::2].contiguous()
-            shape = *each.shape[:2], each.shape[2] // group
-            yield torch.full(shape, scale_bits, dtype=torch.uint8).view(scale_type)
+            size = *each.shape[:2], each.shape[2] // group
+            yield torch.full(size, scale_bits, dtype=torch.uint8).view(scale_type)
 
-    small = torch.tensor(0.01)
+    small, whole = torch.tensor(0.01), {"num_experts": shape.experts}
     weights = {
         "block FP8": block,
-        "NVFP4": fc.Nvfp4Weights(*tensors(2, 16, 0x38, torch.float8_e4m3fn), small, small),
-        "MXFP4": fc.Mxfp4Weights(*tensors(2, 32, 120)),
-        "MXFP8": fc.Mxfp8Weights(*tensors(1, 32, 115)),
+        "MXFP4": fc.Mxfp4Weights(*tensors(2, 32, 120), **whole),
+        "NVFP4": fc.Nvfp4Weights(*tensors(2, 16, 0x38, torch.float8_e4m3fn), small, small, **whole),
+        "MXFP8": fc.Mxfp8Weights(*tensors(1, 32, 115), **whole),
     }
-    router = fc.SoftmaxRouter(top_k)
-    return {name: fc.prepare(w, router, "triton", self_check=False) for name, w in weights.items()}
-
-
-def row(layer, batches):
-    def call(x, logits):
-        return fc.fp8_moe(x, layer, router_logits=logits)
-
-    return " | ".join(f"{workload.graphed_microseconds(call, each):.0f}" for each in batches)
+    return {name: workload.Ours(shape, each) for name, each in weights.items()}
 
 
 def main(*names):
-    torch.manual_seed(0)
+    torch.set_default_device("cuda")
     print(f"{torch.cuda.get_device_name()}, microseconds")
     print(f"| Tokens | {' | '.join(map(str, TOKENS))} |")
     for name in names or workload.SHAPES:
-        experts, _, hidden, _ = shape = workload.SHAPES[name]
-        with torch.device("cuda"):
-            batches = [workload.random_batches(tokens, experts, hidden) for tokens in TOKENS]
-            for format, layer in layers(*shape).items():
-                print(f"| {name}, {format} | {row(layer, batches)} |", flush=True)
+        shape = workload.SHAPES[name]
+        by_format = layers(shape)
+        columns = [
+            workload.graphed_microseconds(by_format, workload.random_batches(shape, tokens))
+            for tokens in TOKENS
+        ]
+        for format in by_format:
+            row = " | ".join(f"{column[format]:.1f}" for column in columns)
+            print(f"| {name}, {format} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

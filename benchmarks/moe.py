@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 
-import fi_compat as fc
 from benchmarks import peers, report, workload
 from benchmarks.peers import wheels
 from fi_compat.layer.self_check import errors
@@ -24,17 +23,6 @@ SHAPES = workload.SHAPES | workload.HELD_OUT
 CELLS = [(n, False) for n in workload.TOKENS] + [(n, True) for n in workload.ZIPF_TOKENS]
 _FORK = multiprocessing.get_context("fork")
 _SHAPES_AT_ONCE = 6
-
-
-class Ours:
-    def __init__(self, shape, weights, backend="triton"):
-        self._layer = fc.prepare(weights, fc.SoftmaxRouter(shape.top_k), backend, self_check=False)
-
-    def __call__(self, x, logits):
-        return fc.fp8_moe(x, self._layer, router_logits=logits)
-
-    def variants(self, tokens):
-        return {"": self}
 
 
 def ceilings():
@@ -57,7 +45,9 @@ def compiled_layers(shape, names):
     torch.manual_seed(0)
     weights = workload.random_weights(shape)
     layers = {
-        name: Ours(shape, weights) if name == report.OURS else peers.layer(name, shape, weights)
+        name: workload.Ours(shape, weights)
+        if name == report.OURS
+        else peers.layer(name, shape, weights)
         for name in names
     }
     for tokens in workload.TOKENS:
@@ -117,7 +107,7 @@ def measure_shape(name, all_ready, gpu):
     try:
         shape = SHAPES[name]
         weights, layers = compiled_layers(shape, [report.OURS, *peers.NAMES])
-        reference = Ours(shape, weights, "reference")
+        reference = workload.Ours(shape, weights, "reference")
         reference(*workload.random_batches(shape, 1)[0])
         torch.cuda.synchronize()
     finally:

@@ -38,6 +38,19 @@ TOKENS = 1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192
 ZIPF_TOKENS = 32, 512, 4096
 
 
+class Ours:
+    """A prepared layer, as a function from tokens and logits to output."""
+
+    def __init__(self, shape, weights, backend="triton"):
+        self._layer = fc.prepare(weights, fc.SoftmaxRouter(shape.top_k), backend, self_check=False)
+
+    def __call__(self, x, logits):
+        return fc.fp8_moe(x, self._layer, router_logits=logits)
+
+    def variants(self, tokens):
+        return {"": self}
+
+
 def random_weights(shape):
     """On a GPU they hold normal values: zeros would draw less power and run faster."""
     tensors = []

@@ -22,6 +22,7 @@ SAMPLE = [
     cases.DEEPSEEK.but("padding", tokens=14),
     cases.KIMI,
     cases.SMALL.but("pre-routed odd-ids", tokens=2),
+    cases.QWEN3.but("padding", share=(16, 16)),
     cases.SMALL.but("dead-experts", tokens=14),
     cases.SMALL.but("one-expert", tokens=300),
     cases.LITE.but(inner=176),

@@ -25,6 +25,8 @@ LONG_CASES = [
     cases.SMALL.but("one-expert", tokens=1500),
     cases.SMALL.but("pre-routed odd-ids quantized", tokens=1500, experts=32, share=(8, 8)),
     cases.LLAMA4.but("padding", tokens=1500, format="block"),
+    # So wide that tiles run in bands, of which the last is short.
+    cases.SMALL.but(tokens=700, experts=8, inner=4224),
 ]
 MORE_CASES = [
     *(
@@ -38,6 +40,13 @@ MORE_CASES = [
         for tokens, twists in [(1, "quantized"), (14, "padding"), (150, ""), (3000, "quantized")]
     ),
     *LONG_CASES,
+    # A rank's few tokens, with fewer local choices than it expects, and with more.
+    *(
+        cases.QWEN3.but(twists, format=format, share=(16, 16), tokens=tokens, inner=384)
+        for format in ("block", "nvfp4")
+        for tokens, twists in [(1, ""), (2, "fp16"), (8, ""), (7, "pre-routed odd-ids one-expert")]
+    ),
+    cases.LLAMA4.but("pre-routed one-expert", tokens=2, share=(0, 4)),
     cases.SMALL.but(tokens=1500, hidden=128),
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),

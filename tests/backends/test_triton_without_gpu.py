@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 
-from fi_compat.spec import gpus
-from tests import cases
+from fi_compat.spec import LayerSpec, Routing, gpus
+from fi_compat.spec.formats import BLOCK_FP8
+from tests import cases, graphs, stalls
 from tests.backends import repair_cases
 from tests.backends.staging_cases import STAGING_CASES, staging_input
 from tests.rig.matrix import ROOT
@@ -68,6 +69,34 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         ]
         gemms = [kernel for kernel in gemms if kernel.name != "list_tiles"]
         assert all("wgmma" in each.asm["ptx"] and "e4m3.e4m3" in each.asm["ptx"] for each in gemms)
+
+
+def test_a_rehearsal_leaves_nothing_to_compile(monkeypatch):
+    from fi_compat.backends import ahead
+    from tests.backends.without_gpu import compiling_for
+
+    monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("sm_90"))
+    monkeypatch.setattr(ahead, "compile_all", ahead.rehearse)
+    case = cases.SMALL.but(hidden=640)  # No other test compiles for this size.
+    with compiling_for(90):
+        with stalls.compilations() as at_load:
+            layer, _ = graphs.layer_for(case, "cpu", backend="triton", self_check=False)
+        assert stalls.compiled_while_serving(layer, case, "cpu") == []
+    assert 0 < len(at_load) < 20
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most"),
+    [((512, 512, 10, 2048, 256), 14), ((256, 32, 8, 7168, 2048), 7), ((8, 8, 2, 4096, 7168), 2)],
+)
+def test_larger_experts_are_read_again_for_fewer_tokens(sizes, most):
+    from fi_compat.backends.triton import configs
+
+    experts, local, top_k, hidden, inner = sizes
+    spec = LayerSpec(BLOCK_FP8, experts, local, 0, hidden, inner, Routing("softmax", top_k, True))
+    steps = configs.steps(spec, (9, 0))
+    assert configs.for_tokens(steps, most).places == top_k * local // experts
+    assert isinstance(configs.for_tokens(steps, most + 1), configs.Grouped)
 
 
 def test_the_kernels_are_right_in_the_interpreter():

@@ -50,7 +50,9 @@ def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
 def test_models(generate, name, backend, version):
     if backend == "trtllm" and version != str(NEWEST) and name in ("llama4", "gpt-oss"):
         pytest.skip("this build leaves it to Triton")
-    generate(MODELS[name], backend, enforce_eager=True, **OURS)
+    # With one expert 128 wide, rounding the input to FP8 alone takes a row of Llama 4 to 0.16.
+    model = dataclasses.replace(MODELS[name], inner=512) if name == "llama4" else MODELS[name]
+    generate(model, backend, enforce_eager=True, **OURS)
 
 
 @pytest.mark.usefixtures("_at_the_extremes")
@@ -59,9 +61,7 @@ def test_dummy_weights_and_a_reload(generate, backend, mode, level, tmp_path):
     """Under graphs, only values that changed in place can show."""
     options = OURS | ({"compilation_config": GRAPHS} if level == "hopper" else {})
     variables = {"VLLM_RELOAD_MODE": mode}
-    log, _ = generate(
-        MODELS["qwen3"], backend, variables=variables, load_format="dummy", **options
-    )
+    log, _ = generate(MODELS["qwen3"], backend, variables=variables, load_format="dummy", **options)
     assert ("direct reload" in log) == (mode == "direct")
 
 

@@ -26,7 +26,6 @@ class Tiles(NamedTuple):
     stages: int
     repeats: int = 1
     depth: int = BLOCK
-    x: int = 0
 
     def arguments(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
@@ -36,11 +35,8 @@ class Tiles(NamedTuple):
 class Specialised(NamedTuple):
     """The kernel in hopper.py. It can serve the second GEMM only if it served the first."""
 
-    run: int
-    band: int
-    x: int = 0
-    beside: bool = False
-    spare: int = 0
+    band: int = 1
+    """This many tiles go through the weights together."""
     rows: int = 128
     width: int = 128
 
@@ -121,7 +117,7 @@ def _can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
 
 
 def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
-    """A token or two need many threads to fill the GPU. More do better with fewer sums across them."""
+    """A token or two need many threads to fill the GPU. More tokens gain from fewer to sum over."""
     top_k, is_fp4 = spec.routing.top_k, spec.format.values_per_byte > 1
     places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
     if is_fp4:  # Decoding leaves no time for a sum across many warps.
@@ -139,13 +135,14 @@ def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
 def _fp8(spec: LayerSpec, capability: tuple[int, int], specialised: bool) -> dict[int, Grouped]:
     """Each entry is for more pairs per expert than its key."""
     # A long sum needs more loads under way, and a short one more programs at once.
-    stages = 2 if spec.intermediate <= 256 else 3 if spec.intermediate < 2048 else 5
+    is_wide = spec.intermediate >= 2048
+    stages = 5 if is_wide else 3 if spec.intermediate > 256 else 2
     short = {0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, stages))}
     if specialised:
-        # Where one tile's items fill the GPU, tiles take turns, or each would read all weights.
+        # Past this width too few tiles run at once to share an expert's weights through L2.
         band = 16 if spec.intermediate > 32 * BLOCK else 1
-        return short | {8: Grouped(Specialised(1, band), Specialised(1, 1))}
-    short[10] = Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 2 if stages < 5 else 4))
+        return short | {4 if is_wide else 8: Grouped(Specialised(band), Specialised())}
+    short[10] = Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 4 if is_wide else 2))
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
     most = power_of_two(parts(spec.hidden, BLOCK))

@@ -84,7 +84,7 @@ def list_tiles(
     if progress is not None:  # noqa: SIM102
         if tile == 0:
             tiles = tl.sum(tl.cdiv(tl.load(counts + apart * tl.arange(0, LOCAL_WIDE)), ROWS), 0)
-            tl.store(progress + tl.arange(0, 128), tl.where(tl.arange(0, 128) == 0, tiles, 0))
+            tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
     expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
     tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert < LOCAL_WIDE:
@@ -229,7 +229,7 @@ def down(
     WIDTH: constexpr,
     REPEATS: constexpr,
     SWAP: constexpr,
-    X: constexpr,
+    IN_L2: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute REPEATS runs of WIDTH output values for ROWS pairs. DEPTH is `gate_up`'s WIDTH."""
@@ -281,11 +281,11 @@ def down(
         scale = upcoming * of_block if SCALE_ROWS > 1 else upcoming
         if REPEATS > 1:  # noqa: SIM102
             if step == STEPS - 1:
-                _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, X)
+                _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, IN_L2)
                 total = tl.zeros_like(total)
     if REPEATS == 1:
         column = first_column + tl.arange(0, WIDTH)
-        _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, X)
+        _store(total, parts, pair, column, w_scale, expert, HIDDEN, SCALE_ROWS, SWAP, IN_L2)
 
 
 @device_function
@@ -299,16 +299,12 @@ def _store(
     HIDDEN: constexpr,
     SCALE_ROWS: constexpr,
     SWAP: constexpr,
-    X: constexpr,
+    IN_L2: constexpr,
 ) -> None:
     if SCALE_ROWS == 1:
         total *= _by_column(tl.load(w_scale + expert * HIDDEN + column, column < HIDDEN), SWAP)
     elif SCALE_ROWS == 0:
         total *= tl.load(w_scale + expert)
     wanted = _by_pair(pair >= 0, SWAP) & _by_column(column < HIDDEN, SWAP)
-    tl.store(
-        parts + _by_column(column, SWAP),
-        total.to(tl.bfloat16),
-        wanted,
-        eviction_policy="evict_last" if X & 1 else "",
-    )
+    at = parts + _by_column(column, SWAP)
+    tl.store(at, total.to(tl.bfloat16), wanted, eviction_policy="evict_last" if IN_L2 else "")

@@ -24,7 +24,9 @@ class GroupedPath(Path):
             "SHUFFLE": layout.shuffle,
             "BLOCKED": layout.blocked,
         }
-        self._down = both
+        # Rows must be whole lines of the cache. Whether this pays is known only for Hopper.
+        self._in_l2 = gpu.capability == (9, 0) and spec.hidden % 64 == 0
+        self._down = both | {"IN_L2": self._in_l2}
         self._gate_up = both | {
             "K": spec.routing.top_k,
             "ON_INPUT": spec.routing.weight_on_input,
@@ -57,11 +59,10 @@ class GroupedPath(Path):
         h = new(fp8.DTYPE, pairs, spec.intermediate), new(torch.float32, pairs, across)
         w = tensors.first.values
         if isinstance(first, Specialised):
-            progress = new(torch.int32, 128)
+            progress = new(torch.int32, 4)
             self._list_tiles(queues, table, progress)
-            operands = x, x_scale, w, present(tensors.first.scale)
-            self._specialised(first, *operands, table, progress, *h, weights)
-            del operands
+            w_scale = present(tensors.first.scale)
+            self._specialised(first, x, x_scale, w, w_scale, table, progress, *h, weights)
         else:
             grouped.gate_up[tiles * across,](
                 *(x, x_scale, *broadcast_strides(x_scale)),
@@ -83,24 +84,9 @@ class GroupedPath(Path):
                 TILE_ROWS=first.rows,
                 DEPTH=first.width,
                 REPEATS=second.repeats,
-                X=second.x,
                 **second.arguments(),
             )
-        if isinstance(second, Specialised) and second.beside:
-            self._sum(
-                results,
-                ids,
-                weights,
-                terms.down_bias,
-                out,
-                bool(second.x & 2),
-                progress,
-                256 * second.run,
-                1 if second.x & 8 else 4,
-                32 if second.x & 4 else 64,
-            )
-        else:
-            self._sum(results, ids, weights, terms.down_bias, out, bool(second.x & 2))
+        self._sum(results, ids, weights, terms.down_bias, out, self._in_l2)
 
     def _specialised(
         self,
@@ -119,7 +105,7 @@ class GroupedPath(Path):
         from fi_compat.backends.triton import hopper
 
         spec, gated = self._spec, out_scale is not None
-        hopper.gemm[max(1, multiprocessors(out.device) - order.spare),](
+        hopper.gemm[multiprocessors(out.device),](
             *(x, x_scale, *broadcast_strides(x_scale), hopper.blocks_of(w), w_scale),
             *(*table, progress, out, out_scale, weights),
             PAIRS_PER_ROW=spec.routing.top_k if gated else 1,
@@ -128,12 +114,7 @@ class GroupedPath(Path):
             GATED=gated,
             UP_FIRST=gated and spec.layout.up_first,
             ON_INPUT=gated and spec.routing.weight_on_input,
-            RUN=order.run,
-            BAND=order.band or 2**16,
-            REPORT=order.beside,
-            REGISTERS=216 if order.x & 4 else 232,
-            maxnreg=160 if order.x & 4 else 168,
-            X=order.x,
+            BAND=order.band,
             **hopper.LAUNCH,
             **self._later,
         )

@@ -6,7 +6,8 @@ only loads, into a ring of stages. The others multiply 64 pairs each, and drift 
 one applies its scales while the other has the tensor cores.
 
 Items are claimed from a counter. Dealt out in advance, the items that share weights would drift
-apart in time, and each would read them from memory.
+apart in time, and each would read them from memory. Their order is by bands of BAND tiles, and
+within a band by blocks of weights, so that the items under way share both rows and weights.
 """
 
 from collections.abc import Callable
@@ -30,7 +31,7 @@ from fi_compat.backends.triton.language import (
 )
 
 # A multiprocessor's 65,536 registers, over three groups of 128 threads: 232 + 232 + 40.
-LAUNCH = {"num_warps": 4}
+LAUNCH = {"num_warps": 4, "maxnreg": 168}
 
 _STAGES = gl.constexpr(4)
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 8))
@@ -79,11 +80,7 @@ def gemm(
     GATED: constexpr,
     UP_FIRST: constexpr,
     ON_INPUT: constexpr,
-    RUN: constexpr,
     BAND: constexpr,
-    REPORT: constexpr,
-    REGISTERS: constexpr,
-    X: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """An expert is BLOCKS x STEPS blocks. GATED adds SwiGLU and requantisation, as `gate_up` does.
@@ -105,21 +102,15 @@ def gemm(
     ring = rows, blocks, scales, notes, full, empty
     work = tile_experts, tile_pairs, progress
     inputs = x, x_scale, x_scale_step, x_scale_stride, w, w_scale
-    results = tile_pairs, out, out_scale, pair_weights, progress
+    results = tile_pairs, out, out_scale, pair_weights
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, RUN, REPORT, X),
-            ),
-            (
-                _multiply,
-                (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT, RUN, REPORT, X),
-            ),
-            (_load, (ring, work, inputs, PAIRS_PER_ROW, STEPS, BLOCKS, GATED, RUN, BAND)),
+            (_multiply, (ring, results, 0, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT)),
+            (_multiply, (ring, results, 1, STEPS, BLOCKS, GATED, UP_FIRST, ON_INPUT)),
+            (_load, (ring, work, inputs, PAIRS_PER_ROW, STEPS, BLOCKS, GATED, BAND)),
         ],
         [4, 4],
-        [REGISTERS, 40],
+        [232, 40],
     )
 
 
@@ -131,8 +122,8 @@ def _pairs(tile_pairs: Value, half: Value, LAYOUT: constexpr) -> Value:
 @device_function
 def _await(barriers: Value, turn: Value, FIRST_LAP_IS_FREE: constexpr) -> Value:
     """Wait for the stage that serves this turn of the ring, and return its number."""
-    stage = turn & 3
-    mbarrier.wait(barriers.index(stage), (turn >> 2) + FIRST_LAP_IS_FREE & 1)
+    stage = turn % _STAGES
+    mbarrier.wait(barriers.index(stage), (turn // _STAGES + FIRST_LAP_IS_FREE) % 2)
     return stage
 
 
@@ -145,7 +136,6 @@ def _load(
     STEPS: constexpr,
     BLOCKS: constexpr,
     GATED: constexpr,
-    RUN: constexpr,
     BAND: constexpr,
 ) -> None:
     """Each stage's note is 2 x item, plus 1 if the tile has a second half. -1 ends the work."""
@@ -155,45 +145,39 @@ def _load(
     ACROSS: constexpr = (BLOCKS + 1) // 2
     depth = gl.arange(0, 128, gl.SliceLayout(0, _BYTES))[None, :]
     thread = gl.arange(0, 128, _BY_THREAD)
-    RUNS: constexpr = (ACROSS + RUN - 1) // RUN
     tiles, claim, turn = gl.load(progress), gl.program_id(0), 0
-    while claim < tiles * RUNS:
-        first_tile = claim // (BAND * RUNS) * BAND
-        in_band, height = (
-            claim - first_tile * RUNS,
-            1 if BAND == 1 else gl.minimum(tiles - first_tile, BAND),
-        )
-        tile, first_part = first_tile + in_band % height, in_band // height * RUN
+    while claim < tiles * ACROSS:
+        first_tile = claim // (BAND * ACROSS) * BAND
+        height = 1 if BAND == 1 else gl.minimum(tiles - first_tile, BAND)
+        in_band = claim - first_tile * ACROSS
+        tile, part = first_tile + in_band % height, in_band // height
+        # The same block of the gate and of the up half, or two neighbours.
+        one = part if GATED else 2 * part
+        other = part + ACROSS if GATED else gl.minimum(one + 1, BLOCKS - 1)
         first_block = gl.load(tile_experts + tile) * BLOCKS
-        has_second_half = (gl.load(tile_pairs + tile * 128 + 64) >= 0).to(gl.int32)
+        one, other = first_block + one, first_block + other
+        has_second_half = gl.load(tile_pairs + tile * 128 + 64) >= 0
+        note = 2 * (tile * ACROSS + part) + has_second_half.to(gl.int32)
         pair = gl.load(tile_pairs + tile * 128 + thread)
         of_rows = x_scale + pair // PAIRS_PER_ROW * x_scale_stride
+        of_blocks = w_scale + gl.where(thread < 64, one, other) * STEPS
         upper = _pairs(tile_pairs, 2 * tile, _BYTES)[:, None]
         lower = _pairs(tile_pairs, 2 * tile + 1, _BYTES)[:, None]
-        for part in range(
-            first_part, first_part + 1 if RUN == 1 else gl.minimum(first_part + RUN, ACROSS)
-        ):
-            # The same block of the gate and of the up half, or two neighbours.
-            one = part if GATED else 2 * part
-            other = part + ACROSS if GATED else gl.minimum(one + 1, BLOCKS - 1)
-            one, other = first_block + one, first_block + other
-            note = 2 * (tile * ACROSS + part) + has_second_half
-            of_blocks = w_scale + gl.where(thread < 64, one, other) * STEPS
-            for step in range(STEPS):
-                stage = _await(empty, turn + step, 1)
-                notes.index(stage).store(gl.full((1,), note, gl.int32, _BY_THREAD))
-                ready, k, slot = full.index(stage), step * 128, 2 * stage
-                mbarrier.expect(ready, 2 * 128 * 128)
-                _copy_block(w, [one * 128, k], ready, blocks.index(slot))
-                _copy_block(w, [other * 128, k], ready, blocks.index(slot + 1))
-                at = (upper // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
-                _gather(rows.index(slot), x + k + at, upper >= 0)
-                at = (lower // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
-                _gather(rows.index(slot + 1), x + k + at, lower >= 0)
-                _gather(scales.index(slot), of_rows + step * x_scale_step, pair >= 0)
-                _gather(scales.index(slot + 1), of_blocks + step)
-                async_copy.mbarrier_arrive(ready, increment_count=False)
-            turn += STEPS
+        for step in range(STEPS):
+            stage = _await(empty, turn + step, 1)
+            notes.index(stage).store(gl.full((1,), note, gl.int32, _BY_THREAD))
+            ready, k, slot = full.index(stage), step * 128, 2 * stage
+            mbarrier.expect(ready, 2 * 128 * 128)
+            _copy_block(w, [one * 128, k], ready, blocks.index(slot))
+            _copy_block(w, [other * 128, k], ready, blocks.index(slot + 1))
+            at = (upper // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
+            _gather(rows.index(slot), x + k + at, upper >= 0)
+            at = (lower // PAIRS_PER_ROW).to(gl.int64) * (STEPS * 128) + depth
+            _gather(rows.index(slot + 1), x + k + at, lower >= 0)
+            _gather(scales.index(slot), of_rows + step * x_scale_step, pair >= 0)
+            _gather(scales.index(slot + 1), of_blocks + step)
+            async_copy.mbarrier_arrive(ready, increment_count=False)
+        turn += STEPS
         claim = gl.num_programs(0) + gl.atomic_add(progress + (1 if GATED else 2), 1, sem="relaxed")
 
     stage = _await(empty, turn, 1)
@@ -230,14 +214,11 @@ def _multiply(
     GATED: constexpr,
     UP_FIRST: constexpr,
     ON_INPUT: constexpr,
-    RUN: constexpr,
-    REPORT: constexpr,
-    X: constexpr,
 ) -> None:
     rows, blocks, scales, notes, full, empty = ring
     BY_ROW: constexpr = gl.SliceLayout(1, _PRODUCT)
     ACROSS: constexpr = (BLOCKS + 1) // 2
-    turn, unreported = 0, 0
+    turn = 0
     note = _next_note(notes, full, 0 * gl.program_id(0))
     while note >= 0:
         half, part = note // 2 // ACROSS * 2 + HALF, note // 2 % ACROSS
@@ -249,6 +230,7 @@ def _multiply(
             right, product = left, left
             for step in range(STEPS):
                 stage = _await(full, turn + step, 0)
+                hopper.fence_async_shared()
                 slot = 2 * stage
                 pending = _product(rows.index(slot + HALF), blocks.index(slot), product)
                 of_rows = scales.index(slot).slice(64 * HALF, 64).load(BY_ROW)
@@ -267,15 +249,9 @@ def _multiply(
                 up = left if UP_FIRST else right
                 _activate(gate, up, results, half, part, ACROSS, ON_INPUT)
             else:
-                _deliver(left, right, results, half, part, BLOCKS, X)
+                _deliver(left, right, results, half, part, BLOCKS)
         turn += STEPS
         note = _next_note(notes, full, turn)
-        if REPORT:
-            unreported += (part % RUN == RUN - 1).to(gl.int32)
-            if (note < 0) | (note // 2 % ACROSS // RUN != part // RUN):
-                _group_barrier()
-                gl.atomic_add(results[4] + 4 + part // RUN, unreported, sem="release")
-                unreported = 0
 
 
 @device_function
@@ -288,7 +264,7 @@ def _activate(
     ACROSS: constexpr,
     ON_INPUT: constexpr,
 ) -> None:
-    tile_pairs, out, out_scale, pair_weights, _ = results
+    tile_pairs, out, out_scale, pair_weights = results
     pair, target = _pairs(tile_pairs, half, _PRODUCT), _pairs(tile_pairs, half, _BYTES)
     if ON_INPUT:
         weight = gl.load(pair_weights + pair, pair >= 0, 0.0)[:, None]
@@ -301,19 +277,13 @@ def _activate(
 
 @device_function
 def _deliver(
-    left: Value,
-    right: Value,
-    results: Value,
-    half: Value,
-    part: Value,
-    BLOCKS: constexpr,
-    X: constexpr,
+    left: Value, right: Value, results: Value, half: Value, part: Value, BLOCKS: constexpr
 ) -> None:
+    """The rows are to stay in L2, as `summing` describes."""
     target, out = _pairs(results[0], half, _HALVES), results[1] + part * 256
-    KEEP: constexpr = "evict_last" if X & 1 else ""
-    _store(left.to(gl.bfloat16), out, target, BLOCKS * 128, _HALVES, KEEP)
+    _store(left.to(gl.bfloat16), out, target, BLOCKS * 128, _HALVES, "evict_last")
     if 2 * part + 1 < BLOCKS:
-        _store(right.to(gl.bfloat16), out + 128, target, BLOCKS * 128, _HALVES, KEEP)
+        _store(right.to(gl.bfloat16), out + 128, target, BLOCKS * 128, _HALVES, "evict_last")
 
 
 @device_function

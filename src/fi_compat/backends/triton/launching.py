@@ -109,21 +109,15 @@ class Path:
         weights: Tensor,
         bias: Tensor | None,
         out: Tensor,
-        discard: bool = False,
-        progress: Tensor | None = None,
-        width: int = SUM_WIDTH,
-        warps: int = 4,
-        registers: int = 64,
+        in_l2: bool = False,
     ) -> None:
-        spec, routing, rows = self._spec, self._spec.routing, max(1, 256 * warps // width)
-        down, across = parts(len(out), rows), parts(spec.hidden, width)
-        summing.weighted_sum[(down * across,) if progress is None else (down, across)](
-            *(results, ids, weights, bias, progress, len(out), *untyped(out)),
+        spec, routing = self._spec, self._spec.routing
+        summing.weighted_sum[len(out) * parts(spec.hidden, SUM_WIDTH),](
+            *(results, ids, weights, bias, *untyped(out)),
             *(routing.top_k, power_of_two(routing.top_k), routing.weight_on_input),
-            *(spec.hidden, rows, width, discard),
+            *(spec.hidden, SUM_WIDTH, in_l2),
             **self._later,
-            num_warps=warps,
-            maxnreg=registers,
+            maxnreg=64,  # Left to itself, ptxas takes 32, and has only two loads under way.
         )
 
     def _values_and_groups(self, matrix: Projection) -> tuple[Tensor, Tensor | None]:

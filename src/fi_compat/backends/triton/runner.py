@@ -17,6 +17,8 @@ from fi_compat.spec.gpus import Gpu
 
 # Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed.
 _MAX_TOKENS = 32_768
+_FULL_TILE = 128
+"""Pairs per expert that fill the largest tiles."""
 
 
 class TritonRunner(Runner):
@@ -27,7 +29,10 @@ class TritonRunner(Runner):
         self._portable_steps = configs.steps(spec, gpu.capability, portable=True)
 
     def sizes_to_check(self, pre_routed: bool) -> list[int]:
-        return [min(step.first, self._spec.hints.longest_batch) for step in self._steps]
+        spec = self._spec
+        full_tiles = parts(_FULL_TILE * spec.num_experts, spec.routing.top_k)
+        sizes = *(step.first for step in self._steps), full_tiles
+        return [min(size, spec.hints.longest_batch) for size in sizes]
 
     def rehearse(self, tensors: ExpertTensors, batches: Sequence[Batch]) -> None:
         # No kernel here depends on a batch's types, but the router on whether it has logits.

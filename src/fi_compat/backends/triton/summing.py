@@ -1,7 +1,7 @@
 """The last kernel of the grouped paths, which adds up each token's rows of results.
 
-Those rows are written once and read once. So the GEMM asks L2 to keep them, and this kernel tells
-L2 to drop them: as far as they fit, they never reach memory.
+Those rows are written once and read once. With IN_L2 the GEMM asks L2 to keep them, and this kernel
+tells L2 to drop them: as far as they fit, they never reach memory.
 """
 
 import triton.language as tl
@@ -20,87 +20,64 @@ _IN_A_LINE = tl.constexpr(64)
 """bf16 values in a line of the cache."""
 
 
-@kernel("tokens", "out", "out_type")
+@kernel("out", "out_type")
 def weighted_sum(
     parts: Value,
     ids: Value,
     weights: Value,
     bias: Value,
-    progress: Value,
-    tokens: Value,
     out: int64,
     out_type: Value,
     K: constexpr,
     K_WIDE: constexpr,
     ON_INPUT: constexpr,
     HIDDEN: constexpr,
-    ROWS: constexpr,
     WIDTH: constexpr,
-    DISCARD: constexpr,
+    IN_L2: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Sum WIDTH columns of ROWS tokens, in a fixed order, so that every run gives the same bits.
-
-    With `progress` it runs beside the kernel in hopper.py, and waits only for its own columns.
-    """
-    stripe, first = tl.program_id(1), tl.program_id(0) * ROWS
-    if progress is None:
-        ACROSS: constexpr = (HIDDEN + WIDTH - 1) // WIDTH
-        stripe, first = tl.program_id(0) % ACROSS, tl.program_id(0) // ACROSS * ROWS
-    token = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    column = stripe * WIDTH + tl.arange(0, WIDTH)[None, :]
+    """Sum WIDTH columns of a token, in a fixed order, so that every run gives the same bits."""
+    ACROSS: constexpr = (HIDDEN + WIDTH - 1) // WIDTH
+    token, first = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS * WIDTH
+    column = first + tl.arange(0, WIDTH)
+    ids, weights, parts = ids + token * K, weights + token * K, parts + token * (K * HIDDEN)
     experts: Value = ()
     for place in tl.static_range(K):  # The GEMMs have already waited for the router.
-        experts += (tl.load(ids + token * K + place, token < tokens, -1),)
-    if progress is None or (stripe + 1) * WIDTH >= HIDDEN:
-        wait_for_previous(OVERLAP)
-    else:
-        wanted_halves = 2 * tl.load(progress, volatile=True)
-        while tl.atomic_add(progress + 4 + stripe, 0, sem="acquire") < wanted_halves:
-            tl.inline_asm_elementwise("nanosleep.u32 500; // $0", "=r", [], tl.int32, False, 1)
+        experts += (tl.load(ids + place).to(tl.int64),)
+    wait_for_previous(OVERLAP)
 
     rows: Value = ()
     for place in tl.static_range(K):  # All loads are under way before the first is needed.
-        at = parts + (token * K + place) * HIDDEN + column
-        wanted = (experts[place] >= 0) & (column < HIDDEN)
+        at, wanted = parts + place * HIDDEN + column, column < _if_local(experts[place], HIDDEN)
         rows += (tl.load(at, wanted, 0.0, eviction_policy="evict_first"),)
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    total = tl.zeros((WIDTH,), tl.float32)
     for place in tl.static_range(K):
-        pair, wanted = token * K + place, (experts[place] >= 0) & (column < HIDDEN)
         values = rows[place].to(tl.float32)
         if bias is not None:
-            values += tl.load(bias + experts[place].to(tl.int64) * HIDDEN + column, wanted, 0.0)
-        total += values if ON_INPUT else values * tl.load(weights + pair, token < tokens, 0.0)
-    store_halves(
-        out, out_type, token * HIDDEN + column, total, (token < tokens) & (column < HIDDEN)
-    )
-    if DISCARD:
-        _discard(parts, ids, first, tokens, stripe * WIDTH, K, K_WIDE, HIDDEN, ROWS, WIDTH)
+            wanted = column < _if_local(experts[place], HIDDEN)
+            values += tl.load(bias + experts[place] * HIDDEN + column, wanted, 0.0)
+        total += values if ON_INPUT else values * tl.load(weights + place)
+    store_halves(out, out_type, token * HIDDEN + column, total, column < HIDDEN)
+
+    if IN_L2:
+        LINES: constexpr = WIDTH // _IN_A_LINE
+        line = tl.arange(0, K_WIDE * LINES)
+        places, starts = line // LINES, first + line % LINES * _IN_A_LINE
+        was_read = tl.load(ids + places, (places < K) & (starts < HIDDEN), -1) >= 0
+        tl.debug_barrier()  # Every thread has had its values.
+        _discard(parts + places * HIDDEN + starts, was_read)
 
 
 @device_function
-def _discard(
-    parts: Value,
-    ids: Value,
-    first_token: Value,
-    tokens: Value,
-    first_column: Value,
-    K: constexpr,
-    K_WIDE: constexpr,
-    HIDDEN: constexpr,
-    ROWS: constexpr,
-    WIDTH: constexpr,
-) -> None:
-    """Drop what this program has read from L2, without writing it back."""
-    LINES: constexpr = WIDTH // _IN_A_LINE
-    line = tl.arange(0, ROWS * K_WIDE * LINES)
-    pair = first_token.to(tl.int64) * K + line // LINES
-    column = first_column + line % LINES * _IN_A_LINE
-    is_ours = (line < ROWS * K * LINES) & (pair < tokens * K) & (column < HIDDEN)
-    wanted = (tl.load(ids + pair, is_ours, -1) >= 0).to(tl.int32)
-    tl.debug_barrier()  # Every thread has had its values.
+def _if_local(expert: Value, SIZE: constexpr) -> Value:
+    return tl.where(expert >= 0, SIZE, 0)
+
+
+@device_function
+def _discard(lines: Value, mask: Value) -> None:
+    """Drop these lines from L2 without writing them back. What they hold is then undefined."""
     instruction: constexpr = (
         "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p discard.global.L2 [$1], 128; } // $0"
     )
-    at = parts + pair * HIDDEN + column
-    tl.inline_asm_elementwise(instruction, "=r,l,r", [at, wanted], tl.int32, False, 1)
+    operands = lines, mask.to(tl.int32)
+    tl.inline_asm_elementwise(instruction, "=r,l,r", operands, tl.int32, False, 1)
