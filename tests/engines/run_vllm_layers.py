@@ -96,7 +96,32 @@ def run(name, written_by, bend, options):
         x, *stored.dense, ids, weights, rounding=stored.rounding if rounds else None, bend=bend
     )
     errors = oracle.relative_errors(got.cpu(), expected)
-    return {"format": writer.format, "backend": plan.backend, "errors": errors, "growth": growth}
+    result = {"format": writer.format, "backend": plan.backend, "errors": errors, "growth": growth}
+    if name == "static":
+        result["raw copy"] = after_a_raw_copy(runner, x, weights, ids, got)
+    return result
+
+
+def after_a_raw_copy(runner, x, weights, ids, before):
+    """Double a scale as `reload_weights(is_checkpoint_format=False)` would."""
+    from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+    from vllm.model_executor.utils import weights_already_processed
+
+    runner.routed_experts.w2_weight_scale.data.mul_(2)
+    try:
+        with weights_already_processed():
+            finalize_model_weights(runner)
+    except UnsupportedError as error:
+        return str(error)
+    after = runner.routed_experts.forward_modular(*(t.to(DEVICE) for t in (x, weights, ids.int())))
+    return "followed" if torch.equal(after, 2 * before) else "ignored"
+
+
+def method_of_unquantised_experts():
+    config = checkpoints.USUAL["block"].config
+    ignored = [f"plain.experts.0.{each}_proj" for each in ("gate", "up", "down")]
+    layer = build("plain", config | {"ignored_layers": ["plain.experts", *ignored]}, {})
+    return type(layer.routed_experts.quant_method).__name__
 
 
 def refusal(name, config, options):
@@ -120,6 +145,7 @@ def main():
         outcome = {
             "layers": {name: run(name, *each) for name, each in LAYERS.items()},
             "refusals": {name: refusal(name, *each) for name, each in REFUSED.items()},
+            "unquantised": method_of_unquantised_experts(),
         }
     Path(JOB["folder"], "outcome.json").write_text(json.dumps(outcome))
 

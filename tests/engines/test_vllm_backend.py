@@ -30,7 +30,8 @@ def backend(request, level, monkeypatch):
 @pytest.mark.usefixtures("_with_a_registry")
 def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
     job = {"weigh": ["block", "nvfp4"]}
-    assert run_engine("run_vllm_layers", job, FI_COMPAT_PLUGIN="backend").returncode == 0
+    done = run_engine("run_vllm_layers", job, FI_COMPAT_PLUGIN="backend")
+    assert done.returncode == 0
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     for name, layer in outcome["layers"].items():
         print(name, layer)
@@ -40,6 +41,10 @@ def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
     for name in job["weigh"]:
         assert outcome["layers"][name]["backend"] == backend
         assert outcome["layers"][name]["growth"] < 0.1, "a second copy of the weights is kept"
+    raw_copy = "followed" if backend == "triton" else "is_checkpoint_format=True"
+    assert raw_copy in outcome["layers"]["static"]["raw copy"]
+    assert outcome["unquantised"] == "UnquantizedFusedMoEMethod"
+    assert "vLLM chooses its own kernel for those" in done.stdout
     for cause, message in outcome["refusals"].items():
         assert message.startswith("UnsupportedError: --moe-backend fi_compat cannot run")
         assert f"its {cause}" in message

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import cases, graphs, stalls
+from tests import cases, graphs, problems, stalls
 from tests.flashinfer_calls import call_for
 from tests.oracle import assert_right
 from tests.rig.direct import call_directly
+from tests.rig.matrix import PINS
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 WAYS = [
@@ -87,3 +88,24 @@ def test_nothing_is_compiled_after_prepare(gpu_rig, case):
         layer, _ = graphs.layer_for(case, "cuda", backend="trtllm")
     assert at_load
     assert stalls.compiled_while_serving(layer, case, "cuda") == []
+
+
+@pytest.mark.parametrize("format", ["block", "static", "per-channel", "mxfp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("case", [cases.SMALL, cases.LLAMA4], ids=lambda case: case.name)
+def test_a_rehearsal_asks_only_for_launches_that_exist(sampled_rig, case, format, monkeypatch):
+    """If it raised, the layer would lose FlashInfer. Here nothing is compiled."""
+    pytest.importorskip("triton")
+    from fi_compat.backends import ahead
+    from fi_compat.backends.triton import availability, language
+
+    if not PINS[sampled_rig.version].has(format):
+        pytest.skip("this build has no kernel for it")
+    monkeypatch.setattr(availability, "launches_on", lambda device: True)
+    monkeypatch.setattr(ahead, "compile_all", ahead.rehearse)
+    weights = problems.experts(16, 512, 128, format, sampled_rig.device).weights()
+    token = language.rehearsal.set(launches := [])
+    try:
+        fc.prepare(weights, problems.router_for(case.rule, None), "trtllm")
+    finally:
+        language.rehearsal.reset(token)
+    assert "_stage" in {each.function.__name__ for each in launches}

@@ -25,10 +25,10 @@ def compile_all(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router:
 
 
 def rehearse(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router: OwnRouter) -> None:
-    """Go through each kind of launch. None is made, so the batches need no values."""
+    """Go through each kind of launch that `fp8_moe` or a drop-in function can ask of this layer."""
 
     def new(columns: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty((_TOKENS, columns), dtype=dtype, device=tensors.device)
+        return torch.zeros((_TOKENS, columns), dtype=dtype, device=tensors.device)
 
     routes_here, is_prepared = spec.routing.score != "custom", spec.given_layout is None
     logits = [new(spec.num_experts, dtype) for dtype in checks.FLOATS if routes_here]
@@ -42,7 +42,8 @@ def rehearse(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router: Ow
     inputs: list[tuple[torch.Tensor, torch.Tensor | None]]
     inputs = [(new(spec.hidden, dtype), None) for dtype in checks.HALVES]
     format = spec.format.input
-    if format.values_per_byte == 1:
+    # These are the layers for which `fp8_moe` takes quantised input.
+    if format.values_per_byte == 1 and not (format.is_microscaled and spec.routing.weight_on_input):
         rows, columns = format.input_scale.grid(_TOKENS, spec.hidden)
         scale = new(columns, torch.uint8 if format.is_microscaled else torch.float32)[:rows].T
         x = new(spec.hidden, torch.float8_e4m3fn)

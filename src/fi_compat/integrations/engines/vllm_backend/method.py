@@ -95,6 +95,6 @@ def _share_memory(layer: Experts, ours: ExpertTensors) -> None:
     for name, matrix in (("gate_up", ours.first), ("down", ours.second)):
         for part, held in ((name, matrix.values), (f"{name}_scale", matrix.scale)):
             parameter = found[part][1]
-            if held is not None and held.nbytes >= parameter.nbytes:
+            if held is not None and parameter.ndim == 3 and held.nbytes >= parameter.nbytes:
                 memory = held.view(torch.uint8).view(-1)[: parameter.nbytes]
                 parameter.data = memory.view(parameter.dtype).view(parameter.shape)
