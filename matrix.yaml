@@ -54,7 +54,7 @@ builds:
     launcher: true
     hopper: true
 
-# The serving engines, each run from its published wheel with FI_COMPAT_PLUGIN=rebind.
+# The serving engines, each run from its published wheel with the plug-in.
 #
 # builds: the builds that `nox -s engines` pairs it with.
 # ci:     those of them that a plain `nox` and GitHub Actions run.
