@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fi_compat.spec import BLOCK, Layout
+from fi_compat.spec import BLOCK, Layout, parts
 
 
 def stored_rows(layout: Layout, rows: int, gated: bool, device: torch.device) -> Tensor:
@@ -36,18 +36,20 @@ def read(matrix: Tensor, layout: Layout, gated: bool) -> Tensor:
 def write(matrices: Tensor, layout: Layout, gated: bool, shape: tuple[int, int]) -> Tensor:
     """Copy [E, N, K] into a layout, zero-padded to `shape`; gate and up pad separately."""
     experts, rows, columns = matrices.shape
-    place = stored_rows(layout, shape[0], gated, matrices.device)
-    if gated:
-        place = place.view(2, -1)[:, : rows // 2].flatten()
     data = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices
-    if not layout.blocked:
-        stored = data.new_zeros((experts, *shape))
-        stored[:, :, :columns].index_copy_(1, place[:rows], data)
-        return stored.view(matrices.dtype)
-    if columns < shape[1]:
-        data = torch.nn.functional.pad(data, (0, shape[1] - columns))
-    stored = data.new_zeros((experts, shape[1] // BLOCK, shape[0], BLOCK))
-    stored.transpose(1, 2).index_copy_(1, place[:rows], data.reshape(experts, rows, -1, BLOCK))
+    halves = 2 if gated else 1
+    padding = 0, shape[1] - columns, 0, (shape[0] - rows) // halves
+    source = stored_rows(layout, shape[0], gated, data.device).argsort()
+    sizes = (shape[1] // BLOCK, shape[0], BLOCK) if layout.blocked else shape
+    stored = data.new_empty((experts, *sizes))
+    by_row = stored.transpose(1, 2) if layout.blocked else stored
+    # A few experts at a time keep the temporary copies small. Rows are gathered, since a CPU
+    # scatters them byte by byte.
+    step = parts(experts, 16)
+    for first in range(0, experts, step):
+        some = torch.unflatten(data[first : first + step], 1, (halves, -1))
+        ordered = torch.nn.functional.pad(some, padding).flatten(1, 2).index_select(1, source)
+        by_row[first : first + step] = ordered.view(-1, *by_row.shape[1:])
     return stored.view(matrices.dtype)
 
 
