@@ -123,16 +123,21 @@ class NativeModel:
         return [raw(call.output).copy_(rows.view(tokens, call.top_k, -1).sum(1))]
 
     def _block_expert(self, call, expert, x):
-        def matrix(weights, scales):
-            values = _unshuffled(raw(weights)[expert], 16 * call.use_shuffled_weight)
-            tiles = values.view(len(values) // 128, 128, -1, 128)
-            return (tiles * raw(scales)[expert][:, None, :, None]).view(values.shape)
+        def product(rows, weights, scales):
+            """Each block's sums are scaled, which is less work than scaling its weights."""
+            blocks = as_float(raw(weights)[expert])
+            if blocks.ndim == 2:
+                blocks = blocks.view(len(blocks), -1, 128).transpose(0, 1)
+            sums = blocks @ rows.T.reshape(len(blocks), 128, -1)
+            sums = sums.view(len(blocks), -1, 128, len(rows))
+            sums = (sums * raw(scales)[expert].T[:, :, None, None]).sum(0).view(-1, len(rows))
+            return _in_order(sums, 16 * call.use_shuffled_weight).T.contiguous()
 
-        first = x @ matrix(call.gemm1_weights, call.gemm1_weights_scale).T
+        first = product(x, call.gemm1_weights, call.gemm1_weights_scale)
         up, gate = _requantized(first, 1e-20 / 448).chunk(2, -1)
         floor = 0.0 if self.era.before("0.6.2") else torch.finfo().tiny
         hidden = _requantized(model_activation.gated(call, expert, up, gate), floor)
-        return hidden @ matrix(call.gemm2_weights, call.gemm2_weights_scale).T
+        return product(hidden, call.gemm2_weights, call.gemm2_weights_scale)
 
     def _per_tensor_expert(self, call, expert, x):
         first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
@@ -180,9 +185,13 @@ def _unshuffled(matrix, group):
     values = as_float(matrix)
     if values.ndim == 3:
         values = values.transpose(0, 1).flatten(1)
-    if group:
-        values = values.view(-1, group // 8, 8, values.shape[1]).transpose(1, 2).flatten(0, 2)
-    return values
+    return _in_order(values, group)
+
+
+def _in_order(rows, group):
+    if not group:
+        return rows
+    return rows.view(-1, group // 8, 8, rows.shape[1]).transpose(1, 2).flatten(0, 2)
 
 
 def _requantized(values, least_scale):

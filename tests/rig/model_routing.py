@@ -1,5 +1,6 @@
 """The routing half of the native model: each build's checks, and what it then really reads."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,7 @@ _BIASED = ("DeepSeekV3", "MiniMax2", "LogitBiasSigmoidRenorm", "LogitBiasSigmoid
 class Era:
     version: Version
 
+    @functools.cache  # noqa: B019 (a process has one era)
     def before(self, release):
         # The one nightly that we pin computes as 0.5.0 does.
         version = Version("0.5.0") if self.version == Version("0.4.1.dev20251027") else self.version
@@ -40,6 +42,8 @@ def check(condition, message):
 
 def raw(tensor, dtype=None):
     """What a kernel sees through the bare pointer: no strides, and the type that it expects."""
+    if dtype is None and tensor.is_contiguous():
+        return tensor
     flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(dtype or tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
