@@ -30,10 +30,23 @@ def provide_flashinfer(version, level):
         lambda flashinfer: rigs.append(seams.install(version, level)), "flashinfer"
     )
     if os.environ.get("FI_COMPAT_BACKEND") != "triton":
-        # Our own backend plans before it imports FlashInfer, and only the rig then claims a B200.
-        method = "fi_compat.integrations.engines.vllm_backend.method"
-        wrapt.register_post_import_hook(lambda _: importlib.import_module("flashinfer"), method)
+        choosing = "fi_compat.integrations.engines.vllm_backend.choosing"
+        wrapt.register_post_import_hook(_import_flashinfer_for_a_layer, choosing)
     return rigs
+
+
+def _import_flashinfer_for_a_layer(choosing):
+    """Our own backend plans before it imports FlashInfer, and only the rig then claims a B200.
+
+    A front end imports that backend too, but builds no layer.
+    """
+    real = choosing.method_for
+
+    def method_for(*arguments):
+        importlib.import_module("flashinfer")
+        return real(*arguments)
+
+    choosing.method_for = method_for
 
 
 def meet_through_a_file(path):
