@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -57,7 +58,8 @@ def test_models(generate, name, backend, version):
         pytest.skip("this build leaves it to Triton")
     # With one expert 128 wide, rounding the input to FP8 alone takes a row of Llama 4 to 0.16.
     model = dataclasses.replace(MODELS[name], inner=512) if name == "llama4" else MODELS[name]
-    generate(model, backend, enforce_eager=True, **OURS)
+    log, _ = generate(model, backend, enforce_eager=True, **OURS)
+    assert re.search(r"moe +\| +2 \| fi_compat ", log), "vLLM's table names another backend"
 
 
 @pytest.mark.usefixtures("_at_the_extremes")

@@ -43,6 +43,8 @@ def method_for(layer: Experts, make: Callable[[], object]) -> object:
     # vLLM's weight loader goes by the name of the method's class.
     ours: object = object.__new__(type(kind.__name__, (Method, kind), {}))
     vars(ours).update(vars(method))
+    if placeholder := vars(ours).get("experts_cls"):  # vLLM logs this class as the layer's backend.
+        vars(ours)["experts_cls"] = type("fi_compat", (placeholder,), {})
     return ours
 
 
