@@ -4,6 +4,7 @@ It goes by version number, not by our probe, so the two can disagree. test_direc
 what the real modules did on Hopper.
 """
 
+import functools
 import re
 import types
 
@@ -99,17 +100,15 @@ class NativeModel:
         rows = torch.zeros(len(local), x.shape[1], dtype=torch.float32)
         if block:
             x = x * raw(call.hidden_states_scale).T.repeat_interleave(128, 1)
+        # Tokens that are alike are computed once, which makes the self-check's batches quick.
         examples, kind_of = _kinds(x)
-        for expert in local[here].unique().tolist():
-            (pairs,) = (local == expert).nonzero(as_tuple=True)
-            # Tokens that are alike are computed once, which makes the self-check's batches quick.
-            kinds, places = kind_of[pairs // call.top_k].unique(return_inverse=True)
-            inputs = x[examples[kinds]]
-            if block or per_tensor:
-                run = self._block_expert if block else self._per_tensor_expert
-                rows[pairs] = run(call, expert, inputs)[places]
-            else:
-                rows[pairs] = model_row_scaled.expert(era, call, kernel, expert, inputs)[places]
+        (pairs,) = here.nonzero(as_tuple=True)
+        tasks, task_of = (local[pairs].long() * tokens + kind_of[pairs // call.top_k]).unique(
+            return_inverse=True
+        )
+        if len(tasks):
+            inputs = x[examples[tasks % tokens]]
+            rows[pairs] = self._through_experts(call, kernel, tasks // tokens, inputs)[task_of]
         rows = rows.bfloat16().float()
 
         if not call.do_finalize:
@@ -122,22 +121,41 @@ class NativeModel:
             rows = rows * torch.where(here, weights.flatten(), 0)[:, None]
         return [raw(call.output).copy_(rows.view(tokens, call.top_k, -1).sum(1))]
 
-    def _block_expert(self, call, expert, x):
+    def _through_experts(self, call, kernel, expert_of, inputs):
+        """Take each row of `inputs` through its expert. The rows are sorted by expert."""
+        experts, counts = expert_of.unique_consecutive(return_counts=True)
+        if kernel == "block":  # Experts with equally many rows run together, which is quicker.
+            results, starts = torch.empty_like(inputs), counts.cumsum(0) - counts
+            for count in counts.unique().tolist():
+                for some in (counts == count).nonzero()[:, 0].split(8):
+                    places = starts[some, None] + torch.arange(count)
+                    results[places] = self._block_experts(call, experts[some], inputs[places])
+            return results
+        run = functools.partial(model_row_scaled.expert, self.era, call, kernel)
+        if kernel == "per-tensor":
+            run = functools.partial(self._per_tensor_expert, call)
+        return torch.cat([*map(run, experts.tolist(), inputs.split(counts.tolist()))])
+
+    def _block_experts(self, call, experts, x):
+        """`x` is [experts, rows, hidden]."""
+
         def product(rows, weights, scales):
             """Each block's sums are scaled, which is less work than scaling its weights."""
-            blocks = as_float(raw(weights)[expert])
-            if blocks.ndim == 2:
-                blocks = blocks.view(len(blocks), -1, 128).transpose(0, 1)
-            sums = blocks @ rows.T.reshape(len(blocks), 128, -1)
-            sums = sums.view(len(blocks), -1, 128, len(rows))
-            sums = (sums * raw(scales)[expert].T[:, :, None, None]).sum(0).view(-1, len(rows))
-            return _in_order(sums, 16 * call.use_shuffled_weight).T.contiguous()
+            blocks = as_float(raw(weights).view(torch.uint8).index_select(0, experts))
+            if blocks.ndim == 3:
+                blocks = blocks.unflatten(2, (-1, 128)).transpose(1, 2)
+            sums = rows.unflatten(2, (-1, 128)).transpose(1, 2) @ blocks.mT
+            factors = raw(scales)[experts].mT[:, :, None, :, None]
+            sums = (sums.unflatten(3, (-1, 128)) * factors).sum(1).flatten(2)
+            if call.use_shuffled_weight:
+                sums = sums.unflatten(2, (-1, 2, 8)).mT.flatten(2)
+            return sums
 
         first = product(x, call.gemm1_weights, call.gemm1_weights_scale)
         up, gate = _requantized(first, 1e-20 / 448).chunk(2, -1)
         floor = 0.0 if self.era.before("0.6.2") else torch.finfo().tiny
-        hidden = _requantized(model_activation.gated(call, expert, up, gate), floor)
-        return product(hidden, call.gemm2_weights, call.gemm2_weights_scale)
+        hidden = model_activation.gated(call, experts[:, None, None], up, gate)
+        return product(_requantized(hidden, floor), call.gemm2_weights, call.gemm2_weights_scale)
 
     def _per_tensor_expert(self, call, expert, x):
         first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
@@ -185,16 +203,10 @@ def _unshuffled(matrix, group):
     values = as_float(matrix)
     if values.ndim == 3:
         values = values.transpose(0, 1).flatten(1)
-    return _in_order(values, group)
-
-
-def _in_order(rows, group):
-    if not group:
-        return rows
-    return rows.view(-1, group // 8, 8, rows.shape[1]).transpose(1, 2).flatten(0, 2)
+    return values.view(-1, group // 8, 8, values.shape[1]).transpose(1, 2).flatten(0, 2)
 
 
 def _requantized(values, least_scale):
-    blocks = values.view(len(values), -1, 128)
+    blocks = values.unflatten(-1, (-1, 128))
     scales = (blocks.abs().amax(-1, keepdim=True) / 448).clamp_min(least_scale)
-    return ((blocks / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(1)
+    return ((blocks / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(-2)
