@@ -3,6 +3,7 @@
 python -m tests.backends.interpreted, in a process of its own: Triton picks its mode at import.
 """
 
+import functools
 import os
 import warnings
 
@@ -88,6 +89,20 @@ def _add_instructions():
     tl.inline_asm_elementwise = inline_asm_elementwise
 
 
+def _patch_once_a_launch():
+    """The interpreter patches the language at every call of a device function, which is slow."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+    launch = interpreter.GridExecutor.__call__
+
+    def afresh(*args, **kwargs):
+        patch.cache_clear()
+        return launch(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = afresh
+
+
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
@@ -96,6 +111,7 @@ def main():
 
     _round_as_a_gpu_does()
     _add_instructions()
+    _patch_once_a_launch()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
     for case in bent_cases.CASES + CASES:
         print(case, flush=True)
