@@ -158,11 +158,14 @@ class NativeModel:
         return product(_requantized(hidden, floor), call.gemm2_weights, call.gemm2_weights_scale)
 
     def _per_tensor_expert(self, call, expert, x):
-        first = x @ _unshuffled(raw(call.gemm1_weights)[expert], 32).T
+        def matrix(weights):
+            return model_row_scaled.unshuffled(as_float(raw(weights)[expert]))
+
+        first = x @ matrix(call.gemm1_weights).T
         hidden = model_activation.fused(call, expert, first, raw(call.output1_scales_gate_scalar))
         hidden = hidden * raw(call.output1_scales_scalar)[expert]
         second = hidden.clamp(-448, 448).to(FP8).float()
-        second = second @ _unshuffled(raw(call.gemm2_weights)[expert], 32).T
+        second = second @ matrix(call.gemm2_weights).T
         return second * raw(call.output2_scales_scalar)[expert]
 
 
@@ -197,13 +200,6 @@ def _kinds(rows):
     whole_rows = data.view(f"V{data.shape[1] * data.itemsize}")[:, 0]
     _, examples, kind_of = np.unique(whole_rows, return_index=True, return_inverse=True)
     return torch.from_numpy(examples), torch.from_numpy(kind_of)
-
-
-def _unshuffled(matrix, group):
-    values = as_float(matrix)
-    if values.ndim == 3:
-        values = values.transpose(0, 1).flatten(1)
-    return values.view(-1, group // 8, 8, values.shape[1]).transpose(1, 2).flatten(0, 2)
 
 
 def _requantized(values, least_scale):

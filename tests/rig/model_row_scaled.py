@@ -41,7 +41,7 @@ def expert(era, call, kernel, number, x):
     def sums(gemm, inputs):
         bias = getattr(call, f"{gemm}_bias")
         is_read = bias is not None and not (kernel == "nvfp4" and era.before("0.6.3"))
-        offsets = _unshuffled(raw(bias)[number, :, None])[:, 0] if is_read else 0
+        offsets = unshuffled(raw(bias)[number, :, None])[:, 0] if is_read else 0
         return inputs @ _matrix(call, kernel, gemm, number).T + offsets
 
     gate_scalars = scalars("output1_scales_gate_scalar")
@@ -68,11 +68,11 @@ def _matrix(call, kernel, gemm, number):
     values = raw(getattr(call, f"{gemm}_weights"))[number]
     if kernel == "per-channel":
         scales = raw(getattr(call, f"{gemm}_per_channel_weight_scale"))[number]
-        return _unshuffled(as_float(values) * scales[:, None])
+        return unshuffled(as_float(values) * scales[:, None])
     scales = raw(getattr(call, f"{gemm}_weights_scale"))[number]
     linear = scales.view(torch.uint8).flatten()[microscales.swizzled_places(*scales.shape)]
-    return _unshuffled(microscales.decoded(values, _typed(linear, kernel)))
+    return unshuffled(microscales.decoded(values, _typed(linear, kernel)))
 
 
-def _unshuffled(stored):
+def unshuffled(stored):
     return stored.view(-1, 4, 8, stored.shape[1]).transpose(1, 2).flatten(0, 2)
