@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from fi_compat import checks
 from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.engines import hooks
-from fi_compat.integrations.engines.vllm_backend import parameters
+from fi_compat.integrations.engines.vllm_backend import NAME, parameters
 from fi_compat.integrations.engines.vllm_backend.method import Method
 from fi_compat.integrations.engines.vllm_backend.protocols import Experts
 from fi_compat.spec import BLOCK
@@ -44,7 +44,7 @@ def method_for(layer: Experts, make: Callable[[], object]) -> object:
     ours: object = object.__new__(type(kind.__name__, (Method, kind), {}))
     vars(ours).update(vars(method))
     if placeholder := vars(ours).get("experts_cls"):  # vLLM logs this class as the layer's backend.
-        vars(ours)["experts_cls"] = type("fi_compat", (placeholder,), {})
+        vars(ours)["experts_cls"] = type(NAME, (placeholder,), {})
     return ours
 
 
