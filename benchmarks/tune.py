@@ -13,7 +13,7 @@ import torch
 from benchmarks import workload
 from fi_compat.backends.tensors import Batch, as_stored
 from fi_compat.backends.triton import configs
-from fi_compat.backends.triton.configs import Specialised, Strips
+from fi_compat.backends.triton.configs import Hopper, Strips
 from fi_compat.backends.triton.runner import TritonRunner
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.spec.formats import BLOCK_FP8
@@ -25,29 +25,26 @@ STRIPS = [Strips(*each) for each in ((2, 32, 1), (4, 64, 2), (8, 64, 2), (4, 128
 def neighbours(tiles):
     if isinstance(tiles, Strips):
         return STRIPS
-    if isinstance(tiles, Specialised):
-        return [tiles._replace(band=band) for band in (1, 8, 16)]
     return [tiles._replace(stages=stages) for stages in (2, 3, 4, 5)]
 
 
 def candidates(steps, tokens):
     """The usual one first. Then those of the steps around it, and it with one GEMM changed."""
     usual = configs.for_tokens(steps, tokens)
-    return dict.fromkeys(
-        [
-            usual,
-            *(configs.for_tokens(steps, other) for other in (max(1, tokens // 4), 4 * tokens)),
-            *(usual._replace(gate_up=each) for each in neighbours(usual.gate_up)),
-            *(usual._replace(down=each) for each in neighbours(usual.down)),
-        ]
-    )
+    around = [configs.for_tokens(steps, other) for other in (max(1, tokens // 4), 4 * tokens)]
+    if isinstance(usual, Hopper):
+        return dict.fromkeys([usual, *around, Hopper(not usual.sorts_input)])
+    firsts = [usual._replace(gate_up=each) for each in neighbours(usual.gate_up)]
+    seconds = [usual._replace(down=each) for each in neighbours(usual.down)]
+    return dict.fromkeys([usual, *around, *firsts, *seconds])
 
 
 def layers(shape, gpu):
     """Return a function that gives, for a number of tokens, each candidate's layer."""
     experts, local, top_k, hidden, inner = shape
     spec = LayerSpec(BLOCK_FP8, experts, local, 0, hidden, inner, Routing("softmax", top_k, True))
-    runner, steps = TritonRunner(spec, gpu), configs.steps(spec, gpu.capability)
+    runner = TritonRunner(spec, gpu)
+    steps = configs.steps(spec, gpu.capability, configs.suits_hopper_kernel(spec, gpu.capability))
     tensors = as_stored(workload.random_weights(shape), None)
 
     def layer(config):

@@ -9,8 +9,10 @@ import warnings
 import pytest
 
 from fi_compat.backends import ahead
+from fi_compat.backends.triton import scratch
 from tests import cases
 from tests.backends import bent_cases
+from tests.backends.hopper_cases import HOPPER_CASES
 from tests.oracle import assert_right
 from tests.rig.matrix import ROOT, Pin
 
@@ -31,6 +33,7 @@ SAMPLE = [
 _MOST_RANDOM_CASES = 8
 # PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
 _OURS = "moe|gemm|perToken|_stage|_combine|clear|list_tiles|route_and|gate_up|down|weighted_sum"
+_OURS += "|hopper_experts|sort_rows"
 
 
 def assert_clean(tool, target, random_cases):
@@ -73,7 +76,8 @@ def main(target, random_cases, tool):
                 sample += cases.row_scaled_cases(format, every=False)[1:3]
         sample.append(cases.BENT.but(format="mxfp4", bend=cases.GPT_OSS))
     else:
-        sample += bent_cases.CASES
+        scratch.may_overlap = lambda *tensors: True  # Nor may scratch tensors share the output.
+        sample += bent_cases.CASES + [case for case in HOPPER_CASES if case.tokens <= 700]
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
     on_gpu = oracle.experts
 

@@ -1,4 +1,4 @@
-"""Sends a layer every size and type of batch, and lists the kernels that Triton then compiles."""
+"""Sends a layer every size and type of batch, and lists the kernels that are then compiled."""
 
 import contextlib
 import itertools
@@ -18,12 +18,21 @@ def compilations():
     """Those that Triton finds on disk count too, since on a fresh machine it would not."""
     from triton import knobs
 
-    names = []
+    from fi_compat.backends.triton.hopper import driver
+
+    names, compile_file = [], driver.compile_file
 
     def note(fn, **details):
         names.append(fn.name)
 
-    with mock.patch.object(knobs.runtime, "jit_post_compile_hook", note):
+    def note_cuda(source, options):
+        names.append(source.name)
+        return compile_file(source, options)
+
+    with (
+        mock.patch.object(knobs.runtime, "jit_post_compile_hook", note),
+        mock.patch.object(driver, "compile_file", note_cuda),
+    ):
         yield names
 
 

@@ -1,7 +1,5 @@
 """The triton backend on a GPU."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -10,6 +8,7 @@ from fi_compat.backends.trtllm import staging
 from fi_compat.weights import tensors_of
 from tests import cases, graphs, problems, stalls
 from tests.backends import bent_cases, repair_cases
+from tests.backends.hopper_cases import HOPPER_CASES
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
@@ -18,16 +17,6 @@ from tests.sanitizer import assert_clean
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
 FORMATS = ("block", "static", "per-tensor", "per-channel")
-# Enough pairs per expert for the kernel in hopper.py.
-LONG_CASES = [
-    cases.SMALL.but(tokens=3000, hidden=1152, inner=384),
-    cases.SMALL.but("padding", tokens=1500),
-    cases.SMALL.but("one-expert", tokens=1500),
-    cases.SMALL.but("pre-routed odd-ids quantized", tokens=1500, experts=32, share=(8, 8)),
-    cases.LLAMA4.but("padding", tokens=1500, format="block"),
-    # So wide that tiles run in bands, of which the last is short.
-    cases.SMALL.but(tokens=700, experts=8, inner=4224),
-]
 MORE_CASES = [
     *(
         cases.SMALL.but(twists, format=format, tokens=tokens, hidden=hidden, inner=inner)
@@ -39,7 +28,6 @@ MORE_CASES = [
         ]
         for tokens, twists in [(1, "quantized"), (14, "padding"), (150, ""), (3000, "quantized")]
     ),
-    *LONG_CASES,
     # A rank's few tokens, with fewer local choices than it expects, and with more.
     *(
         cases.QWEN3.but(twists, format=format, share=(16, 16), tokens=tokens, inner=384)
@@ -47,7 +35,6 @@ MORE_CASES = [
         for tokens, twists in [(1, ""), (2, "fp16"), (8, ""), (7, "pre-routed odd-ids one-expert")]
     ),
     cases.LLAMA4.but("pre-routed one-expert", tokens=2, share=(0, 4)),
-    cases.SMALL.but(tokens=1500, hidden=128),
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),
 ]
@@ -77,7 +64,7 @@ def test_activations_and_microscaled_formats_through_the_drop_in(case):
     bent_cases.check_drop_in(case, "cuda")
 
 
-@pytest.mark.parametrize("case", cases.CASES + MORE_CASES, ids=str)
+@pytest.mark.parametrize("case", cases.CASES + MORE_CASES + HOPPER_CASES, ids=str)
 def test_case(case):
     assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
 
@@ -119,6 +106,14 @@ def test_every_run_gives_the_same_bits(tokens):
 
 
 @pytest.mark.parametrize("format", ["block", "per-channel", "mxfp4"])
+def test_the_output_may_be_the_input_although_it_otherwise_serves_as_scratch(format):
+    case = cases.SMALL.but(format=format, hidden=2048)
+    layer, batch = graphs.layer_for(case, "cuda", backend="triton", self_check=False)
+    inputs, expected = batch(3000, 0)
+    assert_right(fc.fp8_moe(layer=layer, **inputs, out=inputs["x"]), expected)
+
+
+@pytest.mark.parametrize("format", ["block", "per-channel", "mxfp4"])
 def test_batch_invariance(format):
     def differing_batches(**options):
         case = cases.SMALL.but(format=format, hidden=512, inner=256)
@@ -138,39 +133,27 @@ def test_batch_invariance(format):
     assert format == "mxfp4" or differing_batches(backend="triton")
 
 
-@pytest.mark.parametrize("case", LONG_CASES, ids=str)
-def test_the_hopper_kernel_gives_the_bits_of_the_portable_ones(case, monkeypatch):
-    from fi_compat.backends.triton import configs
-
-    if not configs.HAS_KNOWN_GLUON or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper, and a Triton whose Gluon is known")
-    from fi_compat.backends.triton import hopper
-
-    with mock.patch.object(hopper.gemm.function, "run", wraps=hopper.gemm.function.run) as launch:
-        specialised = cases.run(case, "cuda", backend="triton", self_check=False)[1]
-        monkeypatch.setattr(configs, "HAS_KNOWN_GLUON", False)
-        portable = cases.run(case, "cuda", backend="triton", self_check=False)[1]
-    assert launch.call_count == 2
-    torch.testing.assert_close(specialised, portable, rtol=0, atol=0, equal_nan=True)
-
-
-def test_the_self_check_reaches_the_kernels_for_long_batches(monkeypatch):
+@pytest.mark.parametrize(
+    "case", [cases.NEXT.but(format="per-channel"), cases.SMALL.but(inner=1024)]
+)
+def test_the_self_check_reaches_the_kernels_for_long_batches(case, monkeypatch):
     from fi_compat.backends.triton import configs, runner
 
     run, shorter = runner.TritonRunner.run, (16, 32)
 
     def wrong_when_long(self, tensors, batch, out, config):
         long = isinstance(config, configs.Grouped) and config.gate_up.rows not in shorter
+        long = long or config == configs.Hopper(sorts_input=True)
         return run(self, tensors, batch, out, config).mul_(1 + long)
 
     monkeypatch.setattr(runner.TritonRunner, "run", wrong_when_long)
     with pytest.raises(fc.FiCompatError, match="self-check failed"):
-        cases.run(cases.NEXT, "cuda", backend="triton")
+        cases.run(case, "cuda", backend="triton")
 
 
 @pytest.mark.parametrize(
     "case",
-    [cases.NEXT, cases.DEEPSEEK.but(tokens=1), LONG_CASES[0], cases.BENT.but(format="mxfp4")],
+    [cases.NEXT, cases.DEEPSEEK.but(tokens=1), HOPPER_CASES[0], cases.BENT.but(format="mxfp4")],
     ids=str,
 )
 def test_replay_with_changed_inputs(case):

@@ -20,7 +20,6 @@ LIMITS = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def all_kernels():
-    """By name, from the source, since an older Triton cannot import them all."""
     sources = (ROOT / "src/fi_compat/backends").rglob("*.py")
     pattern = re.compile(r"^@kernel\(.*\ndef (\w+)", re.MULTILINE)
     return {name for path in sources for name in pattern.findall(path.read_text())}
@@ -28,7 +27,7 @@ def all_kernels():
 
 @pytest.mark.parametrize("architecture", LIMITS)
 def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
-    from fi_compat.backends.triton import configs, dispatch
+    from fi_compat.backends.triton import dispatch
     from fi_compat.backends.trtllm import fused_staging
     from tests.backends.without_gpu import compiling_for
 
@@ -41,11 +40,9 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         for tokens, format, bend in ((1000, "mxfp4", cases.GPT_OSS), (1, "nvfp4", cases.RELU2)):
             case = layer.but(tokens=tokens, format=format, bend=bend)
             cases.run(case, backend="triton", self_check=False)
-        specialised = architecture == 90 and configs.HAS_KNOWN_GLUON
-        if specialised:
-            cases.run(
-                layer.but(tokens=100, format="per-channel"), backend="triton", self_check=False
-            )
+        if architecture == 90:  # There block FP8 has a kernel of its own.
+            for case in (layer.but(format="per-channel"), layer.but(inner=1024)):
+                cases.run(case.but(tokens=1000), backend="triton", self_check=False)
         for setup, case in STAGING_CASES[3::3]:
             staged = fused_staging.stage(setup, *staging_input(case, "cpu"))
             partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * setup.calls
@@ -57,17 +54,14 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         spec, tensors, batch = staging_input(STAGING_CASES[0][1], "cpu")
         dispatch.route(spec, tensors, batch.logits)
 
-    unused = set() if specialised else {"gemm"}
+    unused = set() if architecture == 90 else {"sort_rows"}
     assert {kernel.name for kernel in compiled} == all_kernels() - unused
     assert all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) <= LIMITS[architecture]
     if architecture == 90:
-        gemms = [
-            kernel
-            for kernel in compiled
-            if kernel.src.fn.__module__.endswith(("grouped", "hopper"))
-        ]
+        gemms = [kernel for kernel in compiled if kernel.src.fn.__module__.endswith("grouped")]
         gemms = [kernel for kernel in gemms if kernel.name != "list_tiles"]
+        assert gemms
         assert all("wgmma" in each.asm["ptx"] and "e4m3.e4m3" in each.asm["ptx"] for each in gemms)
 
 
@@ -87,7 +81,7 @@ def test_a_rehearsal_leaves_nothing_to_compile(monkeypatch):
 
 @pytest.mark.parametrize(
     ("sizes", "most"),
-    [((512, 512, 10, 2048, 256), 14), ((256, 32, 8, 7168, 2048), 7), ((8, 8, 2, 4096, 7168), 2)],
+    [((512, 512, 10, 2048, 256), 14), ((256, 32, 8, 7168, 2048), 8), ((8, 8, 2, 4096, 7168), 2)],
 )
 def test_larger_experts_are_read_again_for_fewer_tokens(sizes, most):
     from fi_compat.backends.triton import configs

@@ -7,7 +7,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from fi_compat.backends.triton import grouped_path
+from fi_compat.backends.triton.hopper import driver as cuda
+from fi_compat.backends.triton.hopper import kernel
 
 
 class _Driver:
@@ -35,7 +36,11 @@ def compiling_for(architecture):
     driver.set_active(_Driver(architecture))
     JITFunction.run = compile_only
     try:
-        with mock.patch.object(grouped_path, "multiprocessors", return_value=1):
+        with (  # The Hopper kernel is only asked for. test_hopper_without_gpu.py compiles it.
+            mock.patch.object(cuda, "hindrance", return_value=None),
+            mock.patch.object(cuda, "tensor_map", return_value=bytes(128)),
+            mock.patch.object(kernel, "loaded"),
+        ):
             yield compiled
     finally:
         JITFunction.run = run

@@ -103,7 +103,7 @@ def test_a_rehearsal_asks_only_for_launches_that_exist(sampled_rig, case, format
     monkeypatch.setattr(availability, "launches_on", lambda device: True)
     monkeypatch.setattr(ahead, "compile_all", ahead.rehearse)
     weights = problems.experts(16, 512, 128, format, sampled_rig.device).weights()
-    token = language.rehearsal.set(launches := [])
+    token = language.rehearsal.set(language.Rehearsal(launches := [], {}))
     try:
         fc.prepare(weights, problems.router_for(case.rule, None), "trtllm")
     finally:

@@ -1,12 +1,16 @@
 """Tile sizes by problem size, so that no call has to tune. benchmarks/tune.py measures them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from fi_compat.backends.triton.language import HAS_KNOWN_GLUON, power_of_two
+from fi_compat.backends.triton.language import power_of_two
+from fi_compat.backends.triton.summing import ID_BITS
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.spec.activations import SwiGLU
 from fi_compat.spec.formats import Tile
 
+MAX_TOKENS = 32_768
+"""Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed."""
 QUANTIZE_BLOCKS = 16
 """Blocks of one token that a program quantises."""
 SUM_WIDTH = 1024
@@ -32,18 +36,15 @@ class Tiles(NamedTuple):
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-class Specialised(NamedTuple):
-    """The kernel in hopper.py. It can serve the second GEMM only if it served the first."""
-
-    band: int = 1
-    """This many tiles go through the weights together."""
-    rows: int = 128
-    width: int = 128
-
-
 class Grouped(NamedTuple):
-    gate_up: Tiles | Specialised
-    down: Tiles | Specialised
+    gate_up: Tiles
+    down: Tiles
+
+
+class Hopper(NamedTuple):
+    """The kernel in hopper/, which fits its tiles to each expert's rows as it goes."""
+
+    sorts_input: bool = False
 
 
 class Strips(NamedTuple):
@@ -65,7 +66,7 @@ class FewTokens(NamedTuple):
     """How many of a token's choices to expect among the local experts."""
 
 
-Config = Grouped | FewTokens
+Config = Grouped | Hopper | FewTokens
 
 
 class Step(NamedTuple):
@@ -78,13 +79,14 @@ def for_tokens(steps: list[Step], tokens: int) -> Config:
     return next(step.config for step in reversed(steps) if step.first <= tokens)
 
 
-def steps(spec: LayerSpec, capability: tuple[int, int], portable: bool = False) -> list[Step]:
+def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) -> list[Step]:
     """Every configuration that a layer uses, by rising number of tokens."""
     tokens_per_load = spec.num_experts / spec.routing.top_k
-    if spec.format.is_microscaled:
-        by_load = _microscaled(spec, capability)
+    by_load: Mapping[int, Config]  # Each entry is for more pairs per expert than its key.
+    if hopper:
+        by_load = _hopper(spec)
     else:
-        by_load = _fp8(spec, capability, not portable and _can_specialise(spec, capability))
+        by_load = (_microscaled if spec.format.is_microscaled else _fp8)(spec, capability)
     if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
         return [Step(1, by_load[max(load for load in by_load if load < _INVARIANT_LOAD)])]
     few = _most_for_few_tokens(spec)
@@ -102,18 +104,25 @@ def _most_for_few_tokens(spec: LayerSpec) -> int:
 
     def pays(tokens: int) -> bool:
         read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
+        if tokens <= 8 and tokens * chance <= 0.25:  # Within 3% either way, for far less scratch.
+            return True
         return tokens * chance <= 0.5 and read_again <= _WEIGHTS_IN_TWO_LAUNCHES
 
     return max(filter(pays, range(2, 17)), default=2)
 
 
-def _can_specialise(spec: LayerSpec, capability: tuple[int, int]) -> bool:
-    layout = spec.layout
+def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
+    layout, pairs = spec.layout, MAX_TOKENS * spec.routing.top_k
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
-    # The kernel takes two blocks at a time, and crashes Triton 3.6 for a layer one block wide.
-    fits = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order and spec.hidden > BLOCK
+    is_block_fp8 = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order
     is_plain_swiglu = spec.activation is SwiGLU and spec.terms <= {"down_bias"}
-    return fits and is_plain_swiglu and HAS_KNOWN_GLUON and capability == (9, 0)
+    ids_fit = spec.local_experts <= 2**ID_BITS.value and pairs << ID_BITS.value <= 2**31
+    return capability == (9, 0) and is_block_fp8 and is_plain_swiglu and ids_fit
+
+
+def _hopper(spec: LayerSpec) -> dict[int, Hopper]:
+    """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
+    return {0: Hopper()} | ({128: Hopper(sorts_input=True)} if spec.intermediate >= 1024 else {})
 
 
 def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
@@ -132,17 +141,14 @@ def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
     return FewTokens(first.within(spec.hidden // 16), second.within(runs), places)
 
 
-def _fp8(spec: LayerSpec, capability: tuple[int, int], specialised: bool) -> dict[int, Grouped]:
-    """Each entry is for more pairs per expert than its key."""
+def _fp8(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grouped]:
     # A long sum needs more loads under way, and a short one more programs at once.
     is_wide = spec.intermediate >= 2048
     stages = 5 if is_wide else 3 if spec.intermediate > 256 else 2
-    short = {0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, stages))}
-    if specialised:
-        # Past this width too few tiles run at once to share an expert's weights through L2.
-        band = 16 if spec.intermediate > 32 * BLOCK else 1
-        return short | {4 if is_wide else 8: Grouped(Specialised(band), Specialised())}
-    short[10] = Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 4 if is_wide else 2))
+    short = {
+        0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, stages)),
+        10: Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 4 if is_wide else 2)),
+    }
     # Only the data-centre GPUs have the shared memory for a fourth stage.
     stages = 4 if capability[0] in (9, 10) else 3
     most = power_of_two(parts(spec.hidden, BLOCK))

@@ -46,9 +46,11 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
 
 
 @kernel("apart")
-def clear(counts: Value, apart: Value, LOCAL_WIDE: constexpr, OVERLAP: constexpr) -> None:
+def clear(
+    counts: Value, apart: Value, LOCAL_WIDE: constexpr, EACH: constexpr, OVERLAP: constexpr
+) -> None:
     let_next_start(OVERLAP)
-    tl.store(counts + apart * tl.arange(0, LOCAL_WIDE), 0)
+    tl.store(counts + apart * tl.arange(0, LOCAL_WIDE)[:, None] + tl.arange(0, EACH)[None, :], 0)
 
 
 @kernel(*choosing.PER_BATCH, *_OF_INPUT, "x_scale_out", "apart", "capacity", "helpers")

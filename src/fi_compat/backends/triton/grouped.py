@@ -51,7 +51,7 @@ def _by_column(vector: Value, SWAP: constexpr) -> Value:
 
 
 @device_function
-def _find(
+def find_tile(
     tile: Value, counts: Value, apart: Value, LOCAL_WIDE: constexpr, ROWS: constexpr
 ) -> Value:
     """Return a tile's expert (LOCAL_WIDE past the last tile) and its places in that queue.
@@ -72,7 +72,6 @@ def list_tiles(
     capacity: Value,
     tile_experts: Value,
     tile_pairs: Value,
-    progress: Value,
     LOCAL_WIDE: constexpr,
     ROWS: constexpr,
     OVERLAP: constexpr,
@@ -81,11 +80,7 @@ def list_tiles(
     tile = tl.program_id(0)
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
-    if progress is not None:  # noqa: SIM102
-        if tile == 0:
-            tiles = tl.sum(tl.cdiv(tl.load(counts + apart * tl.arange(0, LOCAL_WIDE)), ROWS), 0)
-            tl.store(progress + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tiles, 0))
-    expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
+    expert, slot = find_tile(tile, counts, apart, LOCAL_WIDE, ROWS)
     tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert < LOCAL_WIDE:
         queue = queues + expert.to(tl.int64) * capacity
@@ -143,7 +138,7 @@ def gate_up(
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
 
-    expert, slot = _find(tile, counts, apart, LOCAL_WIDE, ROWS)
+    expert, slot = find_tile(tile, counts, apart, LOCAL_WIDE, ROWS)
     if part == 0:
         tl.store(tile_experts + tile, tl.where(expert < LOCAL_WIDE, expert, -1))
     if expert == LOCAL_WIDE:

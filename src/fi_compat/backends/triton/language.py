@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import triton
 import triton.language as tl
-from packaging.version import Version
 
 from fi_compat.numerics import fp8
 
@@ -30,8 +29,14 @@ class Launch(NamedTuple):
         return self.function.warmup(*self.arguments, grid=(1,), **self.options)
 
 
-rehearsal: ContextVar[list[Launch] | None] = ContextVar("rehearsal", default=None)
-"""While this holds a list, launches are added to it and not made."""
+class Rehearsal(NamedTuple):
+    launches: list[Launch]
+    other_kernels: dict[object, Callable[[], None]]
+    """Each compiles and loads a kernel that is not Triton's. The key tells them apart."""
+
+
+rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+"""While this holds one, launches are added to it and not made."""
 
 
 class Kernel:
@@ -39,10 +44,10 @@ class Kernel:
         self.function = function
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
-        if (launches := rehearsal.get()) is None:
+        if (ahead := rehearsal.get()) is None:
             launch: Callable[..., object] = self.function[grid]
             return launch
-        return lambda *args, **options: launches.append(Launch(self.function, args, options))
+        return lambda *args, **named: ahead.launches.append(Launch(self.function, args, named))
 
 
 def kernel(*per_batch: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -61,8 +66,6 @@ def power_of_two(value: int) -> int:
 
 
 HAS_DEPENDENT_LAUNCH = hasattr(tl.extra.cuda, "gdc_wait")
-# Gluon is experimental, and each release changes it.
-HAS_KNOWN_GLUON = (3, 6) <= Version(triton.__version__).release[:2] <= (3, 9)
 FUSED = {"enable_fp_fusion": True}
 """For every launch. Triton 3.9 warns where this is left to its default, which is to change."""
 _LARGEST = tl.constexpr(fp8.LARGEST)

@@ -9,7 +9,9 @@ from fi_compat.backends.tensors import Batch, ExpertTensors, Projection
 from fi_compat.backends.triton import choosing, dispatch, grouped, summing
 from fi_compat.backends.triton.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.backends.triton.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
+from fi_compat.backends.triton.scratch import Scratch
 from fi_compat.backends.triton.untyped import untyped
+from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
 
@@ -29,6 +31,16 @@ class Queues(NamedTuple):
 _NO_QUEUES = Queues()
 
 
+class Dispatched(NamedTuple):
+    """A batch in FP8, and its pairs: by expert, and then each one's local id and weight."""
+
+    x: Tensor
+    x_scale: Tensor
+    queues: Queues
+    ids: Tensor
+    weights: Tensor
+
+
 class Table(NamedTuple):
     """Each tile's expert and its pairs, for as many tiles as any routing can need."""
 
@@ -43,33 +55,49 @@ class Path:
         self._spec, self._wide = spec, power_of_two(spec.local_experts)
         self._group = spec.format.unit if spec.format.is_microscaled else BLOCK
         can_overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
-        overlap = can_overlap and spec.hints.enable_pdl is not False
+        self._overlap = overlap = can_overlap and spec.hints.enable_pdl is not False
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
         self._first: dict[str, object] = {"OVERLAP": overlap, **FUSED}
         self._later = self._first | ({"launch_pdl": True} if overlap else {})
 
-    def _empty_queues(self, tokens: int, device: torch.device) -> Queues:
-        """This is a call's first launch."""
+    def _dispatch_fp8(
+        self, tensors: ExpertTensors, batch: Batch, scratch: Scratch, counters: int = 1
+    ) -> Dispatched:
+        """Route the batch into queues, and quantise it unless it already is."""
+        (x, x_scale), tokens = batch[:2], len(batch.x)
+        if x.dtype != fp8.DTYPE:
+            x, x_scale = scratch.new(fp8.DTYPE, *x.shape), None
+        elif x_scale is None:
+            x_scale = x.new_ones((1, 1), dtype=torch.float32)
+        queues = self._empty_queues(tokens, scratch, counters)
+        if x_scale is None:  # After the queues, which gain more from a place in the output.
+            x_scale = scratch.new(torch.float32, tokens, parts(self._spec.hidden, BLOCK)).t()
+        return Dispatched(x, x_scale, queues, *self._route(tensors, batch, x, x_scale, queues))
+
+    def _empty_queues(self, tokens: int, scratch: Scratch, counters: int = 1) -> Queues:
+        """This is a call's first launch. Each expert gets that many counters, its count first."""
         spec = self._spec
         pairs = tokens * spec.routing.top_k
         in_a_line = pairs * min(_COUNTS_IN_A_LINE, spec.local_experts) // spec.num_experts
-        apart = _COUNTS_IN_A_LINE if in_a_line >= _CROWD else 1
-        counts = torch.empty(self._wide * apart, dtype=torch.int32, device=device)
-        dispatch.clear[1,](counts, apart, self._wide, **self._first, num_warps=1)
+        apart = _COUNTS_IN_A_LINE if in_a_line >= _CROWD else counters
         # A token is in an expert's queue once at most, unless its duplicates cannot be merged.
         capacity = pairs if spec.routing.weight_on_input else tokens
-        return Queues(counts, apart, counts.new_empty((spec.local_experts, capacity)), capacity)
+        queues = scratch.new(torch.int32, spec.local_experts, capacity)
+        counts = scratch.new(torch.int32, self._wide * apart)
+        dispatch.clear[1,](counts, apart, self._wide, counters, **self._first, num_warps=counters)
+        return Queues(counts, apart, queues, capacity)
 
-    def _new_table(self, pairs: int, rows: int, device: torch.device) -> Table:
+    def _most_tiles(self, pairs: int, rows: int) -> int:
         started = min(pairs, self._spec.local_experts)
-        experts = torch.empty(started + (pairs - started) // rows, dtype=torch.int32, device=device)
-        return Table(experts, experts.new_empty((len(experts), rows)))
+        return started + (pairs - started) // rows
 
-    def _list_tiles(self, queues: Queues, table: Table, progress: Tensor | None = None) -> None:
+    def _new_table(self, pairs: int, rows: int, scratch: Scratch) -> Table:
+        tiles = self._most_tiles(pairs, rows)
+        return Table(scratch.new(torch.int32, tiles), scratch.new(torch.int32, tiles, rows))
+
+    def _list_tiles(self, queues: Queues, table: Table) -> None:
         tiles, rows = table.pairs.shape
-        grouped.list_tiles[tiles,](
-            *queues, *table, progress, self._wide, rows, **self._later, num_warps=1
-        )
+        grouped.list_tiles[tiles,](*queues, *table, self._wide, rows, **self._later, num_warps=1)
 
     def _route(
         self,
@@ -110,12 +138,13 @@ class Path:
         bias: Tensor | None,
         out: Tensor,
         in_l2: bool = False,
+        is_sorted: bool = False,
     ) -> None:
         spec, routing = self._spec, self._spec.routing
         summing.weighted_sum[len(out) * parts(spec.hidden, SUM_WIDTH),](
             *(results, ids, weights, bias, *untyped(out)),
             *(routing.top_k, power_of_two(routing.top_k), routing.weight_on_input),
-            *(spec.hidden, SUM_WIDTH, in_l2),
+            *(spec.hidden, SUM_WIDTH, in_l2, is_sorted),
             **self._later,
             maxnreg=64,  # Left to itself, ptxas takes 32, and has only two loads under way.
         )

@@ -8,6 +8,7 @@ from fi_compat.backends.tensors import Batch, ExpertTensors, Projection
 from fi_compat.backends.triton import microscaled
 from fi_compat.backends.triton.configs import Grouped, Tiles
 from fi_compat.backends.triton.launching import Path, Table
+from fi_compat.backends.triton.scratch import Scratch
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
 
@@ -26,15 +27,13 @@ class MicroscaledPath(Path):
 
     def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Grouped) -> None:
         spec, (first, second) = self._spec, config
-        assert isinstance(first, Tiles)
-        assert isinstance(second, Tiles)
         terms = factors.terms(tensors, spec)
         gate, up, down = factors.global_scales(tensors, spec)
 
-        x = torch.empty(out.shape, dtype=torch.bfloat16, device=out.device)
-        queues = self._empty_queues(len(x), x.device)
+        x, scratch = torch.empty_like(out, dtype=torch.bfloat16), Scratch(out, batch)
+        queues = self._empty_queues(len(x), scratch)
         ids, weights = self._route(tensors, batch, x, None, queues, self._planes)
-        table = self._new_table(len(ids), first.rows, x.device)
+        table = self._new_table(len(ids), first.rows, scratch)
         self._list_tiles(queues, table)
         h = x.new_empty((len(ids), spec.intermediate))
         self._gemm(x, tensors.first, (gate, up, *terms[:5], weights), table, h, first)

@@ -8,15 +8,16 @@ from torch import Tensor
 from fi_compat.backends.base import Extra, Runner
 from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain
 from fi_compat.backends.triton import configs
-from fi_compat.backends.triton.configs import Config, FewTokens, Step
+from fi_compat.backends.triton.configs import MAX_TOKENS, Config, FewTokens, Hopper, Step
 from fi_compat.backends.triton.few_tokens_path import FewTokensPath
 from fi_compat.backends.triton.grouped_path import GroupedPath
+from fi_compat.backends.triton.hopper import driver
+from fi_compat.backends.triton.hopper.path import HopperPath
 from fi_compat.backends.triton.microscaled_path import MicroscaledPath
+from fi_compat.errors import warn_once
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
 
-# Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed.
-_MAX_TOKENS = 32_768
 _FULL_TILE = 128
 """Pairs per expert that fill the largest tiles."""
 
@@ -25,8 +26,9 @@ class TritonRunner(Runner):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._few_tokens = spec, FewTokensPath(spec, gpu)
         self._grouped = (MicroscaledPath if spec.format.is_microscaled else GroupedPath)(spec, gpu)
-        self._steps = configs.steps(spec, gpu.capability)
-        self._portable_steps = configs.steps(spec, gpu.capability, portable=True)
+        self._hopper = HopperPath(spec, gpu)
+        self._steps = configs.steps(spec, gpu.capability, _takes_hopper_kernel(spec, gpu))
+        self._portable_steps = configs.steps(spec, gpu.capability)
 
     def sizes_to_check(self, pre_routed: bool) -> list[int]:
         spec = self._spec
@@ -45,8 +47,8 @@ class TritonRunner(Runner):
     ) -> Tensor:
         out = batch.new_output() if out is None else out
         tokens = batch.x.shape[0]
-        if tokens > _MAX_TOKENS:
-            size = parts(tokens, parts(tokens, _MAX_TOKENS))
+        if tokens > MAX_TOKENS:
+            size = parts(tokens, parts(tokens, MAX_TOKENS))
             for start in range(0, tokens, size):
                 chunk = slice(start, start + size)
                 self(tensors, batch.chunk(chunk), out[chunk])
@@ -58,6 +60,8 @@ class TritonRunner(Runner):
     def run(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Config) -> Tensor:
         if isinstance(config, FewTokens):
             self._few_tokens.launch(tensors, batch, out, config)
+        elif isinstance(config, Hopper):
+            self._hopper.launch(tensors, batch, out, config)
         else:
             self._grouped.launch(tensors, batch, out, config)
         return out
@@ -66,3 +70,11 @@ class TritonRunner(Runner):
         """Hopper's copy engine needs an alignment that a view of a larger buffer may lack."""
         is_aligned = is_plain(tensors.first.values) and is_plain(tensors.second.values)
         return self._steps if is_aligned else self._portable_steps
+
+
+def _takes_hopper_kernel(spec: LayerSpec, gpu: Gpu) -> bool:
+    if not configs.suits_hopper_kernel(spec, gpu.capability):
+        return False
+    if hindrance := driver.hindrance():
+        warn_once(f"Block FP8 on Hopper takes slower kernels, with the same results: {hindrance}")
+    return not hindrance

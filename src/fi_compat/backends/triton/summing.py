@@ -18,6 +18,8 @@ from fi_compat.backends.triton.untyped import store_halves
 
 _IN_A_LINE = tl.constexpr(64)
 """bf16 values in a line of the cache."""
+ID_BITS = tl.constexpr(10)
+"""With SORTED, rows are by expert, and the GEMM has put each one's number above its id's bits."""
 
 
 @kernel("out", "out_type")
@@ -34,38 +36,49 @@ def weighted_sum(
     HIDDEN: constexpr,
     WIDTH: constexpr,
     IN_L2: constexpr,
+    SORTED: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Sum WIDTH columns of a token, in a fixed order, so that every run gives the same bits."""
     ACROSS: constexpr = (HIDDEN + WIDTH - 1) // WIDTH
     token, first = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS * WIDTH
     column = first + tl.arange(0, WIDTH)
-    ids, weights, parts = ids + token * K, weights + token * K, parts + token * (K * HIDDEN)
-    experts: Value = ()
-    for place in tl.static_range(K):  # The GEMMs have already waited for the router.
-        experts += (tl.load(ids + place).to(tl.int64),)
-    wait_for_previous(OVERLAP)
+    first_pair = token * K
+    if SORTED:  # Otherwise the ids are the router's, for which the GEMMs have already waited.
+        wait_for_previous(OVERLAP)
+    choices: Value = ()
+    for place in tl.static_range(K):
+        choices += (tl.load(ids + first_pair + place),)
+    if not SORTED:
+        wait_for_previous(OVERLAP)
 
     rows: Value = ()
     for place in tl.static_range(K):  # All loads are under way before the first is needed.
-        at, wanted = parts + place * HIDDEN + column, column < _if_local(experts[place], HIDDEN)
+        at = parts + _row(first_pair + place, choices[place], SORTED) * HIDDEN + column
+        wanted = column < _if_local(choices[place], HIDDEN)
         rows += (tl.load(at, wanted, 0.0, eviction_policy="evict_first"),)
     total = tl.zeros((WIDTH,), tl.float32)
     for place in tl.static_range(K):
         values = rows[place].to(tl.float32)
         if bias is not None:
-            wanted = column < _if_local(experts[place], HIDDEN)
-            values += tl.load(bias + experts[place] * HIDDEN + column, wanted, 0.0)
-        total += values if ON_INPUT else values * tl.load(weights + place)
+            expert = (choices[place] % (1 << ID_BITS) if SORTED else choices[place]).to(tl.int64)
+            wanted = column < _if_local(choices[place], HIDDEN)
+            values += tl.load(bias + expert * HIDDEN + column, wanted, 0.0)
+        total += values if ON_INPUT else values * tl.load(weights + first_pair + place)
     store_halves(out, out_type, token * HIDDEN + column, total, column < HIDDEN)
 
     if IN_L2:
         LINES: constexpr = WIDTH // _IN_A_LINE
         line = tl.arange(0, K_WIDE * LINES)
         places, starts = line // LINES, first + line % LINES * _IN_A_LINE
-        was_read = tl.load(ids + places, (places < K) & (starts < HIDDEN), -1) >= 0
+        choice = tl.load(ids + first_pair + places, (places < K) & (starts < HIDDEN), -1)
         tl.debug_barrier()  # Every thread has had its values.
-        _discard(parts + places * HIDDEN + starts, was_read)
+        _discard(parts + _row(first_pair + places, choice, SORTED) * HIDDEN + starts, choice >= 0)
+
+
+@device_function
+def _row(pair: Value, choice: Value, SORTED: constexpr) -> Value:
+    return (choice >> ID_BITS).to(tl.int64) if SORTED else pair
 
 
 @device_function

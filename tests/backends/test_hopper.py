@@ -1,0 +1,88 @@
+"""The Hopper kernel on a GPU. test_triton.py holds its cases to the oracle."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+import fi_compat as fc
+from tests import cases, graphs, problems
+from tests.backends.hopper_cases import HOPPER_CASES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
+
+
+@pytest.fixture
+def check_same_bits():
+    """Give it a function that prepares a layer and returns an output, to run with both kernels."""
+    from fi_compat.backends.triton import configs
+    from fi_compat.backends.triton.hopper import driver
+
+    if torch.cuda.get_device_capability() != (9, 0) or driver.hindrance():
+        pytest.skip("needs Hopper, and NVRTC")
+
+    def check(run):
+        real = driver.Function.launch
+        with mock.patch.object(
+            driver.Function, "launch", autospec=True, side_effect=real
+        ) as launch:
+            got = run()
+            launches = launch.call_count
+            with mock.patch.object(configs, "suits_hopper_kernel", return_value=False):
+                portable = run()
+        assert 0 < launches == launch.call_count
+        torch.testing.assert_close(got, portable, rtol=0, atol=0, equal_nan=True)
+
+    return check
+
+
+@pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
+def test_it_gives_the_bits_of_the_portable_kernels(case, check_same_bits):
+    check_same_bits(lambda: cases.run(case, "cuda", backend="triton", self_check=False)[1])
+
+
+def test_a_bias_after_the_second_gemm(check_same_bits):
+    stored = problems.experts(32, 256, 128, "block", "cuda").weights()
+    weights = dataclasses.replace(stored, down_bias=torch.randn(32, 256, device="cuda"))
+    x, logits = problems.activations(500, 256, "cuda", 0), torch.randn(500, 32, device="cuda")
+
+    def run():
+        layer = fc.prepare(weights, fc.SoftmaxRouter(4), "triton", self_check=False)
+        return fc.fp8_moe(x, layer, router_logits=logits)
+
+    check_same_bits(run)
+
+
+@pytest.mark.parametrize("inner", [256, 1024])
+def test_no_row_is_read_before_it_is_written(inner, check_same_bits):
+    """With few experts the second GEMM must wait for the first. The last batch's rows lie there."""
+
+    def run():
+        case = cases.SMALL.but(experts=8, hidden=1024, inner=inner)
+        layer, _ = graphs.layer_for(case, "cuda", backend="triton", self_check=False)
+        torch.manual_seed(0)
+        sums = []
+        for tokens in [9, 70, 300, 1100] * 100:
+            x = torch.randn(tokens, case.hidden, dtype=torch.bfloat16, device="cuda")
+            out = fc.fp8_moe(x, layer, router_logits=torch.randn(tokens, 8, device="cuda"))
+            sums.append(out.view(torch.int16).sum())
+        return torch.stack(sums)
+
+    check_same_bits(run)
+
+
+def test_it_ends_while_other_work_holds_the_gpu(check_same_bits):
+    """Its clusters then start one by one, and none may wait for one that has not started."""
+    matrix, other = torch.randn(4096, 4096, device="cuda"), torch.cuda.Stream(priority=-1)
+
+    def run():
+        layer, batch = graphs.layer_for(cases.SMALL, "cuda", backend="triton", self_check=False)
+        inputs, outputs = batch(1500, 0)[0], []
+        for _ in range(30):
+            with torch.cuda.stream(other):
+                matrix[:512] @ matrix
+            outputs.append(fc.fp8_moe(layer=layer, **inputs))
+        return torch.stack(outputs)
+
+    check_same_bits(run)
