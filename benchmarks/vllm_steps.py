@@ -3,7 +3,7 @@
 python -m benchmarks.vllm_steps
 
 The model is a few random layers with Qwen3-30B's hidden size and block FP8 experts. Every step
-is one CUDA graph. Both engines stay up, and take turns.
+is one CUDA graph. Both engines stay up, and take turns at going first.
 """
 
 import multiprocessing
@@ -23,7 +23,7 @@ MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, hidden=2048, inne
 # By name: requests, the tokens of each one's prompt, and the tokens to generate.
 LOADS = {f"decode, batch of {n}": (n, 8, 48) for n in (1, 8, 32, 128)}
 LOADS |= {f"prefill, {512 * n} tokens": (n, 512, 1) for n in (1, 4, 16)}
-BACKENDS, TURNS = ("auto", "fi_compat"), 9
+BACKENDS, TURNS = ("auto", "fi_compat"), 20
 _GRAPH_SIZES = [1, 8, 32, 128, 512, 2048, 8192]
 _engine, _replays = None, []
 
@@ -91,6 +91,12 @@ def generate(load, seed):
     return 1e3 * statistics.median(a.elapsed_time(b) for a, b in _replays), 1e6 * seconds / steps
 
 
+def one_turn(engines, load, seed):
+    order = BACKENDS[::-1] if seed % 2 else BACKENDS
+    times = {name: engines[name].submit(generate, load, seed).result() for name in order}
+    return [times[name] for name in BACKENDS]
+
+
 def main():
     spawn = multiprocessing.get_context("spawn")
     engines = {backend: ProcessPoolExecutor(1, spawn) for backend in BACKENDS}
@@ -99,14 +105,13 @@ def main():
         for started in [each.submit(start, folder, name) for name, each in engines.items()]:
             started.result()
     print(f"{torch.cuda.get_device_name()}, {MODEL.layers} layers, microseconds per step")
-    print("| Step | Graph: default | ours | Clock: default | ours |")
+    print("| Step | Graph: default | ours | Clock: default | ours | Ratio: quartiles |")
     for name, load in LOADS.items():
-        turns = [
-            [engine.submit(generate, load, seed).result() for engine in engines.values()]
-            for seed in range(TURNS)
-        ]
+        turns = [one_turn(engines, load, seed) for seed in range(TURNS)]
         medians = torch.tensor(turns).median(0).values.T.flatten().tolist()
-        print(f"| {name} | {' | '.join(f'{each:.0f}' for each in medians)} |", flush=True)
+        ratios = statistics.quantiles(ours[1] / default[1] for default, ours in turns)
+        cells = *(f"{each:.0f}" for each in medians), ", ".join(f"{each:.3f}" for each in ratios)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
