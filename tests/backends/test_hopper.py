@@ -54,6 +54,19 @@ def test_a_bias_after_the_second_gemm(check_same_bits):
     check_same_bits(run)
 
 
+def test_a_single_quantised_token_may_have_any_stride(check_same_bits):
+    """It counts as contiguous, but the copy engine would refuse it."""
+
+    def run():
+        layer, batch = graphs.layer_for(cases.SMALL, "cuda", self_check=False, batch_invariant=True)
+        inputs = batch(1, 0)[0]
+        values, scale, _ = problems.quantized(inputs.pop("x"), "block", 1.5)
+        x = values.as_strided(values.shape, (1, 1))
+        return fc.fp8_moe(x, layer, x_scale=scale, **inputs)
+
+    check_same_bits(run)
+
+
 @pytest.mark.parametrize("inner", [256, 1024])
 def test_no_row_is_read_before_it_is_written(inner, check_same_bits):
     """With few experts the second GEMM must wait for the first. The last batch's rows lie there."""

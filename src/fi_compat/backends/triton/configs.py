@@ -103,9 +103,9 @@ def _most_for_few_tokens(spec: LayerSpec) -> int:
     weights = spec.local_experts * spec.hidden * (spec.first_rows + spec.intermediate)
 
     def pays(tokens: int) -> bool:
-        read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
-        if tokens <= 8 and tokens * chance <= 0.25:  # Within 3% either way, for far less scratch.
+        if tokens <= 8 and tokens * chance <= 0.25:  # About as fast, with far less scratch.
             return True
+        read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
         return tokens * chance <= 0.5 and read_again <= _WEIGHTS_IN_TWO_LAUNCHES
 
     return max(filter(pays, range(2, 17)), default=2)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+MAP_BYTES = 128
+
 
 def _bindings(name: str) -> Any:
     return importlib.import_module(f"cuda.bindings.{name}")
@@ -28,7 +30,7 @@ def hindrance() -> str | None:
     way_out = f'Run: pip install "cuda-bindings[all]=={wanted}.*"'
     try:
         _, major, _ = _bindings("nvrtc").nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC cannot be loaded ({' '.join(str(error).split())[:200]}). {way_out}"
     if str(major) != wanted:
         return f"cuda-bindings is for CUDA {major}, and PyTorch for CUDA {wanted}. {way_out}"
@@ -100,4 +102,4 @@ def tensor_map(address: int, axes: tuple[tuple[int, int, int], ...], fetch: int)
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(_checked(described).getPtr(), 128)
+    return ctypes.string_at(_checked(described).getPtr(), MAP_BYTES)

@@ -10,7 +10,7 @@
 // Two blocks form a cluster and go through the same items in step, so that they can share a load.
 // The second GEMM's weights start to load while other clusters finish the first GEMM.
 //
-// kernel.py defines the sizes: LOCAL, TOP_K, HIDDEN, INNER, UP_FIRST, ON_INPUT, SORTED and so on.
+// kernel.py defines the macros for a layer, such as LOCAL, TOP_K, HIDDEN and INNER.
 
 #include "loading.cuh"
 #include "multiplying.cuh"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fi_compat.backends.triton.hopper import driver
 from fi_compat.backends.triton.summing import ID_BITS
@@ -13,19 +14,30 @@ from fi_compat.numerics import fp8
 
 SOURCE = Path(__file__).with_name("experts.cu")
 _THREADS, _SHARED_BYTES = 384, 204 * 1024
-Map = ctypes.c_ubyte * 128
+_Map = ctypes.c_ubyte * driver.MAP_BYTES
 
 
 class Arguments(ctypes.Structure):
     """As in state.cuh. After the maps, each is an address or a number."""
 
     _fields_ = (
-        *((name, Map) for name in ("gate_up", "down", "x_map", "h_map")),
+        *((name, _Map) for name in ("gate_up", "down", "x_map", "h_map")),
         *((name, ctypes.c_int64) for name in ("x", "x_scale", "x_scale_step", "x_scale_stride")),
         *((name, ctypes.c_int64) for name in ("gate_up_scale", "down_scale", "pair_weights")),
         *((name, ctypes.c_int64) for name in ("counts", "apart", "queues", "capacity", "ids")),
         *((name, ctypes.c_int64) for name in ("h", "h_scale", "results", "rows")),
     )
+
+
+def arguments(*values: bytes | Tensor | int | None) -> Arguments:
+    """Takes the fields in their order: maps, tensors and numbers."""
+
+    def field(value: bytes | Tensor | int | None) -> object:
+        if isinstance(value, bytes):
+            return _Map.from_buffer_copy(value)
+        return value.data_ptr() if isinstance(value, Tensor) else value
+
+    return Arguments(*map(field, values))
 
 
 class Sizes(NamedTuple):
@@ -37,7 +49,7 @@ class Sizes(NamedTuple):
     inner: int
     up_first: bool
     on_input: bool
-    sorted: bool
+    sorted_input: bool
 
     def options(self) -> list[str]:
         macros = {name.upper(): int(value) for name, value in self._asdict().items()} | {

@@ -39,7 +39,7 @@ struct RowScales {
     step = kind == GATE_UP ? arguments.x_scale_step : arguments.rows;
     UNROLLED for (int n = 0; n < 2; n++) {
       const int row = 64 * side + 32 * n + lane();
-      if (kind == GATE_UP && !SORTED) {
+      if (kind == GATE_UP && !SORTED_INPUT) {
         next[n] = arguments.x_scale + Word(item.pairs[row]) / TOP_K * arguments.x_scale_stride;
       } else {
         const float* scales = kind == GATE_UP ? arguments.x_scale : arguments.h_scale;
@@ -60,7 +60,7 @@ template <Kind KIND, typename Map>
 DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& item, int side,
                       const Map& weights, Word& turn) {
   constexpr int STEPS = steps_of(KIND);
-  constexpr bool GATHERS = KIND == GATE_UP && !SORTED;
+  constexpr bool GATHERS = KIND == GATE_UP && !SORTED_INPUT;
   const int all_rows = uniform(item.rows), first_row = uniform(item.first_row) + 64 * side;
   const int expert = uniform(item.expert), first_part = uniform(item.first_part);
   const bool shares_weights = uniform(item.shares_weights);

@@ -5,6 +5,7 @@ from torch import Tensor
 from fi_compat.backends.triton.hopper import driver
 from fi_compat.spec import BLOCK
 
+UNUSED = bytes(driver.MAP_BYTES)
 _ROWS_IN_A_GROUP = 64
 
 

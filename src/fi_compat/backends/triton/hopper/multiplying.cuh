@@ -27,7 +27,7 @@ struct StepScales {
 
 // Waiting for the next stage during a product takes the wait off the critical path, but holds this
 // stage back from the loaders. That pays where the tensor cores are the limit, as sorting does.
-constexpr bool OPENS_EARLY = SORTED;
+constexpr bool OPENS_EARLY = SORTED_INPUT;
 
 DEVICE void accumulate(Sums& left, Sums& right, Shared& shared, int group, int row,
                        bool was_gathered, Word turn, Word end) {
@@ -80,7 +80,7 @@ DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
         continue;
       }
       Sums left = {}, right = {};
-      const bool was_gathered = kind == GATE_UP && !SORTED;
+      const bool was_gathered = kind == GATE_UP && !SORTED_INPUT;
       accumulate(left, right, shared, group, row, was_gathered, turn, turn + steps_of(kind));
       if (kind == GATE_UP) {
         store_activated(left, right, item, row, arguments);

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends import factors
-from fi_compat.backends.tensors import Batch, ExpertTensors, present
+from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.triton.configs import Hopper
 from fi_compat.backends.triton.hopper import kernel, maps, sorting
 from fi_compat.backends.triton.language import rehearsal
@@ -36,15 +36,13 @@ class HopperPath(Path):
         if (ahead := rehearsal.get()) is not None:
             ahead.other_kernels[sizes] = functools.partial(kernel.load_ahead, sizes, out.device)
         else:
-            described = maps.of_gate_up(first.values), maps.of_down(second.values)
-            rest = (
-                *(x, x_scale, *broadcast_strides(x_scale)),
-                *(present(first.scale), present(second.scale), weights, *queues, ids),
+            arguments = kernel.arguments(
+                *(maps.of_gate_up(first.values), maps.of_down(second.values)),
+                *(maps.of_rows(x) if config.sorts_input else maps.UNUSED, maps.of_rows(h)),
+                *(x, x_scale),
+                *broadcast_strides(x_scale),
+                *(first.scale, second.scale, weights, *queues, ids),
                 *(h, h_scale, results, pairs),
-            )
-            arguments = kernel.Arguments(
-                *map(kernel.Map.from_buffer_copy, (*described, maps.of_rows(x), maps.of_rows(h))),
-                *(each.data_ptr() if isinstance(each, Tensor) else each for each in rest),
             )
             kernel.loaded(sizes, out.device).launch(arguments, self._overlap)
         self._sum(results, ids, weights, bias, out, in_l2=True, is_sorted=True)

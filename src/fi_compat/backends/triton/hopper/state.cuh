@@ -36,7 +36,7 @@ struct Counters {
 struct Arguments {
   WeightMap<16> gate_up;
   WeightMap<8> down;
-  RowMap x_map;  // Only if SORTED: then `x` and its scales are by row, and otherwise by token.
+  RowMap x_map;  // Only with SORTED_INPUT. Then `x` and its scales are by row, not by token.
   RowMap h_map;
   const Byte* x;
   const float* x_scale;
