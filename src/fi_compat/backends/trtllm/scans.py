@@ -36,19 +36,23 @@ def review(call: Call, tensors: ExpertTensors) -> Review:
 def dead_blocks(tensors: ExpertTensors, spec: LayerSpec) -> Tensor:
     """Flag [E, I / 128]: the blocks of intermediate values that are zero for every token."""
     gate_scale, up_scale, _ = fp32_scales(tensors, spec)
-    padding = -spec.intermediate % BLOCK
-    flags = []
-    for expert, stored in enumerate(tensors.first.values):
-        # Without its sign bit, an FP8 byte orders as its magnitude does.
-        magnitudes = layouts.read(stored, spec.layout, gated=True).view(torch.uint8) & 0x7F
-        largest = magnitudes.view(len(magnitudes), -1, BLOCK).amax(-1).view(fp8.DTYPE)
-        gate, up = (
-            fp8.dequantize(half, scale[expert].abs()).amax(-1)
-            for half, scale in zip(largest.chunk(2), (gate_scale, up_scale), strict=True)
-        )
-        products = torch.nn.functional.pad(gate * up, (0, padding))
-        flags.append(products.view(-1, BLOCK).amax(-1) < _DEAD)
-    return torch.stack(flags)
+    matrices = tensors.first.values
+    largest = torch.stack([_largest_in_blocks(stored, spec) for stored in matrices])
+    # All experts' rows form one matrix.
+    gate, up = (
+        fp8.dequantize(half.flatten(0, 1).view(fp8.DTYPE), scale.abs().flatten(0, 1)).amax(-1)
+        for half, scale in zip(largest.chunk(2, dim=1), (gate_scale, up_scale), strict=True)
+    )
+    padding = 0, -spec.intermediate % BLOCK
+    products = torch.nn.functional.pad((gate * up).view(len(matrices), -1), padding)
+    return products.view(len(matrices), -1, BLOCK).amax(-1) < _DEAD
+
+
+def _largest_in_blocks(stored: Tensor, spec: LayerSpec) -> Tensor:
+    """The largest magnitudes of one expert's first matrix, as FP8 bytes in [2 I, K / 128]."""
+    # Without its sign bit, an FP8 byte orders as its magnitude does.
+    magnitudes = layouts.read(stored, spec.layout, gated=True).view(torch.uint8) & 0x7F
+    return magnitudes.view(len(magnitudes), -1, BLOCK).amax(-1)
 
 
 def _has_tiny_scales(tensors: ExpertTensors) -> bool:
