@@ -68,8 +68,8 @@ def _strided(tensor):
     return wide[..., 1].T.copy_(tensor)
 
 
-def run(case, device="cpu", **options):
-    """Return the layer, its output, and the right output for the rows that have one."""
+def run(case, device="cpu", with_answer=True, **options):
+    """Return the layer, its output, and if wanted the right output for the rows that have one."""
     twists, rule, tokens = set(case.twists.split()), case.rule, case.tokens
     offset, local = case.share or (0, case.experts)
     stored = problems.experts(local, case.hidden, case.inner, case.format, device, case.bend)
@@ -110,7 +110,10 @@ def run(case, device="cpu", **options):
     # Only FlashInfer rounds activations to four bits.
     rounding = stored.rounding if layer.plan.backend == "trtllm" else None
     choice = topk_ids, topk_weights, offset, router.weight_on_input
-    expected = oracle.experts(values, *stored.dense, *choice, rounding, case.bend, stored.biases)
+    expected = None
+    if with_answer:
+        terms = rounding, case.bend, stored.biases
+        expected = oracle.experts(values, *stored.dense, *choice, *terms)[real]
 
     if "pre-routed" in twists:
         arguments["topk_ids"] = topk_ids if case.seed % 2 else topk_ids.int()
@@ -135,7 +138,7 @@ def run(case, device="cpu", **options):
     assert got is arguments.get("out", got)
     for name, tensor in before.items():
         torch.testing.assert_close(arguments[name].double(), tensor.double(), equal_nan=True)
-    return layer, got.reshape(tokens, case.hidden)[real], expected[real]
+    return layer, got.reshape(tokens, case.hidden)[real], expected
 
 
 QWEN3 = Case("qwen3-30b", Rule("Renormalize", 8), 128)

@@ -12,6 +12,8 @@ from tests.oracle import FP8
 
 STATIC_INPUT_SCALE = 8 / 448
 MICROSCALED = ("mxfp8", "nvfp4", "mxfp4")
+# For every two FP8 bytes, their two fp32 values as one int64.
+_FP8_PAIRS = torch.arange(2**16).to(torch.uint16).view(FP8).float().view(torch.int64).numpy()
 
 
 def generator(seed):
@@ -40,15 +42,12 @@ def _fp8_matrices(shape, start, device):
     return _cycled(_normal_bytes(device), shape, start).view(FP8)
 
 
-@functools.cache
-def _fp8_values(device):
-    return torch.arange(256, dtype=torch.uint8, device=device).view(FP8).float()
-
-
 def as_float(values):
-    """Looking bytes up is several times quicker than PyTorch's conversion on a CPU."""
-    codes = values.view(torch.uint8).flatten().int()
-    return _fp8_values(values.device).index_select(0, codes).view(values.shape)
+    """On a CPU, looking up two bytes at a time is far quicker than PyTorch's conversion."""
+    if values.is_cuda:
+        return values.view(FP8).float()
+    codes = values.contiguous().view(-1).view(torch.uint16).numpy()
+    return torch.from_numpy(_FP8_PAIRS.take(codes)).view(torch.float32).view(values.shape)
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Dequantized:
         values, scales = as_float(self.values[expert]), self.scales[expert]
         down, across = (*scales.shape, 1, 1)[:2]
         tiles = values.view(down, len(values) // down, across, -1)
-        return (tiles * scales.view(down, 1, across, 1)).view(values.shape)
+        return tiles.mul_(scales.view(down, 1, across, 1)).view(values.shape)
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,8 @@ class Experts:
 
         def pick(tensor):
             data = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-            return (data[experts.to(data.device)] if data.ndim else data.clone()).view(tensor.dtype)
+            copy = data.index_select(0, experts.to(data.device)) if data.ndim else data.clone()
+            return copy.view(tensor.dtype)
 
         static = {name: pick(tensor) for name, tensor in self.static.items()}
         return Experts(self.format, tuple(map(pick, self.tensors)), static)

@@ -3,6 +3,7 @@
 python -m tests.backends.interpreted, in a process of its own: Triton picks its mode at import.
 """
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -103,6 +104,14 @@ def _patch_once_a_launch():
     interpreter.GridExecutor.__call__ = afresh
 
 
+def _skip_unused_overflow_tests():
+    """Outside debug mode the interpreter tests each integer sum, and throws the answer away."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
@@ -112,6 +121,7 @@ def main():
     _round_as_a_gpu_does()
     _add_instructions()
     _patch_once_a_launch()
+    _skip_unused_overflow_tests()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
     for case in bent_cases.CASES + CASES:
         print(case, flush=True)

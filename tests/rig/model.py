@@ -141,10 +141,10 @@ class NativeModel:
 
         def product(rows, weights, scales):
             """Each block's sums are scaled, which is less work than scaling its weights."""
-            blocks = as_float(raw(weights).view(torch.uint8).index_select(0, experts))
+            blocks = raw(weights).view(torch.uint8).index_select(0, experts)
             if blocks.ndim == 3:
                 blocks = blocks.unflatten(2, (-1, 128)).transpose(1, 2)
-            sums = rows.unflatten(2, (-1, 128)).transpose(1, 2) @ blocks.mT
+            sums = rows.unflatten(2, (-1, 128)).transpose(1, 2) @ as_float(blocks).mT
             factors = raw(scales)[experts].mT[:, :, None, :, None]
             sums = (sums.unflatten(3, (-1, 128)) * factors).sum(1).flatten(2)
             if call.use_shuffled_weight:

@@ -12,7 +12,7 @@ MODEL_TOKENS = 40
 
 def check(rig, case):
     before = rig.native.calls
-    layer, got, expected = cases.run(case, rig.device)
+    layer, got, expected = cases.run(case, rig.device, with_answer=rig.computes)
     assert layer.plan.backend == "trtllm"
     assert (rig.native.calls > before) == (case.tokens > 0)
     if rig.computes:
