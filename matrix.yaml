@@ -63,7 +63,7 @@ engines:
   - name: vllm
     version: "0.11.2"
     why: first with Qwen3 and Qwen3-Next routing; sends tile_tokens_dim=None
-    builds: &engine_builds ["0.4.1", "0.5.3", "0.6.3", "0.6.7", "0.7.8"]
+    builds: &engine_builds ["0.4.1", "0.5.3", "0.6.3", "0.6.11", "0.7.8"]
     ci: ["0.4.1"]
   - name: vllm
     version: "0.20.2"
@@ -71,10 +71,14 @@ engines:
     builds: *engine_builds
   - name: vllm
     version: "0.35.0"
-    why: the newest release; tunes across ranks at start-up
+    why: tunes across ranks at start-up; takes FlashInfer's sampler and GDN prefill by default
     builds: *engine_builds
-    ci: ["0.5.3"]
-    hopper: ["0.4.1", "0.7.8"]
+    hopper: ["0.4.1"]
+  - name: vllm
+    version: "0.36.0"
+    why: the newest release
+    builds: *engine_builds
+    ci: ["0.4.1"]
   - name: sglang
     version: "1.0.1"
     why: the newest release; names activations and tuner caches that older builds lack

@@ -15,10 +15,10 @@ def folders(engine):
     """Return what to put on the path. A release without a list of its own takes the newest's."""
     own = _REQUIREMENTS / f"{engine.name}-{engine.version}.txt"
     lists = own if own.exists() else _REQUIREMENTS / f"{engine.name}.txt"
-    return [_python_of(engine), _installed(lists), _installed(_REQUIREMENTS / "common.txt")]
+    return [python_of(engine), _installed(lists), _installed(_REQUIREMENTS / "common.txt")]
 
 
-def _python_of(engine):
+def python_of(engine):
     """The compiled operations are left out: they need CUDA, and the engine's own torch."""
 
     def fill(folder):

@@ -1,6 +1,6 @@
 """The entry points that vLLM and SGLang call in each of their processes."""
 
-import importlib
+import importlib.util
 import logging
 import os
 
@@ -22,25 +22,30 @@ def _start(engine: str) -> None:
     if not mode:
         return
     from fi_compat.integrations.engines import hooks
+    from fi_compat.rebinding import rebind_now
 
     _show_our_log()
     with hooks.stopping_on_failure():
         if mode not in _MODES:
             raise unknown_name("FI_COMPAT_PLUGIN", mode, _MODES)
-        if mode == "backend":
-            _register_backend(engine)
-        elif hooks.rebind_flashinfer():
-            importlib.import_module(f"fi_compat.integrations.engines.{engine}").install()
+        if mode == "backend" and engine != "vllm":
+            raise UnsupportedError(
+                "FI_COMPAT_PLUGIN=backend is for vLLM. In SGLang, set it to rebind."
+            )
+        has_flashinfer = importlib.util.find_spec("flashinfer") is not None
+        if has_flashinfer:
+            hooks.after_import("flashinfer", lambda flashinfer: rebind_now())
+        elif mode == "rebind":  # No call could go wrong.
+            hooks.warn("FI_COMPAT_PLUGIN has no effect: FlashInfer is not installed.")
+            return
+        if engine == "vllm":
+            from fi_compat.integrations.engines import vllm as in_vllm
 
+            in_vllm.install(mode, has_flashinfer)
+        else:
+            from fi_compat.integrations.engines import sglang as in_sglang
 
-def _register_backend(engine: str) -> None:
-    if engine != "vllm":
-        raise UnsupportedError("FI_COMPAT_PLUGIN=backend is for vLLM. In SGLang, set it to rebind.")
-    from fi_compat.integrations.engines import vllm as rebinding
-    from fi_compat.integrations.engines import vllm_backend
-
-    vllm_backend.install()
-    rebinding.install_beside_backend()
+            in_sglang.install()
 
 
 def _show_our_log() -> None:

@@ -16,7 +16,7 @@ MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_READ_BYTES = 64 * 2**20
 
 # zipfile raises RuntimeError for a password or an unknown compression.
-_UNREADABLE = (
+UNREADABLE = (
     *(OSError, EOFError, RuntimeError, UnicodeError),
     *(zlib.error, zipfile.BadZipFile, tarfile.TarError),
 )
@@ -55,12 +55,8 @@ def load(path: Path) -> BuildFiles:
             raise OSError("it is not a regular file")
         else:
             raise InputError(f"{path} does not exist. Name a FlashInfer folder, wheel or sdist.")
-    except _UNREADABLE as error:
-        reason = str(error).partition("\n")[0].rstrip(":") or "it ends early"
-        raise InputError(
-            f"{path} cannot be read as a folder, wheel or sdist ({reason}). "
-            "If it was cut short, download it again."
-        ) from error
+    except UNREADABLE as error:
+        raise unreadable(path, error) from error
     if not any(name.startswith("flashinfer/") for name in build.texts):
         raise InputError(
             f"{path} holds no FlashInfer. Name the `flashinfer` package, the folder around it "
@@ -69,7 +65,15 @@ def load(path: Path) -> BuildFiles:
     return build
 
 
-def _decode(data: bytes) -> str:
+def unreadable(path: Path, error: Exception) -> InputError:
+    reason = str(error).partition("\n")[0].rstrip(":") or "it ends early"
+    return InputError(
+        f"{path} cannot be read as a folder, wheel or sdist ({reason}). "
+        "If it was cut short, download it again."
+    )
+
+
+def decode(data: bytes) -> str:
     return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
@@ -97,7 +101,7 @@ def _folder(path: Path) -> BuildFiles:
     found = {name: at for name, at in found.items() if _WANTED.fullmatch(name) and at.is_file()}
     size = sum(at.stat().st_size for at in found.values())
     refuse_beyond(path, size, MAX_READ_BYTES, "of MoE source")
-    texts = {name: _decode(at.read_bytes()) for name, at in found.items()}
+    texts = {name: decode(at.read_bytes()) for name, at in found.items()}
     return BuildFiles(root, root.name, texts)
 
 
@@ -112,7 +116,7 @@ def _archive(path: Path) -> BuildFiles:
     for name, data in _zip_members(path) if _is_zip(path) else _tar_members(path):
         total += len(data)
         refuse_beyond(path, total, MAX_READ_BYTES, "of MoE source")
-        members[name] = _decode(data)
+        members[name] = decode(data)
     packages = sorted((name for name in members if name.endswith(_PACKAGE)), key=len)
     top = packages[0].removesuffix(_PACKAGE) if packages else ""
     texts = {name.removeprefix(top): text for name, text in members.items() if name.startswith(top)}
@@ -157,6 +161,6 @@ def _tar_members(path: Path) -> Iterator[tuple[str, bytes]]:
 def refuse_beyond(path: Path | str, size: int, limit: int, how: str) -> None:
     if size > limit:
         raise InputError(
-            f"{path} is over the limit of {limit // 2**20} MiB {how}, far beyond any FlashInfer "
+            f"{path} is over the limit of {limit // 2**20} MiB {how}, far beyond any "
             "release. If it is a genuine archive, unpack it and name the folder."
         )

@@ -6,17 +6,23 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 import wrapt
 
 from fi_compat.errors import FiCompatError, UnsupportedError, log_once
-from fi_compat.rebinding import rebind_now
 
 _log = logging.getLogger(__name__)
 
 
 def warn(message: str) -> None:
     log_once(_log, message, logging.WARNING)
+
+
+def stop(message: str) -> NoReturn:
+    """Engines catch an Exception, and would go on to serve."""
+    _log.critical(message)
+    raise SystemExit(message)
 
 
 @contextlib.contextmanager
@@ -35,15 +41,6 @@ def stopping_on_failure() -> Iterator[None]:
 
 def after_import(name: str, step: Callable[[ModuleType], object]) -> None:
     wrapt.register_post_import_hook(stopping_on_failure()(step), name)
-
-
-def rebind_flashinfer() -> bool:
-    """Return False where there is no FlashInfer, and so no call that could go wrong."""
-    if importlib.util.find_spec("flashinfer") is None:
-        warn("FI_COMPAT_PLUGIN has no effect: FlashInfer is not installed.")
-        return False
-    after_import("flashinfer", lambda flashinfer: rebind_now())
-    return True
 
 
 def folder_of(package: str) -> Path:

@@ -1,4 +1,4 @@
-"""vLLM: its test for FlashInfer's MoE, its autotuning, and advice on what is not MoE."""
+"""Opens vLLM's test for FlashInfer's trtllm MoE on builds that lack functions it never calls."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from typing import Protocol
 from fi_compat import features
 from fi_compat.integrations.engines import hooks
 from fi_compat.spec import round_up
-from fi_compat.versions import demands, kernels
+from fi_compat.versions import kernels
 
 _GATE = "has_flashinfer_trtllm_fused_moe"
 _OURS, _NOT_OURS = re.compile(r"trtllm_fp[48]_\w+_moe\("), re.compile(r"trtllm_(bf16|mxint4)\w+\(")
@@ -34,13 +34,8 @@ def install() -> None:
     gated = _gated_modules(folder)
     for name in gated:
         hooks.after_import(name, _open_gate)
-    hooks.after_import("flashinfer", lambda flashinfer: _with_flashinfer(folder, bool(gated)))
-
-
-def install_beside_backend() -> None:
-    """Our own backend has no gate to open, but vLLM still tunes and imports FlashInfer."""
-    folder = hooks.folder_of("vllm")
-    hooks.after_import("flashinfer", lambda flashinfer: _with_flashinfer(folder, True))
+    if not gated and _GATE in hooks.text_of(folder / "utils/flashinfer.py"):
+        hooks.after_import("flashinfer", _warn_if_it_stays_shut)
 
 
 def _gated_modules(folder: Path) -> list[str]:
@@ -106,26 +101,10 @@ def _lacking(config: _MoeConfig, schemes: set[str]) -> str | None:
     return None
 
 
-def _with_flashinfer(folder: Path, gate_is_ours: bool) -> None:
-    from fi_compat.versions import tuner
-
-    tuner.complete()
-    version = features.probe().version
-    has_gate = _GATE in hooks.text_of(folder / "utils/flashinfer.py")
-    if (
-        has_gate
-        and not gate_is_ours
-        and not demands.has("flashinfer", "trtllm_mxint4_block_scale_moe")
-    ):
+def _warn_if_it_stays_shut(flashinfer: ModuleType) -> None:
+    if not hasattr(flashinfer.fused_moe, "trtllm_mxint4_block_scale_moe"):
         hooks.warn(
-            f"This vLLM will pass over the trtllm kernels of FlashInfer {version}: fi_compat "
-            f"cannot find where it asks {_GATE}(). Upgrade fi_compat, or FlashInfer to 0.6.0."
-        )
-    if unmet := demands.unmet(
-        hooks.text_of(folder / "v1/attention/backends/flashinfer.py"), at_import=True
-    ):
-        hooks.warn(
-            f"vLLM's FlashInfer attention needs {', '.join(unmet)}, which FlashInfer {version} "
-            "lacks, and fi_compat mends only MoE. Set VLLM_USE_FLASHINFER_SAMPLER=0, and choose "
-            "another attention backend, such as --attention-backend TRITON_ATTN."
+            "This vLLM will pass over the trtllm kernels of FlashInfer "
+            f"{features.probe().version}: fi_compat cannot find where it asks {_GATE}(). "
+            "Upgrade fi_compat, or FlashInfer to 0.6.0."
         )

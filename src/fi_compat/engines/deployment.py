@@ -1,0 +1,49 @@
+"""What an engine's choices depend on: the model, the GPU, the ranks and the user's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Layer = Literal["attention", "MLA", "sparse MLA", "DeepSeek-V4", "GDN"]
+
+_ATTENTION: frozenset[Layer] = frozenset(["attention"])
+_BUILT_IN: dict[str, frozenset[Layer]] = {
+    "qwen3-next-80b": frozenset(["attention", "GDN"]),
+    **dict.fromkeys(("deepseek-v3", "deepseek-v2-lite", "kimi-k2"), frozenset(["MLA"])),
+}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    layers: frozenset[Layer]
+    """The model's kinds of layer, beside MoE."""
+    format: str | None
+    """Its experts' format: `bf16` if they are not quantised, and None if it has no experts."""
+    capability: tuple[int, int] | None
+    """The GPU's compute capability. None for a CPU."""
+    tensor_ranks: int = 1
+    """The number of ranks that an all-reduce sums over."""
+    expert_parallel: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Environment variables, and the engine's options as its command line spells them."""
+
+    @property
+    def major(self) -> int:
+        """9 for Hopper, 10 for a B200 or B300, 12 for RTX Blackwell, and 0 for a CPU."""
+        return self.capability[0] if self.capability else 0
+
+
+def layers_of(config: Mapping[str, object]) -> frozenset[Layer]:
+    """`config` is the part of a config.json that describes the language model."""
+    found: set[Layer] = {"GDN"} if config.get("linear_key_head_dim") else set()
+    if str(config.get("model_type")).startswith("deepseek_v4"):
+        found.add("DeepSeek-V4")
+    elif config.get("kv_lora_rank"):
+        found.add("sparse MLA" if config.get("index_topk") else "MLA")
+    else:
+        found.add("attention")
+    return frozenset(found)
+
+
+def layers_of_built_in(name: str) -> frozenset[Layer]:
+    return _BUILT_IN.get(name, _ATTENTION)

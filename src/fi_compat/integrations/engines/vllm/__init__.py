@@ -1,0 +1,26 @@
+"""Makes all of vLLM run on the installed FlashInfer, by the table in `fi_compat.engines.vllm`."""
+
+from types import ModuleType
+
+from fi_compat.integrations.engines import hooks, vllm_backend
+from fi_compat.integrations.engines.steering import Steering
+from fi_compat.integrations.engines.vllm import moe_gate, start_up, vetoes
+
+
+def install(mode: str, has_flashinfer: bool) -> None:
+    steering = Steering("vllm") if has_flashinfer else None
+    if mode == "backend":
+        vllm_backend.install()
+    else:
+        moe_gate.install()
+    if steering:
+        steering.hide_if_unimportable("flashinfer.comm")
+        hooks.after_import("flashinfer", _complete_the_tuner)
+        vetoes.install(steering)
+    start_up.install(mode, steering)
+
+
+def _complete_the_tuner(flashinfer: ModuleType) -> None:
+    from fi_compat.versions import tuner
+
+    tuner.complete()
