@@ -3,17 +3,14 @@
 python -m tests.backends.interpreted, in a process of its own: Triton picks its mode at import.
 """
 
-import dataclasses
-import functools
 import os
 import warnings
 
 import numpy as np
-import torch
 
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
-from tests import cases, oracle
+from tests import cases, interpreter, oracle
 from tests.backends import bent_cases, repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 
@@ -30,46 +27,6 @@ CASES = [
     ),
     _SMALL.but("quantized", tokens=1, rule=oracle.Rule("DeepSeekV3", 2, (3, 2), 2.5)),
 ]
-
-
-def _round_as_a_gpu_does():
-    """The interpreter's own conversions to FP8 and bf16 do not round to nearest."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    types = {
-        tl.float32: (torch.float32, np.int32),
-        tl.float16: (torch.float16, np.int16),
-        tl.bfloat16: (torch.bfloat16, np.int16),
-        tl.float8e4nv: (oracle.FP8, np.int8),
-    }
-
-    def convert(data, source, target, rounding):
-        bits = np.ascontiguousarray(data).view(types[source][1]).copy()
-        values = torch.from_numpy(bits).view(types[source][0]).float()
-        values = values.clamp(-448, 448) if target == tl.float8e4nv else values
-        integers = {np.int32: torch.int32, np.int16: torch.int16, np.int8: torch.int8}
-        return values.to(types[target][0]).view(integers[types[target][1]]).numpy()
-
-    interpreter._convert_float = convert
-
-    # It keeps bf16 as integers, and would multiply those.
-    def widened(value):
-        if value.dtype.scalar != tl.bfloat16:
-            return value
-        data = convert(value.data, tl.bfloat16, tl.float32, None).view(np.float32)
-        return interpreter.TensorHandle(data, tl.float32)
-
-    builder = interpreter.InterpreterBuilder
-    dot, multiply = builder.create_dot, builder.create_fmul
-
-    def multiplied(self, first, second):
-        product = multiply(self, widened(first), widened(second))
-        is_bf16 = first.dtype.scalar == tl.bfloat16
-        return self.create_fp_trunc(product, tl.bfloat16) if is_bf16 else product
-
-    builder.create_fmul = multiplied
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 
 def _add_instructions():
@@ -90,38 +47,14 @@ def _add_instructions():
     tl.inline_asm_elementwise = inline_asm_elementwise
 
 
-def _patch_once_a_launch():
-    """The interpreter patches the language at every call of a device function, which is slow."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang = functools.cache(interpreter._patch_lang)
-    launch = interpreter.GridExecutor.__call__
-
-    def afresh(*args, **kwargs):
-        patch.cache_clear()
-        return launch(*args, **kwargs)
-
-    interpreter.GridExecutor.__call__ = afresh
-
-
-def _skip_unused_overflow_tests():
-    """Outside debug mode the interpreter tests each integer sum, and throws the answer away."""
-    from triton.runtime import interpreter
-
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
     from fi_compat.backends.trtllm import fused_staging
     from tests.placements import check_chosen_ids
 
-    _round_as_a_gpu_does()
+    interpreter.mend()
     _add_instructions()
-    _patch_once_a_launch()
-    _skip_unused_overflow_tests()
     gpus.of_device = lambda device: gpus.Gpu("interpreter", (8, 9))
     for case in bent_cases.CASES + CASES:
         print(case, flush=True)

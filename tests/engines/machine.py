@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import os
+import socket
 import sys
 from unittest.mock import MagicMock
 
@@ -19,6 +20,8 @@ PRIVATE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 """The variables that keep an engine on loopback, and from reporting its use."""
+
+WITHOUT_A_GPU = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", "VLLM_USE_DEEP_GEMM": "0"}
 
 
 def provide_flashinfer(version, level):
@@ -56,6 +59,22 @@ def meet_through_a_file(path):
         module.get_distributed_init_method = lambda *args: path.as_uri()
 
     wrapt.register_post_import_hook(change, "vllm.utils.network_utils")
+
+
+def keep_stores_on_loopback():
+    """For a server, whose processes meet at a port that it chooses."""
+    import torch.distributed
+
+    class Store(torch.distributed.TCPStore):
+        def __init__(self, host_name, port, world_size=None, is_master=False, *args, **options):
+            if is_master and options.get("master_listen_fd") is None:
+                own = socket.create_server(("127.0.0.1", port))
+                port, options["multi_tenant"] = own.getsockname()[1], False
+                options["master_listen_fd"] = own.detach()
+            super().__init__(host_name, port, world_size, is_master, *args, **options)
+
+    for module in ("torch.distributed", "torch.distributed.rendezvous"):
+        sys.modules[module].TCPStore = Store
 
 
 def spare_the_samplers():

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import oracle, problems
-from tests.engines import checkpoints
+from tests.engines import checkpoints, qwen3_next
 from tests.oracle import Rule
 
 LAYERS, VOCABULARY, _HEAD = 2, 512, 64
@@ -61,7 +61,8 @@ class Model:
 _GPT_OSS = oracle.Bend(alpha=1.702, beta=1.0, limit=7.0, biased=True)
 MODELS = {
     "qwen3": Model("qwen3_moe", Rule("Renormalize", 8), 128),
-    "qwen3-next": Model("qwen3_moe", Rule("Renormalize", 10), 512),
+    # Its first layer is a gated delta net (GDN), and its second is attention.
+    "qwen3-next": Model("qwen3_next", Rule("Renormalize", 10), 512),
     # Two ranks under tensor parallelism each need a whole block of the intermediate size.
     "qwen3-wide": Model("qwen3_moe", Rule("Renormalize", 8), 128, inner=256),
     "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256, bias_near=7.0),
@@ -77,7 +78,7 @@ def _rolled(tensor, steps):
 
 
 def write(model, folder):
-    plain, quantized = _plain_tensors(model), {}
+    plain, quantized = plain_tensors(model), {}
     writer = checkpoints.GPT_OSS if model.family == "gpt_oss" else checkpoints.USUAL[model.format]
     for layer in range(model.layers):
         prefix = f"model.layers.{layer}.{model.block_name}"
@@ -85,15 +86,15 @@ def write(model, folder):
             quantized[f"{prefix}.gate.e_score_correction_bias"] = model.bias(layer)
         for name, tensor in writer.tensors(model.experts(layer)):
             quantized[f"{prefix}.experts.{name}"] = tensor.clone()
-    unquantized = [name.removesuffix(".weight") for name, each in plain.items() if each.ndim == 2]
+    unquantized = [name.removesuffix(".weight") for name, each in plain.items() if each.ndim > 1]
     ignored = {"ignore" if model.format in problems.MICROSCALED else "ignored_layers": unquantized}
-    config = _config(model) | {"quantization_config": writer.config | ignored}
+    config = config_of(model) | {"quantization_config": writer.config | ignored}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name: each.bfloat16() for name, each in plain.items()} | quantized
     save_file(tensors, folder / "model.safetensors")
 
 
-def _plain_tensors(model):
+def plain_tensors(model):
     random, hidden = problems.generator(0), model.hidden
 
     def matrix(rows, gain):
@@ -104,6 +105,8 @@ def _plain_tensors(model):
         "model.norm.weight": torch.ones(hidden),
         "lm_head.weight": matrix(VOCABULARY, 3),
     }
+    if model.family == "qwen3_next":
+        return tensors | qwen3_next.tensors(model, random)
     for layer in range(model.layers):
         own = {f"self_attn.{each}_proj": matrix(hidden, 0.5) for each in "qkvo"}
         own |= {f"{each}_layernorm": torch.ones(hidden) for each in ("input", "post_attention")}
@@ -125,7 +128,7 @@ def _plain_tensors(model):
     return tensors
 
 
-def _config(model):
+def config_of(model):
     heads, rule = model.hidden // _HEAD, model.rule
     config = {
         "model_type": model.family,
@@ -145,6 +148,8 @@ def _config(model):
     }
     if model.family == "qwen3_moe":
         return config | {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": model.count}
+    if model.family == "qwen3_next":
+        return config | qwen3_next.config(model)
     if model.family == "gpt_oss":
         return config | {"architectures": ["GptOssForCausalLM"], "num_local_experts": model.count}
     if model.family == "glm4_moe":

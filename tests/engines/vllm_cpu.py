@@ -13,11 +13,8 @@ from tests.engines import machine
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_CI_ENV": "1",
-    "VLLM_USE_DEEP_GEMM": "0",
 }
 
 
@@ -26,7 +23,7 @@ def install():
     torch.accelerator.current_device_index = lambda: "cpu"
     torch._C._cpu._is_amx_tile_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    torch.ops._C.per_token_group_fp8_quant = _quantize_groups
+    torch.ops._C.per_token_group_fp8_quant = quantize_groups
     torch.ops._C.static_scaled_fp8_quant = _quantize_static
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     attention = {
@@ -54,7 +51,7 @@ def _replace(name, **functions):
     _patch(name, lambda module: vars(module).update(functions))
 
 
-def _quantize_groups(x, values, scales, size, least, lowest, highest, *layout):
+def quantize_groups(x, values, scales, size, least, lowest, highest, *layout):
     groups = x.float().reshape(*x.shape[:-1], -1, size)
     steps = groups.abs().amax(-1, keepdim=True).clamp_min(least) / highest
     values.copy_((groups / steps).clamp(lowest, highest).view(x.shape))

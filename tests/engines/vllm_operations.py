@@ -1,0 +1,88 @@
+"""What vLLM's CUDA path needs compiled, written in PyTorch for a CPU that claims to be a GPU."""
+
+import sys
+import types
+
+import torch
+import wrapt
+
+from tests.engines import machine, paged_attention, vllm_cpu
+
+_LIBRARIES = (
+    *("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch"),
+    "vllm_flash_attn._vllm_fa2_C",
+)
+
+
+def install():
+    for name in _LIBRARIES:
+        sys.modules[f"vllm.{name}"] = types.ModuleType(name)
+    sys.meta_path.append(machine.Unused("numba", "cutlass", "quack"))
+    operations = torch.ops._C
+    operations.per_token_group_fp8_quant = vllm_cpu.quantize_groups
+    operations.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
+    operations.weak_ref_tensor = lambda tensor: tensor
+    operations.silu_and_mul = _silu_and_mul
+    for test in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+        setattr(operations, f"cutlass_{test}", lambda capability: False)
+    torch.ops._C_cache_ops.reshape_and_cache_flash = _reshape_and_cache
+    _on_import("vllm.vllm_flash_attn.flash_attn_interface", _flash_attention)
+    _on_import("vllm.platforms.cuda", _without_cuda_libraries)
+    _on_import("vllm.compilation.cuda_graph", _run_in_place_of_graphs)
+    _on_import("vllm.v1.worker.gpu_worker", _on_the_cpu)
+
+
+def _on_import(name, change):
+    wrapt.register_post_import_hook(change, name)
+
+
+def _silu_and_mul(output, x):
+    gate, up = x.float().chunk(2, -1)
+    output.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def _reshape_and_cache(key, value, keys, values, slots, *scales):
+    paged_attention.remember(key, value, keys, values, slots)
+
+
+def _flash_attention(module):
+    def attend(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, block_table, **options):
+        assert options["causal"]
+        places = block_table, seqused_k, cu_seqlens_q
+        return out.copy_(paged_attention.attend(q, k, v, *places, softmax_scale))
+
+    module.flash_attn_varlen_func = attend
+    module.FA4_AVAILABLE, module.FA4_UNAVAILABLE_REASON = False, "it needs a GPU"
+
+
+def _without_cuda_libraries(module):
+    def in_pytorch(config):
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        return IrOpPriorityConfig.with_default(["native"])
+
+    module.CudaPlatformBase.dist_backend = "gloo"
+    module.CudaPlatformBase.get_default_ir_op_priority = staticmethod(in_pytorch)
+
+
+def _run_in_place_of_graphs(module):
+    """vLLM still pads each batch, and plans its attention as it does for a graph."""
+    module.CUDAGraphWrapper.__call__ = lambda self, *args, **kwargs: self.runnable(*args, **kwargs)
+
+
+def _on_the_cpu(module):
+    """Older releases read the kind of device from the device, which here is the CPU."""
+    init_device = module.Worker.init_device
+
+    def claiming_cuda(worker):
+        real, worker.device_config.device = worker.device_config.device, _CudaDevice()
+        try:
+            init_device(worker)
+        finally:
+            worker.device_config.device = real
+
+    module.Worker.init_device = claiming_cuda
+
+
+class _CudaDevice:
+    type = "cuda"

@@ -1,0 +1,51 @@
+"""Starts `vllm serve` on a small model, with options for its size and none for its kernels."""
+
+import contextlib
+import json
+
+from packaging.version import Version
+
+from tests.engines import servers
+
+PROMPTS = [list(range(7, 39)), list(range(100, 116))]
+STEPS = 5
+_SIZES = {"--max-model-len": 64, "--max-num-batched-tokens": 64, "--max-num-seqs": 4}
+_FIRST_WITH_A_NEW_RUNNER = Version("0.35.0")
+
+
+def _options(engine, level, has_gdn):
+    options = {**_SIZES, "--kv-cache-memory-bytes": 2**26}
+    if level == "hopper":
+        return options | {"--gpu-memory-utilization": 0.05}
+    # A CPU has neither vLLM's compiled operations nor graphs, and compiles no kernel ahead.
+    compilation = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+    if engine.release >= _FIRST_WITH_A_NEW_RUNNER:
+        options["--kernel-config"] = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
+    else:
+        # As by default, one graph is for over 256 requests, where FlashInfer's attention changes
+        # kernels. The interpreter would take minutes over a GDN layer of that many.
+        most = 4 if has_gdn else 264
+        options |= {"--max-num-seqs": most, "--max-num-batched-tokens": max(most, 64)}
+        sizes = sorted({1, *map(len, PROMPTS), most})
+        compilation |= {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+    return options | {"--compilation-config": compilation}
+
+
+@contextlib.contextmanager
+def running(engine, environment, folder, *named):
+    """`folder` holds the model. `named` are options that a user adds."""
+    config = json.loads((folder / "config.json").read_text())
+    options = _options(engine, environment["RIG_LEVEL"], "linear_key_head_dim" in config)
+    arguments = ["serve", folder, *(each for pair in options.items() for each in pair), *named]
+    arguments += ["--skip-tokenizer-init"] * (not (folder / "tokenizer.json").exists())
+    arguments = [json.dumps(each) if isinstance(each, dict) else each for each in arguments]
+    with servers.running("serve_vllm", arguments, environment, folder) as server:
+        yield server
+
+
+def complete(server, prompt):
+    """Return the new tokens, and the logprob of each. Top-p makes vLLM take its sampler."""
+    request = {"prompt": prompt, "max_tokens": STEPS, "ignore_eos": True, "top_p": 0.9}
+    request |= {"logprobs": 0, "return_tokens_as_token_ids": True, "return_token_ids": True}
+    (choice,) = server.ask("/v1/completions", request)["choices"]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
