@@ -4,6 +4,7 @@ An engine then takes its own CUDA path, and makes there the choices that it woul
 """
 
 import contextlib
+import sys
 import types
 from typing import NamedTuple
 from unittest.mock import MagicMock
@@ -13,6 +14,7 @@ import wrapt
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
+_ENGINES = "vllm", "sglang"
 _MEMORY = 180 * 2**30
 
 
@@ -62,7 +64,7 @@ def _register_operations_for_the_cpu():
     register = torch.library.Library.impl
 
     def impl(library, name, function, dispatch_key="", **options):
-        if library.ns not in ("vllm", "sglang") or dispatch_key != "CUDA":
+        if library.ns not in _ENGINES or dispatch_key != "CUDA":
             return register(library, name, function, dispatch_key, **options)
 
         def on_the_cpu(*args, **kwargs):
@@ -143,9 +145,15 @@ def _answer_for_cuda(gpu):
     )
     torch.cuda.memory.get_allocator_backend = _answer("none")
     torch.Stream = torch.Event = _Idle
+    torch.Tensor.is_cuda = property(_is_asked_by_an_engine)
     torch.Tensor.record_stream = _nothing
     torch.Tensor.is_pinned = _answer(True)
     torch.version.cuda = "13.0"
+
+
+def _is_asked_by_an_engine(tensor):
+    """fi_compat, and the rig's FlashInfer, must know that they compute on a CPU."""
+    return sys._getframe(1).f_globals["__name__"].startswith(_ENGINES)
 
 
 def _answer_for_nvml(nvml, gpu):

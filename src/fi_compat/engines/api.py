@@ -5,13 +5,19 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from packaging.version import Version
+
 from fi_compat.engines.source import Source
+from fi_compat.probing.identity import parse_version
 
 Parameters = tuple[str, ...]
 """As a `def` spells them, less types and default values: `("q", "scale=", "*", "out=")`."""
 
 ANYTHING: Parameters = ("*args", "**kwargs")
 """For what exists and shows no signature: a module, a constant or a lazy export."""
+
+AT_LEAST = ">="
+"""Only the builds from X on have the name `flashinfer>=X`. It stands for an engine's own check."""
 
 Python = tuple[int, int]
 
@@ -41,6 +47,9 @@ class SourceApi:
         self._least_pythons: dict[str, Python | None] = {}
 
     def parameters(self, name: str) -> Parameters | None:
+        if least := name.partition(AT_LEAST)[2]:
+            own = parse_version(self._source.metadata.get("Version") or self._built_as())
+            return None if own and own < Version(least) else ANYTHING
         if name not in self._parameters:
             file, _, function = name.partition(":")
             found = self._native(file, function) if function else self._follow(name, _MOST_HOPS)
@@ -52,6 +61,10 @@ class SourceApi:
         # Importing a module first imports the packages around it.
         names = (".".join(parts[:count]) for count in range(2, len(parts) + 1))
         return max(filter(None, map(self._least_python, names)), default=None)
+
+    def _built_as(self) -> str:
+        found = re.search(r'__version__ = "(.*)"', self._source.text("_build_meta.py") or "")
+        return found[1] if found else ""
 
     def _follow(self, name: str, hops: int) -> Parameters | None:
         module, *rest = name.split(".")

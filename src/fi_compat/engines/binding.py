@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fi_compat.engines.api import Api, Parameters
+from fi_compat.engines.api import AT_LEAST, Api, Parameters
 from fi_compat.engines.uses import Call, Use
 
 MISREAD = "shifted arguments"
@@ -40,6 +40,8 @@ def mismatches(uses: Iterable[Use], api: Api) -> list[Mismatch]:
 def _mismatches(use: Use, api: Api) -> Iterator[tuple[str, str]]:
     if use.module and (least := api.least_python(use.module)) and sys.version_info < least:
         yield "TypeError", f"cannot import {use.module} before Python {least[0]}.{least[1]}"
+    elif AT_LEAST in use.name and api.parameters(use.name) is None:
+        yield "Exception", f"is older than the {use.name.partition(AT_LEAST)[2]} that is asserted"
     elif (parameters := api.parameters(use.name)) is None:
         yield "ImportError" if use.module else "AttributeError", f"has no {use.name}"
     elif use.call:

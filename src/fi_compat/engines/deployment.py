@@ -6,10 +6,17 @@ from typing import Literal
 
 Layer = Literal["attention", "MLA", "sparse MLA", "DeepSeek-V4", "GDN"]
 
-_ATTENTION: frozenset[Layer] = frozenset(["attention"])
-_BUILT_IN: dict[str, frozenset[Layer]] = {
-    "qwen3-next-80b": frozenset(["attention", "GDN"]),
-    **dict.fromkeys(("deepseek-v3", "deepseek-v2-lite", "kimi-k2"), frozenset(["MLA"])),
+_MLA = {"kv_lora_rank": 512}
+# By the start of a built-in model's name, its architecture and the keys that `layers_of` reads.
+_BUILT_IN: dict[str, tuple[str, dict[str, int]]] = {
+    "qwen3-next": ("Qwen3NextForCausalLM", {"linear_key_head_dim": 128}),
+    "qwen3-vl": ("Qwen3VLMoeForConditionalGeneration", {}),
+    "qwen3-omni": ("Qwen3OmniMoeForConditionalGeneration", {}),
+    "qwen3": ("Qwen3MoeForCausalLM", {}),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", _MLA),
+    "deepseek-v2": ("DeepseekV2ForCausalLM", _MLA),
+    "kimi-k2": ("DeepseekV3ForCausalLM", _MLA),
+    "llama4": ("Llama4ForConditionalGeneration", {}),
 }
 
 
@@ -26,6 +33,8 @@ class Deployment:
     expert_parallel: bool = False
     settings: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Environment variables, and the engine's options as its command line spells them."""
+    architecture: str = ""
+    """The model's class, as its config.json names it. Empty if that is unknown."""
 
     @property
     def major(self) -> int:
@@ -45,5 +54,7 @@ def layers_of(config: Mapping[str, object]) -> frozenset[Layer]:
     return frozenset(found)
 
 
-def layers_of_built_in(name: str) -> frozenset[Layer]:
-    return _BUILT_IN.get(name, _ATTENTION)
+def built_in(name: str) -> tuple[str, frozenset[Layer]]:
+    """Return the architecture of a model that the command line knows by name, and its layers."""
+    architecture, config = next(each for key, each in _BUILT_IN.items() if name.startswith(key))
+    return architecture, layers_of(config)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fi_compat.engines.api import AT_LEAST
 from fi_compat.engines.source import Source
 
 _FLASHINFER = "flashinfer"
@@ -124,6 +125,11 @@ class _Reader:
                 yield Use(f"{name}.{key}", caught=tested)
             case ast.Tuple([ast.Constant(str(name)), ast.Constant(str(key))]) if self._is_a_test:
                 yield Use(f"{name}.{key}", name, caught=tested | {"ImportError"})
+            case ast.Call(
+                ast.Name("assert_pkg_version"),
+                [ast.Constant("flashinfer_python"), ast.Constant(str(least)), *_],
+            ):
+                yield Use(f"{_FLASHINFER}{AT_LEAST}{least}", caught=caught)
             case ast.Call(func=function) if name := self._imported(function) or self._held(
                 function
             ):
@@ -185,7 +191,7 @@ class _Reader:
                 if maker and isinstance(last := maker.body[-1], ast.Return):
                     return self._keys(last.value, maker)
             case ast.Name(variable):
-                return [*self._keys(_first_value(variable, owner), owner), *_added(variable, owner)]
+                return [*self._keys(_value(unpacked, owner), owner), *_added(variable, owner)]
         return []
 
 
@@ -199,13 +205,15 @@ def _survived(statement: ast.Try) -> set[str]:
     return set(re.findall(r"\w+", listed))
 
 
-def _first_value(variable: str, owner: ast.AST) -> ast.expr | None:
+def _value(variable: ast.Name, owner: ast.AST) -> ast.expr | None:
+    """What was last assigned to it, in the lines above."""
+    values = []
     for node in ast.walk(owner):
         match node:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                if name == variable and not isinstance(value, ast.Name):
-                    return value
-    return None
+                if name == variable.id and value and value.lineno < variable.lineno:
+                    values.append(value)
+    return max(values, key=lambda value: value.lineno, default=None)
 
 
 def _added(variable: str, owner: ast.AST) -> Iterator[str]:
