@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fi_compat.errors import FiCompatError, FiCompatWarning, InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from fi_compat.checkpoints import load_layer
+    from fi_compat.checkpoints.loading import load_layer
     from fi_compat.features import Features, probe
     from fi_compat.layer import Experts, Layer, fp8_moe, prepare
     from fi_compat.models import ModelDescription, describe_model, register_family
@@ -73,7 +73,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "checkpoints": ("load_layer",),
+    "checkpoints.loading": ("load_layer",),
     "features": ("Features", "probe"),
     "layer": ("Experts", "Layer", "fp8_moe", "prepare"),
     "models": ("ModelDescription", "describe_model", "register_family"),

@@ -1,5 +1,4 @@
-"""Loads one MoE layer, or one rank's share of it, from a safetensors checkpoint."""
+"""Loads one MoE layer, or one rank's share of it, from a safetensors checkpoint.
 
-from fi_compat.checkpoints.loading import load_layer
-
-__all__ = ["load_layer"]
+`loading` reads the values. `survey` makes its checks of names, types and shapes, without torch.
+"""

@@ -20,13 +20,6 @@ from fi_compat.spec.sharding import Share
 from fi_compat.weights import KINDS, Weights, calibration, cutting, format_of
 
 _LEAST_BAND = 2**17
-# The types that safetensors files give to values by their width, and to each type of scale.
-_STORED_VALUES = {1: ("F8_E4M3",), 2: ("U8", "I8")}
-_STORED_SCALES = {
-    torch.float32: (*matrix.FLOATS, "F8_E8M0", "U8"),
-    torch.uint8: ("F8_E8M0", "U8"),
-    fp8.DTYPE: ("F8_E4M3",),
-}
 
 
 class _Job(NamedTuple):
@@ -134,11 +127,6 @@ def with_factors(weights: Weights, factors: Tensor, origin: str) -> Weights:
     format = format_of(weights)
     name = "down_global_scale" if format.global_scale else "down_scale"
     scale = getattr(weights, name)
-    if scale.dtype != torch.float32:
-        raise InputError(
-            f"{origin} has a per_expert_scale, which {format.title}'s powers of two cannot hold. "
-            "Use NVFP4, or an FP8 format other than MXFP8."
-        )
     if not (factors >= 0).all():
         raise InputError(f"{origin}: per_expert_scale has {factors.min()}; expected 0 or more.")
     mine = factors[weights.expert_offset :][: len(scale)]
@@ -159,14 +147,12 @@ def _blank(
 
 def _copy(job: _Job, format: Format) -> None:
     per_byte, tile, held_as = format.values_per_byte, format.weight_scale, job.scales.dtype
-    for rows, columns, band in job.bands(*_STORED_VALUES[per_byte], per_byte=per_byte):
+    for rows, columns, band in job.bands(*matrix.STORED_VALUES[per_byte], per_byte=per_byte):
         job.values.view(torch.uint8)[rows, columns] = band.view(torch.uint8)
     if tile.is_whole:
         job.scales.fill_(job.source.scalar(matrix.SCALE))
         return
-    name = job.source.name(matrix.SCALE, _STORED_SCALES[held_as] if tile.columns else matrix.FLOATS)
-    size = tile.size(*job.source.shape)
-    scales = job.source.scales(name, size)[job.window(*size)]
+    scales = job.source.scales(format)[job.window(*tile.size(*job.source.shape))]
     if scales.element_size() == 1:
         scales = scales.view(held_as) if held_as.itemsize == 1 else microscaling.decode_e8m0(scales)
     job.scales[: len(scales), : scales.shape[1]] = scales

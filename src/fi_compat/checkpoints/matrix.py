@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import InputError
-from fi_compat.spec import BLOCK
+from fi_compat.spec import BLOCK, Format
 from fi_compat.spec.formats import MX_GROUP
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # What follows a matrix's name, in native FP8, ModelOpt and compressed-tensors checkpoints.
 VALUES = ("weight", "weight_packed", "blocks", "")
@@ -22,6 +23,13 @@ HARMLESS = ("output_scale", "weight_shape")
 
 FLOATS = ("F32", "BF16", "F16")
 _GROUP_BYTES = MX_GROUP // 2
+# The types that safetensors files give to values by their width, and to each type of scale.
+STORED_VALUES = {1: ("F8_E4M3",), 2: ("U8", "I8")}
+_STORED_SCALES = {
+    "float32": (*FLOATS, "F8_E8M0", "U8"),
+    "e8m0": ("F8_E8M0", "U8"),
+    "e4m3": ("F8_E4M3",),
+}
 
 
 @dataclass(frozen=True)
@@ -85,16 +93,21 @@ class Matrix:
         is_grouped = len(shape) == 4 and shape[3] == _GROUP_BYTES
         return (*shape[:2], shape[2] * _GROUP_BYTES) if is_grouped else shape
 
+    def check_values(self, name: str, per_byte: int) -> tuple[int, ...]:
+        """Return their shape."""
+        expected = self.stored_shape((1, per_byte))
+        if self.values_shape(name) != expected:
+            raise self._wrong_shape(name, f"{list(expected)}")
+        return expected
+
     def bands(
         self, name: str, per_byte: int, rows: slice, columns: slice, size: int
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
+    ) -> Iterator[tuple[slice, slice, "Tensor"]]:
         """Yield the stored values in a window, with where in the window they go.
 
         A band has about `size` values at most, and starts on a block boundary of the window.
         """
-        expected = self.stored_shape((1, per_byte))
-        if self.values_shape(name) != expected:
-            raise self._wrong_shape(name, f"{list(expected)}")
+        expected = self.check_values(name, per_byte)
         outer, inner = (columns, rows) if self.transposed else (rows, columns)
         for down, stored_rows in _steps(outer, size // expected[-1]):
             for across, stored_columns in _steps(inner, size // BLOCK):
@@ -103,7 +116,7 @@ class Matrix:
                 else:
                     yield down, across, self._band(name, stored_rows, stored_columns)
 
-    def _band(self, name: str, rows: slice, columns: slice) -> Tensor:
+    def _band(self, name: str, rows: slice, columns: slice) -> "Tensor":
         if self.interleaved:
             rows = slice(2 * rows.start, 2 * rows.stop)
         else:
@@ -122,16 +135,24 @@ class Matrix:
         band = band.T if self.transposed else band
         return band[self.half :: 2] if self.interleaved else band
 
-    def bias(self) -> Tensor:
-        """Return a value for each output."""
+    def bias_name(self) -> str:
+        """This and the other `_name` methods check the tensor's type and shape."""
         name, halves = self.name(BIAS, FLOATS), 1 if self.half is None else 2
         expected = *([self.stacked] if self.stacked else []), halves * self.shape[0]
         if self.tensors.shape(name) != expected:
             raise self._wrong_shape(name, f"{list(expected)}")
-        return self._own_rows(self.tensors.read(name, self._mine()))
+        return name
 
-    def scales(self, name: str, tile: tuple[int, int]) -> Tensor:
-        """Return one scale per tile."""
+    def bias(self) -> "Tensor":
+        """Return a value for each output."""
+        return self._own_rows(self.tensors.read(self.bias_name(), self._mine()))
+
+    def scales_name(self, format: Format) -> str:
+        if format.weight_scale.is_whole:
+            return self.scalar_name(SCALE)
+        by_tile = format.weight_scale.columns is not None
+        name = self.name(SCALE, _STORED_SCALES[format.scale_type] if by_tile else FLOATS)
+        tile = format.weight_scale.size(*self.shape)
         expected, shape = self.stored_shape(tile), self.tensors.shape(name)
         *leading, rows, columns = expected
         if self.half is not None and (tile[0] > 1 if self.interleaved else self.shape[0] % tile[0]):
@@ -139,9 +160,7 @@ class Matrix:
         accepted = [expected]
         if tile == (1, self.shape[1]):
             if shape == tuple(leading):  # ModelOpt gives Llama 4 one value per expert.
-                return torch.full(
-                    (self.shape[0], 1), self.scalar(SCALE), dtype=torch.float32, device="cpu"
-                )
+                return self.scalar_name(SCALE)
             accepted += [(*leading, rows * columns), (*leading, rows * columns, 1)]
         elif not self.transposed:
             # ModelOpt's form. Beside transposed values, it writes this one the other way round.
@@ -149,24 +168,40 @@ class Matrix:
         if shape not in accepted:
             meaning = f"one scale per {tile[0]} outputs and {tile[1]} inputs"
             raise self._wrong_shape(name, f"{list(expected)}, that is {meaning}")
+        return name
+
+    def scales(self, format: Format) -> "Tensor":
+        """Return one scale per tile, for a format that has several to a matrix."""
+        import torch
+
+        name = self.scales_name(format)
+        expected = self.stored_shape(format.weight_scale.size(*self.shape))
+        if self.tensors.shape(name) == expected[:-2]:
+            value = self.scalar(SCALE)
+            return torch.full((self.shape[0], 1), value, dtype=torch.float32, device="cpu")
         grid = self.tensors.read(name, self._mine()).reshape(expected[-2:])
         return self._own_rows(grid.T if self.transposed else grid)
 
-    def _own_rows(self, joined: Tensor) -> Tensor:
+    def _own_rows(self, joined: "Tensor") -> "Tensor":
         if self.half is None:
             return joined
         return joined[self.half :: 2] if self.interleaved else joined.chunk(2)[self.half]
 
-    def scalar(self, suffixes: tuple[str, ...]) -> float:
-        """Return a scale of the whole matrix or its input, as one that multiplies."""
+    def scalar_name(self, suffixes: tuple[str, ...]) -> str:
         name = self.name(suffixes, FLOATS)
         shape, experts = self.tensors.shape(name), self.stacked or 1
         count, widths = math.prod(shape), (1,) if self.half is None else (1, 2)
         if count != 1 and not (shape[0] == experts and count / experts in widths):
             by_expert = f" or one for each of the {experts} experts" if self.stacked else ""
             raise self._wrong_shape(name, f"a single value{by_expert}")
-        row = self.tensors.read(name, self._mine() if count > 1 else ()).flatten()
-        value = row[-1 if self.half else 0].to(torch.float32)
+        return name
+
+    def scalar(self, suffixes: tuple[str, ...]) -> float:
+        """Return a scale of the whole matrix or its input, as one that multiplies."""
+        name = self.scalar_name(suffixes)
+        is_shared = math.prod(self.tensors.shape(name)) == 1
+        row = self.tensors.read(name, () if is_shared else self._mine()).flatten()
+        value = row[-1 if self.half else 0].float()
         # compressed-tensors' global scales divide. Zero is one that was never calibrated.
         return float(1 / value if name.endswith("global_scale") and value else value)
 

@@ -1,14 +1,16 @@
 """Reads slices of a checkpoint's tensors, whichever shard they are in."""
 
+import importlib.util
 from pathlib import PurePath
-from typing import Protocol, cast
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol, cast
 
 from fi_compat import optional
 from fi_compat.errors import InputError
 from fi_compat.models.files import Folder, read_json
 from fi_compat.models.section import Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -21,13 +23,18 @@ Index = tuple[int | slice, ...]
 class _Slice(Protocol):
     def get_shape(self) -> list[int]: ...
     def get_dtype(self) -> str: ...
-    def __getitem__(self, index: Index) -> Tensor: ...
+    def __getitem__(self, index: Index) -> "Tensor": ...
 
 
 class _File(Protocol):
     def keys(self) -> list[str]: ...
     def get_slice(self, name: str) -> _Slice: ...
-    def get_tensor(self, name: str) -> Tensor: ...
+    def get_tensor(self, name: str) -> "Tensor": ...
+
+
+def has_weights(folder: Folder) -> bool:
+    """Are they, or their index, at hand without a download?"""
+    return bool(folder.present("*.safetensors") or folder.present(_INDEX))
 
 
 class Tensors:
@@ -37,10 +44,12 @@ class Tensors:
     every row. So the files are dropped whenever `budget` bytes may have been touched.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, headers_only: bool = False) -> None:
         optional.require("safetensors", "checkpoints", "Loading a checkpoint")
         self.origin, self.budget = folder.name, 0
         self._folder, self._touched = folder, 0
+        # safetensors imports the framework that it is told of, and NumPy loads sooner.
+        self._framework = "np" if headers_only and importlib.util.find_spec("numpy") else "pt"
         self._paths: dict[str, str] = {}
         self._open: dict[str, _File] = {}
         self.shards = self._list()
@@ -55,7 +64,7 @@ class Tensors:
         """safetensors' name for it, such as BF16 or F8_E4M3."""
         return self._slice(name).get_dtype()
 
-    def read(self, name: str, index: Index = ()) -> Tensor:
+    def read(self, name: str, index: Index = ()) -> "Tensor":
         """The result may be a view of the file: copy it and let it go."""
         if self._touched > self.budget:
             self.close()
@@ -116,7 +125,7 @@ class Tensors:
             self._paths[shard] = str(path)
         if shard not in self._open:
             try:
-                self._open[shard] = cast(_File, safe_open(self._paths[shard], framework="pt"))
+                self._open[shard] = cast(_File, safe_open(self._paths[shard], self._framework))
             except (SafetensorError, OSError) as error:
                 raise InputError(
                     f"{self._paths[shard]} cannot be read ({error}). It may be cut short, or a "

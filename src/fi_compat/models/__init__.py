@@ -12,8 +12,10 @@ from fi_compat.spec import LayerSpec
 __all__ = [
     "MODELS",
     "ModelDescription",
+    "by_name",
     "describe_model",
     "for_command_line",
+    "is_a_name",
     "named",
     "register_family",
     "resolve",
@@ -25,11 +27,25 @@ def resolve(text: str) -> dict[str, LayerSpec]:
 
     A model whose layers differ in format has one for each, the commonest under its plain name.
     """
-    looks_like_a_path = os.path.basename(text) != text or text.lower().endswith(".json")
-    if text.lower() in MODELS or not (looks_like_a_path or os.path.exists(text)):
+    if is_a_name(text):
         return {text.lower(): named(text)}
-    usual, *others = for_command_line(text).specs()
-    return {text: usual} | {f"{text} ({each.format.title} layers)": each for each in others}
+    return by_name(text, for_command_line(text).specs())
+
+
+def is_a_name(text: str) -> bool:
+    looks_like_a_path = os.path.basename(text) != text or text.lower().endswith(".json")
+    return text.lower() in MODELS or not (looks_like_a_path or os.path.exists(text))
+
+
+def by_name(text: str, specs: list[LayerSpec]) -> dict[str, LayerSpec]:
+    """Layers of one format differ only in whether they have calibrated scales."""
+    usual, *others = specs
+    found = {text: usual}
+    for each in others:
+        has_twin = sum(other.format is each.format for other in specs) > 1
+        scales = ("calibrated " if each.static_scales else "weight-only ") * has_twin
+        found[f"{text} ({scales}{each.format.title} layers)"] = each
+    return found
 
 
 def for_command_line(source: str) -> Model:

@@ -72,8 +72,8 @@ class Model:
     schemes: tuple[Scheme, ...]
     """Those of the layers, the commonest first. Empty if none is quantised."""
 
-    def specs(self) -> list[LayerSpec]:
-        """One for each of its formats."""
+    def specs(self, schemes: tuple[Scheme, ...] = ()) -> list[LayerSpec]:
+        """One for each of its formats, or of these."""
         model = self.described
         experts, sizes = model.num_experts, (model.hidden_size, model.intermediate_size)
         terms = frozenset((*terms_of(model.activation), *BIASES * self.family.expert_biases))
@@ -82,7 +82,7 @@ class Model:
                 format, experts, experts, 0, *sizes, self.routing, static,
                 activation=type(model.activation), terms=terms,
             )
-            for format, static in self.schemes or [Scheme(default_format(*sizes))]
+            for format, static in schemes or self.schemes or [Scheme(default_format(*sizes))]
         ]  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import routers
-from fi_compat.checkpoints import load_layer
+from fi_compat.checkpoints.loading import load_layer
 from fi_compat.cli.verify.messages import Model
 from fi_compat.numerics import activations
 from fi_compat.routers import Router
