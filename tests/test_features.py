@@ -179,6 +179,6 @@ def test_problems_in_the_environment(tmp_path):
         CUDA_HOME=str(tmp_path),
         FLASHINFER_WORKSPACE_BASE=str(tmp_path / "flashinfer" / "__init__.py"),
     )
-    commands = "unset FLASHINFER_DISABLE", "export CUDA_HOME", "export FLASHINFER_WORKSPACE_BASE"
+    commands = "unset FLASHINFER_DISABLE", "set CUDA_HOME", "Set FLASHINFER_WORKSPACE_BASE"
     assert all(map(str.__contains__, build["problems"], commands))
     assert len(build["problems"]) == 3

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from fi_compat.errors import InputError
-from fi_compat.probing import files, identity, installation, limits, markers, python_api
+from fi_compat.probing import files, identity, installation, limits, markers, packages, python_api
 
 Value = TypeVar("Value", covariant=True)
 
@@ -63,6 +63,8 @@ class Features:
     """The name of its closed GEMM binaries."""
     companions: Table[str] = Table()
     """The versions of the packages beside it that it depends on."""
+    python: str | None = None
+    """The versions of Python that it can be installed on, such as `>=3.10`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data."""
@@ -132,5 +134,6 @@ def _read(path: Path, in_use: bool) -> Features:
             "defaults": api.defaults,
             "artifact": artifact and artifact.partition("/")[2],
             "companions": installation.companions_of(build, in_use),
+            "python": packages.python_range(build),
         }
     )

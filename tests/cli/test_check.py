@@ -39,3 +39,19 @@ def test_without_a_gpu_it_judges_for_a_b200_and_says_so(cli, monkeypatch):
 def test_an_unknown_requirement_suggests_the_nearest(cli):
     status, _, err = cli("check", "--model", "kimi-k2", "--require", "trtlm")
     assert (status, "Did you mean 'trtllm'?" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "objection"),
+    [
+        ("0.6.8", "--model llama4-scout", "per-tensor-arity"),
+        ("0.7.8", "--model deepseek-v2-lite --tp 8", "multiple of 64, not 176"),
+    ],
+)
+def test_weights_that_only_prepare_can_repack_fail_for_the_drop_in(cli, version, flags, objection):
+    flags = *flags.split(), "--flashinfer", release(version), "--gpu", "b200"
+    status, _, err = cli("check", *flags, "--require", "trtllm")
+    assert (status, "through the drop-in" in err, objection in err) == (1, True, True)
+    assert cli("check", *flags, "--require", "trtllm", "--through", "prepare") == (0, "", "")
+    assert cli("check", *flags) == (0, "", "")
+    assert objection in " ".join(cli("report", *flags)[1].split("drop-in functions")[1].split())

@@ -1,11 +1,14 @@
 import json
+import shlex
+import shutil
 
 import pytest
+from markdown_it import MarkdownIt
 
 from fi_compat import models, versions
 from fi_compat.cli.sources import download, remembered
 from tests.builds import copy_of, features_of, stamped
-from tests.rig.matrix import PINS
+from tests.rig.matrix import PINS, ROOT
 from tests.rig.releases import release
 
 
@@ -95,3 +98,42 @@ def test_markdown_marks_a_harmful_defect_and_links_it(cli):
     assert out.startswith("**Take 0.6.12")
     assert "| trtllm external \\! |" in out
     assert "[paired-ctas-hang](https://github.com/flashinfer-ai/flashinfer/issues/3279)" in out
+
+
+@pytest.mark.parametrize("version", ["0.4.1", "0.6.3"])
+def test_every_style_has_the_commands_that_the_manual_gives(cli, choose, version):
+    install = choose(version)[1]["install"]
+    lists = ["\n".join(lines) for tool in ("pip", "uv") for lines in install[tool].values()]
+    assert all(each.endswith(f"flashinfer-python=={version}") for each in lists)
+    text = "\n".join(map(str.strip, cli("choose", release(version))[1].splitlines()))
+    assert all(each in text for each in lists)
+    tokens = MarkdownIt().parse(cli("choose", release(version), "--markdown")[1])
+    assert [each.content.strip() for each in tokens if each.type == "fence"] == lists
+    manual = (ROOT / "docs/installing.md").read_text()
+    assert all("\n".join(lines) in manual for lines in install["pip"].values())
+
+
+@pytest.mark.parametrize("folder", ["my wheels", "a;b #'$(touch x)`\n```"])
+def test_a_file_that_the_user_named_stays_one_word(cli, tmp_path, folder):
+    (tmp_path / folder).mkdir()
+    wheel = tmp_path / folder / "flashinfer_python-0.6.3-py3-none-any.whl"
+    shutil.move(
+        shutil.make_archive(tmp_path / "made", "zip", copy_of("0.6.3", tmp_path / "b")), wheel
+    )
+    lines = json.loads(cli("choose", wheel, "--json")[1])["install"]["pip"]["beside_an_engine"]
+    word = str(wheel) if folder == "my wheels" else wheel.as_uri()
+    assert shlex.split(lines[-1]) == ["pip", "install", "--no-deps", word]
+
+
+def test_a_build_that_no_index_has_gets_no_command(cli, tmp_path):
+    folder = copy_of("0.6.3", tmp_path, stamped("0.6.3+mine"))
+    assert json.loads(cli("choose", folder, "--json")[1])["install"] is None
+    assert "pip install" not in cli("choose", folder)[1]
+
+
+def test_it_says_when_the_build_needs_another_python(cli, tmp_path):
+    def later(name, text):
+        return text.replace("Requires-Python: <4.0,>=3.10", "Requires-Python: >=3.99")
+
+    assert "needs Python" not in cli("choose", release("0.6.3"))[1]
+    assert "It needs Python >=3.99" in cli("choose", copy_of("0.6.3", tmp_path, later))[1]

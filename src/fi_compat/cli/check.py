@@ -5,17 +5,17 @@ import sys
 from collections.abc import Iterator
 
 from fi_compat import plan
+from fi_compat.backends import variables
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.cli import builds, flags, lineup, readiness, sources
+from fi_compat.cli import builds, flags, lineup, sources
+from fi_compat.cli.readiness import AUTO, Readiness, Way
 from fi_compat.cli.text import printable
 from fi_compat.errors import unknown_name
-from fi_compat.features import Features
 from fi_compat.plan import Choice
-from fi_compat.spec import gpus
-from fi_compat.spec.gpus import Gpu
+from fi_compat.spec import LayerSpec, gpus
 
-_REQUIREMENTS: dict[str | None, tuple[str, str]] = {
-    None: ("auto", "auto"),
+_REQUIREMENTS: dict[str | None, Way] = {
+    None: AUTO,
     "native": (next(name for name in BACKENDS if "native" in BACKENDS[name].routings), "native"),
     **{backend: (backend, "auto") for backend in BACKENDS},
 }
@@ -26,13 +26,18 @@ def add_to(add_parser: flags.AddParser) -> None:
         "check",
         help="exit 0 in silence if the models can run, for CI jobs and container builds",
         description="Exit 0 in silence if the installation is sound and every model can run. "
-        "Otherwise say why on stderr, and exit 1. Nothing is run.",
+        "Otherwise say why on stderr, and exit 1. No kernel is run.",
     )
     flags.add_models(parser, None)
     parser.add_argument(
         "--require",
         metavar="BACKEND",
         help="trtllm, triton, reference, or native: trtllm with its own routing (default: any)",
+    )
+    parser.add_argument(
+        "--through",
+        choices=("prepare", "drop-in"),
+        help="judge only fi_compat.prepare, or only the drop-in functions (default: both)",
     )
     parser.add_argument(
         "--offline",
@@ -51,27 +56,50 @@ def run(options: argparse.Namespace) -> int:
     asked = lineup.read(options)
     gpu = gpus.current() if options.gpu is None else gpus.named(options.gpu)
     build = sources.load(options.flashinfer)
+    remarks = [*asked.remarks]
     if gpu is None and options.gpu is None:
         # A container is built without its GPU, and every model passes on a CPU.
         gpu = gpus.named("b200")
-        print("fi-compat: no GPU here, so judging for a B200; --gpu names one.", file=sys.stderr)
+        remarks.append("no GPU here, so judging for a B200; --gpu names one.")
 
-    way = _REQUIREMENTS[options.require]
-    plans = {name: plan.choose(build, gpu, spec, *way) for name, spec in asked.specs.items()}
-    findings = [*build.problems, *asked.refused.values()]
-    findings += readiness.problems(build, plans.values(), options.offline, ask_server=True)
-    for name, chosen in plans.items():
-        findings += _findings(build, gpu, name, chosen, options.require)
-    for finding in findings:
-        print(printable(finding), file=sys.stderr)
+    here = Readiness(build, gpu, options.offline, ask_server=True)
+    of_models = [
+        line for name, spec in asked.specs.items() for line in _findings(here, name, spec, options)
+    ]
+    findings = [*here.problems, *asked.refused.values(), *asked.faults, *of_models]
+    for line in [*(f"fi-compat: {each}" for each in (*remarks, *here.remarks)), *findings]:
+        print(printable(line), file=sys.stderr)
     return int(bool(findings))
 
 
 def _findings(
-    build: Features, gpu: Gpu | None, name: str, chosen: Choice, required: str | None
+    here: Readiness, name: str, spec: LayerSpec, options: argparse.Namespace
 ) -> Iterator[str]:
-    if chosen.backend is None:
-        how = {None: "", "native": " with native routing"}.get(required, f" on {required}")
-        where = f"GPU: {builds.gpu_text(gpu)}; FlashInfer: {builds.build_text(build)}"
-        yield f"{name} cannot run{how}. {where}"
-        yield from (f"  {line}" for line in plan.objection_lines(chosen.rejected))
+    required, way = options.require, _REQUIREMENTS[options.require]
+    how = {None: "", "native": " with native routing"}.get(required, f" on {required}")
+    if options.through != "drop-in" and (chosen := here.plan(spec, way)).backend is None:
+        yield from _refusal(here, f"{name} cannot run{how}", chosen)
+    elif options.through != "prepare":
+        yield from _drop_in_findings(here, f"{name} cannot run{how}", spec, way)
+
+
+def _drop_in_findings(here: Readiness, claim: str, spec: LayerSpec, required: Way) -> Iterator[str]:
+    """These functions cannot repack weights, and variables steer them."""
+    claim += " through the drop-in functions, which engines call"
+    way = [*required]
+    for place, variable in enumerate((variables.BACKEND, variables.ROUTING)):
+        if (named := here.drop_in_way[place]) != "auto":
+            claim += f", with {variable}={named}"
+            if required[place] not in ("auto", named):
+                yield f"{claim}. Unset it."
+                return
+            way[place] = named
+    chosen = here.drop_in_plan(spec, (way[0], way[1]))
+    if chosen is not None and chosen.backend is None:
+        yield from _refusal(here, claim, chosen)
+        yield "  If only fi_compat.prepare is used, give --through prepare."
+
+
+def _refusal(here: Readiness, claim: str, chosen: Choice) -> Iterator[str]:
+    yield f"{claim}. GPU: {builds.gpu_text(here.gpu)}; FlashInfer: {builds.build_text(here.build)}"
+    yield from (f"  {line}" for line in plan.objection_lines(chosen.rejected))

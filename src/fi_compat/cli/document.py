@@ -27,6 +27,13 @@ class Sentence(NamedTuple):
     text: str
 
 
+class Commands(NamedTuple):
+    """Lines to be pasted into a shell, so they are neither wrapped nor escaped."""
+
+    title: str
+    lines: Sequence[str]
+
+
 class Links(NamedTuple):
     """Only Markdown has them. Left out when there are none."""
 
@@ -42,7 +49,7 @@ class Folded(NamedTuple):
     parts: Sequence["Part"]
 
 
-Part = Facts | Grid | Section | Sentence | Links | Folded
+Part = Facts | Grid | Section | Sentence | Commands | Links | Folded
 
 _LABEL_WIDTH = 12
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
@@ -80,6 +87,9 @@ def _text_lines(part: Part) -> Iterator[str]:
             yield from (paragraph(item, "  - ") for item in items)
         case Sentence(text):
             yield paragraph(text)
+        case Commands(title, lines):
+            yield title
+            yield from (f"  {printable(line)}" for line in lines)
         case Folded(_, parts):
             yield as_text(parts)
 
@@ -100,6 +110,8 @@ def _markdown_lines(part: Part) -> Iterator[str]:
             yield from (f"- {literal(item)}" for item in items)
         case Sentence(text):
             yield f"**{literal(text)}**"
+        case Commands(title, lines):
+            yield from (f"{title}:\n", "```sh", *map(printable, lines), "```")
         case Links(label, addresses) if addresses:
             links = (f"[{literal(t)}]({at})" if at else literal(t) for t, at in addresses.items())
             yield f"{label}: {', '.join(links)}"

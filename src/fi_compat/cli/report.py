@@ -6,9 +6,11 @@ from typing import Any
 
 from fi_compat import __version__, plan
 from fi_compat.backends.base import ids
-from fi_compat.cli import builds, flags, lineup, readiness, sources
-from fi_compat.cli.document import Facts, Folded, Grid, Part, by_model
+from fi_compat.cli import builds, flags, lineup, sources
+from fi_compat.cli.diff.impact import way
+from fi_compat.cli.document import Facts, Folded, Grid, Part, Section, by_model
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
+from fi_compat.cli.readiness import Readiness
 from fi_compat.cli.sources.saved import SCHEMA
 from fi_compat.features import Features
 from fi_compat.spec import gpus
@@ -43,10 +45,13 @@ class _Report:
         self, options: argparse.Namespace, build: Features, gpu: Gpu | None, asked: Lineup
     ) -> None:
         self._options, self._build, self._gpu, self._asked = options, build, gpu, asked
-        self._plans = {name: plan.choose(build, gpu, spec) for name, spec in asked.specs.items()}
-        self._problems = [*build.problems, *readiness.problems(build, self._plans.values())]
-        all_run = not asked.refused and all(each.backend for each in self._plans.values())
-        self.has_finding = bool(self._problems) or not all_run
+        here = Readiness(build, gpu)
+        self._plans = {name: here.plan(spec) for name, spec in asked.specs.items()}
+        self._drop_in = {name: here.drop_in_plan(spec) for name, spec in asked.specs.items()}
+        self._problems, self._remarks = here.problems, [*asked.remarks, *here.remarks]
+        plans = filter(None, (*self._plans.values(), *self._drop_in.values()))
+        all_run = not asked.refused and all(each.backend for each in plans)
+        self.has_finding = bool(self._problems or asked.faults) or not all_run
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,6 +62,7 @@ class _Report:
             "tp": self._options.tp,
             "ep": self._options.ep,
             "problems": self._problems,
+            "checkpoint_problems": self._asked.faults,
             "models": [
                 {
                     "name": name,
@@ -64,6 +70,7 @@ class _Report:
                     "local_experts": spec.local_experts,
                     "intermediate": spec.intermediate,
                     **self._plans[name].to_dict(),
+                    "drop_in": (other := self._drop_in[name]) and other.to_dict(),
                 }
                 for name, spec in self._asked.specs.items()
             ],
@@ -79,11 +86,13 @@ class _Report:
                 *builds.companion_facts(build),
                 ("GPU", builds.gpu_text(self._gpu)),
                 *flags.facts(self._options),
-                *(("Problem", problem) for problem in self._problems),
+                *(("Problem", problem) for problem in (*self._problems, *self._asked.faults)),
+                *(("Note", remark) for remark in self._remarks),
             ]
         )
         yield self._grid()
         yield self._asked.refusals()
+        yield Section("Through the drop-in functions, which engines call", [*self._differences()])
         caveats = (name for each in plans.values() for name in ids(each.assessment.caveats))
         yield builds.defect_links("Defects that stay", caveats)
         objections = {name: plan.objection_lines(each.rejected) for name, each in plans.items()}
@@ -93,6 +102,13 @@ class _Report:
             by_model("Objections", objections),
         )
         yield Folded("Workarounds, caveats and objections", details)
+
+    def _differences(self) -> Iterator[str]:
+        for name, other in self._drop_in.items():
+            if other is not None and way(other) != way(self._plans[name]):
+                known = plan.objection_lines(self._plans[name].rejected)
+                new = [line for line in plan.objection_lines(other.rejected) if line not in known]
+                yield "; not ".join([f"{name}: {way(other)}", *new])
 
     def _grid(self) -> Grid:
         is_split = self._options.tp * self._options.ep > 1

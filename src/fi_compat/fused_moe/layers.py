@@ -4,18 +4,18 @@ A layer here keeps no tensor of the caller's, so weights that are updated in pla
 """
 
 import dataclasses
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fi_compat import checks, plan
+from fi_compat import checks
+from fi_compat.backends import variables
 from fi_compat.backends.base import Shortcut
 from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
-from fi_compat.errors import UnsupportedError, WrongIfDirect, unknown_name, warn_once
+from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
 from fi_compat.fused_moe import absorbing, describe, emulation
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
 from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
@@ -37,14 +37,13 @@ _passed_on: dict[object, str] = {}
 
 
 def chosen_backend() -> str:
-    return os.environ.get("FI_COMPAT_BACKEND", "auto")
+    return variables.backend()
 
 
-def chosen_routing(spec: LayerSpec) -> str:
-    routing, known = os.environ.get("FI_COMPAT_ROUTING") or "auto", ("auto", *plan.ROUTINGS)
-    if routing not in known:
-        raise unknown_name("FI_COMPAT_ROUTING", routing, known)
-    return "auto" if spec.routing.score == "custom" else routing
+def executors_of(weights: Tensor) -> list[Executor]:
+    """What the calls so far with these `gemm1_weights` run on."""
+    found = (layer.executor for _, layer in _layers.get(weights.data_ptr(), ()))
+    return [each for each in found if each is not None]
 
 
 def replan() -> None:
@@ -122,7 +121,7 @@ class CachedLayer:
         # Captured graphs read the constants of the executor that they were captured with.
         self._executors: dict[tuple[str | None, str | None], Executor] = {}
         self._plan(self._used(tensors))
-        if library.originals and self._executor and (unchecked := spec.options - EMULATED):
+        if library.originals and self.executor and (unchecked := spec.options - EMULATED):
             warn_once(
                 f"{', '.join(sorted(unchecked))} is passed on to FlashInfer unchecked. The routing "
                 "workarounds apply, but the self-check lacks that arithmetic."
@@ -138,12 +137,12 @@ class CachedLayer:
         if executor is not None:
             way = executor.choice.backend, executor.choice.routing
             executor = self._executors.setdefault(way, executor)
-        self._executor, self._is_expired = executor, False
+        self.executor, self._is_expired = executor, False
         self.shortcut = executor.runner.shortcut if executor else None
 
     def _is_due(self) -> bool:
         """Planning may find nothing better, so slow calls bring it on ever more rarely."""
-        if self._executor is not None and self._executor.runner.has_met_slow_values():
+        if self.executor is not None and self.executor.runner.has_met_slow_values():
             self._slow_calls += 1
             self._is_expired |= self._slow_calls.bit_count() == 1
         return self._is_expired
@@ -163,7 +162,7 @@ class CachedLayer:
         tensors, tokens = self._used(tensors), len(batch.x)
         if self._is_due() and not is_capturing(tensors.device):
             self._plan(tensors)
-        executor = self._executor
+        executor = self.executor
         if not options:
             assert executor is not None
             return executor.launch(tensors, batch, output, hints)
@@ -240,7 +239,7 @@ class CachedLayer:
 
 def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
     """Return None where nothing takes the layer's options, and they can be emulated."""
-    backend, routing = chosen_backend(), chosen_routing(spec)
+    backend, routing = variables.backend(), variables.routing(spec.routing.score == "custom")
     asked = spec, backend, routing, tensors.device
     if library.originals and asked in _passed_on:
         raise UnsupportedError(_passed_on[asked])

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from fi_compat.probing import identity, installation
+from fi_compat.probing import caches, identity, installation
 from fi_compat.probing.files import BuildFiles
 
 _HEADER = "include/flashinferMetaInfo.h"
@@ -38,7 +38,7 @@ def _cubin_folder(build: BuildFiles, version: str | None) -> Path:
     places = [installation.packaged_binaries(build, version), Path(named) if named else None]
     if "overrides the installed flashinfer-cubin" in build.texts.get("flashinfer/jit/env.py", ""):
         places.reverse()
-    return next(filter(None, places), installation.workspace() / "cubins")
+    return next(filter(None, places), caches.of_flashinfer() / "cubins")
 
 
 def _is_complete(folder: Path) -> bool:

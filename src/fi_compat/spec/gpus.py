@@ -9,9 +9,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from packaging.version import Version
-
-from fi_compat.errors import InputError, unknown_name
+from fi_compat.errors import InputError, UnsupportedError, unknown_name
 
 if TYPE_CHECKING:
     import torch
@@ -86,13 +84,25 @@ def of_device(device: "torch.device") -> Gpu | None:
     return with_installed_triton(Gpu(torch.cuda.get_device_name(device), (major, minor)))
 
 
+def with_triton_version(gpu: Gpu, version: str | None) -> Gpu:
+    is_recent = version is not None and [*map(int, re.findall(r"\d{1,9}", version))] >= [3, 4]
+    return gpu if is_recent else replace(gpu, triton=False)
+
+
 def with_installed_triton(gpu: Gpu) -> Gpu:
     if importlib.util.find_spec("triton") is None:
         return replace(gpu, triton=False)
-    version = importlib.import_module("triton").__version__
-    if Version(version).release < (3, 4):
-        return replace(gpu, triton=False)
-    if gpu.capability in _KNOWN_TO_TRITON or _triton_compiles_for(gpu.architecture):
+    try:
+        version = importlib.import_module("triton").__version__
+    except Exception as error:  # noqa: BLE001 (a damaged package raises all kinds)
+        reason = f"Triton cannot be imported ({type(error).__name__}: {error}); reinstall it"
+        return replace(gpu, triton=False, no_triton_because=reason)
+    gpu = with_triton_version(gpu, version)
+    if (
+        not gpu.triton
+        or gpu.capability in _KNOWN_TO_TRITON
+        or _triton_compiles_for(gpu.architecture)
+    ):
         return gpu
     reason = f"Triton {version} cannot compile for {gpu.architecture}; upgrade it, with PyTorch"
     return replace(gpu, triton=False, no_triton_because=reason)
@@ -107,7 +117,12 @@ def _triton_compiles_for(architecture: str) -> bool:
 
 def current() -> Gpu | None:
     """Describe this process's current CUDA device, if it has one."""
-    import torch
+    if importlib.util.find_spec("torch") is None:
+        return None
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"PyTorch cannot be imported ({error}). Reinstall it.") from error
 
     if not torch.cuda.is_available():
         return None

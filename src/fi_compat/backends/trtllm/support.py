@@ -181,7 +181,7 @@ def machine_objections(features: Features, gpu: Gpu | None) -> Iterator[str]:
     elif gpu.capability[1] > 3 and features.parameters and not holds(features, "sm107-module"):
         yield f"this build has no module for {gpu.architecture}; FlashInfer 0.6.16 is the first"
     if features.status == "missing":
-        yield "FlashInfer is not installed; run `pip install flashinfer-python`"
+        yield "FlashInfer is not installed; `fi-compat choose` prints the commands for that"
     elif features.status == "broken":
         yield f"the FlashInfer installation is broken: {' '.join(features.problems)}"
     elif versions.is_older(features):

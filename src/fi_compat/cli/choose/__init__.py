@@ -6,7 +6,7 @@ from typing import Any
 
 from fi_compat import __version__, plan, versions
 from fi_compat.cli import builds, flags, lineup, sources
-from fi_compat.cli.choose import ranking
+from fi_compat.cli.choose import installing, ranking
 from fi_compat.cli.choose.ranking import Contender
 from fi_compat.cli.diff.impact import way
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
@@ -71,6 +71,7 @@ class _Advice:
             "ep": self._options.ep,
             "recommended": self.best and self.best.build.version,
             "reason": self._reason,
+            "install": self.best and installing.to_dict(self.best.build),
             "builds": [
                 builds.identity_json(each.build)
                 | {"models": [{"name": name, **p.to_dict()} for name, p in each.plans.items()]}
@@ -100,6 +101,8 @@ class _Advice:
             for name, chosen in shown.plans.items()
         }
         yield by_model(f"On {_name(shown)}", remarks)
+        if self.best:
+            yield from installing.parts(self.best.build)
 
     def _grids(self) -> Iterator[Grid]:
         """Builds go down the page and models across it, unless there are more models."""
