@@ -24,13 +24,14 @@ DEEPSEEK = QWEN | {
     "topk_group": 4,
     "routed_scaling_factor": 2.5,
 }
-LLAMA4 = {"model_type": "llama4", "num_experts_per_tok": 1, "intermediate_size": 128}
+LLAMA4 = {"model_type": "llama4", "num_experts_per_tok": 1}
 
 
 @pytest.fixture
 def config(tmp_path):
-    def write(name, family, experts, quantization=BLOCK, hidden=128):
-        sizes = {"num_experts": experts, "hidden_size": hidden, "moe_intermediate_size": 128}
+    def write(name, family, experts, quantization=BLOCK, hidden=128, inner=128):
+        sizes = {"num_experts": experts, "hidden_size": hidden}
+        sizes |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), inner)
         rest = {"num_hidden_layers": 2, "quantization_config": quantization}
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(family | sizes | rest))
@@ -92,7 +93,8 @@ def test_with_only_the_reference_it_says_so_and_does_not_pass(verify):
 def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     verify, config, checkpoint
 ):
-    names = config("deepseek", DEEPSEEK, 16), config("llama", LLAMA4, 8, STATIC, 512), checkpoint
+    llama = config("llama", LLAMA4, 8, STATIC, 512, 256)
+    names = config("deepseek", DEEPSEEK, 16), llama, checkpoint
     flags = "--tp", 2, "--ep", 2, "--tokens", 24, "--direct", "--json"
     status, printed = verify("--model", *names, *flags, rig="0.4.1")
     assert (status, printed["passed"]) == (0, True)
@@ -102,6 +104,12 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
         "llama": "ok ok unusable ok",
         "trained": "ok ok unusable wrong",
     }
+    drop_in = [model["drop_in"] for model in printed["models"]]
+    assert [(row["backend"], row["routing"], row["verdict"]) for row in drop_in] == [
+        ("trtllm", "external", "ok"),
+        ("trtllm", "external", "ok"),
+        ("trtllm", "native", "ok"),
+    ]
     assert [model["layer"] for model in printed["models"]] == [None, None, 0]
     cases = printed["models"][0]["rows"][1]["cases"]
     assert len({(case["tp_rank"], case["ep_rank"]) for case in cases}) == 4
@@ -118,8 +126,43 @@ def test_a_defect_that_the_plan_leaves_is_shown_in_a_row_of_its_own(verify, conf
     status, out = verify("--model", name, "--tokens", 2, rig="0.5.3")
     table = [line.split() for line in out.split("\n\n")[1].splitlines()[1:]]
     assert status == 0
-    assert [row[-1] for row in table if "last-experts-capped" in " ".join(row)] == ["wrong"]
+    assert [row[-1] for row in table if "last-experts-capped" in " ".join(row)] == ["wrong"] * 2
     assert "last-experts-capped" in out.split("\n\n")[-1]
+
+
+def test_a_drop_in_that_is_wrong_or_refused_fails_the_run(verify, config, monkeypatch):
+    monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "0")
+    names = config("wrong", QWEN, 28), config("static", QWEN, 8, STATIC)
+    status, printed = verify(
+        "--model", *names, "--tokens", 2, "--json", rig="0.5.2", plant="wrong=28"
+    )
+    wrong, static = (model["drop_in"] for model in printed["models"])
+    assert (status, wrong["verdict"], static["verdict"]) == (1, "wrong", "error")
+    assert verdicts(printed)["static"] == "ok ok unusable"
+    assert "drop-in: error [static]" in printed["failures"]
+
+
+def every_format(config):
+    def modelopt(algorithm):
+        return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+    oss = {"model_type": "gpt_oss", "num_experts_per_tok": 2}
+    return (
+        *(config(each, QWEN, 8, modelopt(each), 512) for each in ("nvfp4", "mxfp8")),
+        config("channel", QWEN, 8, modelopt("fp8_per_channel_per_token")),
+        config("static", QWEN, 8, STATIC),
+        config("padded", oss | {"swiglu_limit": 7.0}, 8, {"quant_method": "mxfp4"}, 160),
+    )
+
+
+def test_the_drop_in_is_called_rightly_in_every_format(verify, config):
+    flags = "--model", *every_format(config), "--tokens", 2, "--json"
+    status, printed = verify(*flags, rig="0.7.8")
+    rows = [model["drop_in"] for model in printed["models"]]
+    assert [(row["backend"], row["verdict"], row["details"]) for row in rows] == [
+        ("trtllm", "ok", [])
+    ] * 5
+    assert status == 0
 
 
 def test_autotuning_comes_first_and_every_tile_is_checked(verify, config):
@@ -138,8 +181,11 @@ def test_each_planted_defect_is_one_row_and_the_run_goes_on(verify, config, chec
     table = [line.split() for line in out.split("\n\n")[1].splitlines()[1:]]
     assert status == 1
     assert [row[-1] for row in table] == [
-        *("crash", "ok", "wrong", "ok", "error", "ok"),
-        *("error", "error"),
+        # trtllm native, trtllm external, and the drop-in, whose self-check falls back if it lives.
+        *("crash", "ok", "crash"),
+        *("wrong", "ok", "ok"),
+        *("error", "ok", "ok"),
+        *("error", "error", "error"),
     ]
     said = " ".join(out.split())
     assert "at 48 tokens: the process ended (Segmentation fault)" in said
@@ -168,6 +214,17 @@ def test_triton_passes_on_this_gpu(verify):
 
 
 @pytest.mark.gpu
+def test_the_drop_in_passes_on_triton_in_every_format(verify, config):
+    names = *every_format(config), config("block", DEEPSEEK, 16), config("llama", LLAMA4, 8, STATIC)
+    status, printed = verify("--model", *names, "--tokens", 8, "--json", gpu=True)
+    rows = [model["drop_in"] for model in printed["models"]]
+    assert [(row["backend"], row["verdict"], row["details"]) for row in rows] == [
+        ("triton", "ok", [])
+    ] * 7
+    assert status == 0
+
+
+@pytest.mark.gpu
 def test_flashinfer_s_kernels_pass_on_hopper_and_planted_defects_fail(verify, config):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the rig's hopper level needs an H100 or H200")
@@ -180,3 +237,4 @@ def test_flashinfer_s_kernels_pass_on_hopper_and_planted_defects_fail(verify, co
         "crash": "crash ok ok",
         "wrong": "wrong ok ok",
     }
+    assert [model["drop_in"]["verdict"] for model in printed["models"]] == ["ok", "crash", "ok"]

@@ -21,8 +21,9 @@ _LEAST_UNIT = 1e-25
 class _Matrix:
     """Moves one projection between the checkpoint's layout and the kernel's, which is padded."""
 
-    def __init__(self, spec: LayerSpec, setup: CallSetup, first: bool) -> None:
-        hidden, inner = setup.padded_hidden or spec.hidden, round_up(spec.intermediate, BLOCK)
+    def __init__(self, spec: LayerSpec, setup: CallSetup, first: bool, inner: int = 0) -> None:
+        hidden = setup.padded_hidden or spec.hidden
+        inner = inner or round_up(spec.intermediate, BLOCK)
         self._size = (spec.first_rows, spec.hidden) if first else (spec.hidden, spec.intermediate)
         self._padded = (halves(spec.activation) * inner, hidden) if first else (hidden, inner)
         self._format, self._kernel, self._layout = spec.format, setup.kernel, setup.layout
@@ -64,9 +65,12 @@ class _Matrix:
         return layouts.unwrite(matrices, self._layout, self._gated, (self._size[0], columns))
 
 
-def repack(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> ExpertTensors:
-    first = _Matrix(spec, setup, first=True).packed(stored.first)
-    second = _Matrix(spec, setup, first=False).packed(stored.second)
+def repack(
+    stored: ExpertTensors, spec: LayerSpec, setup: CallSetup, inner: int = 0
+) -> ExpertTensors:
+    """`inner` is the intermediate size to pad to, by default whole blocks."""
+    first = _Matrix(spec, setup, first=True, inner=inner).packed(stored.first)
+    second = _Matrix(spec, setup, first=False, inner=inner).packed(stored.second)
     if "first.output_scale" in setup.kernel.scales.values():
         first, second = _with_output_scales(first, second, spec)
     if not setup.kernel.block_scaled:

@@ -13,7 +13,7 @@ from fi_compat.cli import builds, document, flags, lineup
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
 from fi_compat.cli.text import show
 from fi_compat.cli.verify import rows
-from fi_compat.cli.verify.messages import DIRECT, Machine, Model
+from fi_compat.cli.verify.messages import DIRECT, DROP_IN, Machine, Model
 from fi_compat.cli.verify.rows import VERIFIED, Row
 from fi_compat.cli.verify.supervisor import Supervisor
 from fi_compat.errors import InputError, unknown_name
@@ -28,8 +28,9 @@ def add_to(add_parser: flags.AddParser) -> None:
     parser = add_parser(
         "verify",
         help="compare each usable backend with the reference, on this machine's GPU",
-        description="Run one layer of each model on each usable backend, and compare it with the "
-        "reference. Exits 1 if a backend is wrong, fails or crashes, or if none could run.",
+        description="Run one layer of each model on each usable backend and through the drop-in "
+        "functions, and compare it with the reference. Exits 1 if one is wrong, fails or crashes, "
+        "or if no backend could run.",
     )
     flags.add_models(parser, "all of those names")
     parser.add_argument(
@@ -126,7 +127,7 @@ def _layer(checkpoint: str, asked: int | None) -> int:
 
 def _failures(machine: Machine, own: Sequence[Row], required: str | None) -> Iterator[str]:
     tried = [row for row in own if row.backend != DIRECT and row.verdict != "unusable"]
-    if not tried:
+    if all(row.backend == DROP_IN for row in tried):
         yield "only the reference can run here, so nothing was verified"
         return
     yield from (f"{row.way}: {row.verdict}" for row in tried if row.verdict != "ok")
@@ -159,7 +160,8 @@ def _as_json(
                 "name": name,
                 "format": own[0].model.spec.format.name,
                 "layer": own[0].model.layer,
-                "rows": [row.to_dict() for row in own],
+                "rows": [row.to_dict() for row in own if row.backend != DROP_IN],
+                "drop_in": next(row.to_dict() for row in own if row.backend == DROP_IN),
             }
             for name, own in by_name.items()
         ],
@@ -210,8 +212,8 @@ def _parts(
     if failures:
         yield Sentence(f"FAILED: {'; '.join(failures)}.")
     else:
-        ways = {row.way: VERIFIED[row.backend] for row in tried if row.backend != DIRECT}
-        in_flashinfer = any(each.calls_flashinfer for each in ways.values())
+        ways = {row.way: VERIFIED.get(row.backend) for row in tried if row.backend != DIRECT}
+        in_flashinfer = any(each and each.calls_flashinfer for each in ways.values())
         alone = "" if in_flashinfer else " FlashInfer did not run."
         known = {
             each.way: None

@@ -9,6 +9,8 @@ from fi_compat.spec.sharding import Ranks
 
 DIRECT = "direct"
 """In place of a backend's name: FlashInfer's function, called without fi_compat's remedies."""
+DROP_IN = "drop-in"
+"""In place of a backend's name: `fi_compat.fused_moe`, on whichever backend it chooses."""
 
 
 class Model(NamedTuple):
@@ -55,3 +57,5 @@ class End(NamedTuple):
     outcome: Literal["ran", "unusable", "error", "crash", "timeout", "bad input"]
     details: tuple[str, ...] = ()
     """Of a task that ran, its plan's caveats. Otherwise why it did not."""
+    chosen: tuple[str, str] | None = None
+    """The backend and routing that the drop-in functions took."""

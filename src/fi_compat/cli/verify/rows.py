@@ -9,7 +9,7 @@ from typing import Any
 
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli.text import printable
-from fi_compat.cli.verify.messages import DIRECT, Measure, Model, Step, Task
+from fi_compat.cli.verify.messages import DIRECT, DROP_IN, Measure, Model, Step, Task
 from fi_compat.cli.verify.supervisor import Supervisor
 from fi_compat.errors import InputError
 from fi_compat.spec.sharding import Ranks
@@ -33,6 +33,8 @@ class Row:
     """Set in a row that holds only the inputs for one known defect."""
     by_defect: dict[str, "Row"] = field(default_factory=dict)
     """A row for each defect that the plan leaves in place."""
+    chosen: tuple[str, str] | None = None
+    """The backend and routing that the drop-in functions took, on the first rank."""
 
     def add(self, ranks: Ranks, measure: Measure) -> None:
         row = self
@@ -49,8 +51,8 @@ class Row:
 
     @property
     def way(self) -> str:
-        has_several = self.backend != DIRECT and len(BACKENDS[self.backend].routings) > 1
-        way = f"{self.backend} {self.routing}" if has_several else self.backend
+        way = _way(self.backend, self.routing)
+        way += f" ({_way(*self.chosen)})" if self.chosen else ""
         return f"{way}, {self.defect}" if self.defect else way
 
     def errors(self) -> tuple[float, float] | None:
@@ -71,9 +73,10 @@ class Row:
         def finite(value: float) -> float | None:
             return value if math.isfinite(value) else None
 
+        backend, routing = self.chosen or (self.backend, self.routing)
         return {
-            "backend": self.backend,
-            "routing": self.routing,
+            "backend": backend,
+            "routing": routing,
             "verdict": self.verdict,
             "details": self.findings(),
             "caveats": self.caveats,
@@ -87,6 +90,11 @@ class Row:
         }
 
 
+def _way(backend: str, routing: str) -> str:
+    has_several = backend in BACKENDS and len(BACKENDS[backend].routings) > 1
+    return f"{backend} {routing}" if has_several else backend
+
+
 def gather(
     supervisor: Supervisor,
     models: Sequence[Model],
@@ -95,7 +103,7 @@ def gather(
     direct: bool,
     autotune: bool,
 ) -> list[Row]:
-    groups = [[Row(model, *way) for way in _WAYS] for model in models]
+    groups = [[Row(model, *way) for way in (*_WAYS, (DROP_IN, "auto"))] for model in models]
     # Direct calls come last, so that what they may overwrite cannot spoil another row.
     groups += [[Row(model, DIRECT, "native")] for model in models if direct]
     try:
@@ -123,6 +131,7 @@ def _extend(row: Row, supervisor: Supervisor, task: Task) -> None:
             raise InputError(message.details[0])
         elif message.outcome == "ran":
             row.caveats = tuple(dict.fromkeys(row.caveats + message.details))
+            row.chosen = row.chosen or message.chosen
         else:
             where = "" if message.outcome == "unusable" else f"at {', '.join([step, *rank])}: "
             row.stopped = message.outcome

@@ -7,13 +7,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fi_compat import plan
+from fi_compat.backends import variables
 from fi_compat.backends.base import Runner, ids
 from fi_compat.backends.reference.runner import ReferenceRunner
-from fi_compat.backends.tensors import ExpertTensors
+from fi_compat.backends.registry import BACKENDS
+from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.trtllm import packing, support
 from fi_compat.backends.trtllm.runner import TrtllmRunner
+from fi_compat.cli import drop_in
 from fi_compat.cli.verify.calling import Call
-from fi_compat.cli.verify.messages import DIRECT, Machine, Task
+from fi_compat.cli.verify.engine_call import EngineCall, OnRoundedInput
+from fi_compat.cli.verify.messages import DIRECT, DROP_IN, Machine, Task
+from fi_compat.fused_moe.layers import executors_of
 from fi_compat.layer import Layer, fp8_moe, self_check
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
@@ -34,9 +39,12 @@ class Subject(NamedTuple):
     left_in_place: list[str]
     runner: Runner
     caveats: tuple[str, ...] = ()
+    chosen: tuple[str, str] | None = None
 
 
 def objections(machine: Machine, task: Task, spec: LayerSpec) -> tuple[str, ...]:
+    if task.backend == DROP_IN:
+        return _drop_in_objections(machine, spec)
     if task.backend != DIRECT:
         rejected = plan.choose(*machine, spec, task.backend, task.routing).rejected
         return tuple(text for each in rejected for text in each.objections)
@@ -45,6 +53,38 @@ def objections(machine: Machine, task: Task, spec: LayerSpec) -> tuple[str, ...]
     if support.plain_setup(machine.build, spec) is None:
         return ("this build has no kernel for these weights, or no method for this router",)
     return ()
+
+
+def _drop_in_objections(machine: Machine, spec: LayerSpec) -> tuple[str, ...]:
+    """Raises what the call would, where no backend takes it. That is a failure of its row."""
+    layer = drop_in.layer_of(spec)
+    if layer is None:
+        return ("FlashInfer's signatures cannot express this layer",)
+    way = variables.backend(), variables.routing(layer.routing.score == "custom")
+    chosen = plan.choose(*machine, layer, *way)
+    if chosen.backend is None:
+        raise plan.refusal(chosen, *machine, layer)
+    return ("it would run on the reference",) * BACKENDS[chosen.backend].is_reference
+
+
+def through_drop_in(task: Task, spec: LayerSpec, stored: ExpertTensors, first: Batch) -> Subject:
+    """As an engine gets it, so the first call plans, self-checks, and may fall back."""
+    call = EngineCall(spec, stored, max(*task.tokens, NO_HINTS.longest_batch))
+    call(first)
+    (executor,) = executors_of(call.tensors.first.values)
+    choice, like = executor.choice, self_check.reference_for(executor)
+    assert choice.backend is not None
+    assert choice.routing is not None
+    kind = OnRoundedInput if spec.static_scales else ReferenceRunner
+    return Subject(
+        call,
+        kind(spec, like.rounds, like.native),
+        call.tensors.router_bias,
+        ids(choice.assessment.warnings),
+        executor.runner,
+        choice.caveats,
+        (choice.backend, choice.routing),
+    )
 
 
 def backend(task: Task, weights: Weights, router: Router) -> Subject:

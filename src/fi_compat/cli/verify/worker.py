@@ -12,7 +12,7 @@ from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli.verify import calling, subjects, trials
 from fi_compat.cli.verify.layers import Layers
-from fi_compat.cli.verify.messages import DIRECT, End, Machine, Measure, Step, Task
+from fi_compat.cli.verify.messages import DIRECT, DROP_IN, End, Machine, Measure, Step, Task
 from fi_compat.errors import InputError
 from fi_compat.layer import intake, self_check
 from fi_compat.spec import gpus, sharding
@@ -88,13 +88,20 @@ class _Worker:
         yield Step("preparing")
         if task.backend == DIRECT:
             subject = subjects.direct(self.machine, share.spec, share.stored)
+        elif task.backend == DROP_IN:
+            first = share.trials[0].pool.take(share.trials[0].tokens[0])
+            subject = subjects.through_drop_in(task, share.spec, share.stored, first)
         else:
             subject = subjects.backend(task, share.weights, share.router)
-        tuned = task.autotune and task.backend in _TUNED
+        tuned = task.autotune and (subject.chosen[0] if subject.chosen else task.backend) in _TUNED
         by_tile = [*trials.for_every_tile(subject.runner, share.trials, tuned)]
         chosen = [
             each for each in share.trials + by_tile if task.backend != DIRECT or each.is_plain
         ]
+        if task.backend == DROP_IN:  # Its time would be mostly that of our plain quantiser.
+            chosen = [
+                each._replace(twist=None) if each.twist == "timed" else each for each in chosen
+            ]
         if tuned:
             yield Step("autotuning")
             _tune(subject, chosen)
@@ -137,7 +144,7 @@ def _measure(
         defect = trial.defect if trial.defect in subject.left_in_place else None
         yield Measure(trial.name, trial.tokens.shape[1], overall, row, ok, seconds, defect)
     if conclusive:
-        yield End("ran", subject.caveats)
+        yield End("ran", subject.caveats, subject.chosen)
     else:
         yield End("error", ("the reference gives only zeros, so agreement shows nothing",))
 
