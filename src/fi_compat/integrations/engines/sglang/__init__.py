@@ -1,0 +1,22 @@
+"""Makes all of SGLang run on the installed FlashInfer, by the table in `engines.sglang`."""
+
+import functools
+
+from fi_compat.integrations.engines.sglang import (
+    activations,
+    autotuning,
+    children,
+    placeholders,
+    start_up,
+)
+from fi_compat.integrations.engines.steering import Steering
+
+
+@functools.cache  # A child process loads the plug-in early, and SGLang then loads it again.
+def install() -> None:
+    steering = Steering("sglang")
+    children.install()
+    placeholders.install(steering)
+    activations.install()
+    autotuning.install(steering)
+    start_up.install(steering)
