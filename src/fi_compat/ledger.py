@@ -1,15 +1,14 @@
 """What this process has prepared so far, for the plug-in's summary at start-up."""
 
-import collections
 import contextlib
 import time
 from collections.abc import Iterator
 
-layers = collections.Counter[str]()
-"""How many layers got each plan, by a few words on the layer and its backend."""
+plans: dict[str, str] = {}
+"""By a few words on a kind of layer, a few on what it got."""
 
 seconds = 0.0
-"""Spent in planning, repacking, compiling and checking."""
+"""Spent in reading source, planning, repacking, compiling and checking."""
 
 
 @contextlib.contextmanager

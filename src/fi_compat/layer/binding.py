@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from fi_compat import features, plan
+from fi_compat import features, ledger, plan
 from fi_compat.backends.base import Review
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
@@ -40,6 +40,7 @@ class Binding:
     """The self-check is wanted, and has not yet had weights that let it conclude."""
 
 
+@ledger.timed()
 def bind(
     spec: LayerSpec, stored: ExpertTensors, backend: str, routing: str, check: bool | None
 ) -> Binding:
@@ -61,6 +62,8 @@ def bind(
             attempt = _attempt(choice, spec, stored, self_check.is_wanted(check))
         if isinstance(attempt, Binding):
             log_once(_log, plan.summary(choice, build, spec))
+            kind = f"{spec.format.title}, {spec.num_experts} experts, top-{spec.routing.top_k}"
+            ledger.plans[kind] = f"{choice.backend}, {choice.routing} routing"
             _warn(choice, gpu, bool(failed))
             return attempt
         failed[choice.backend, choice.routing] = attempt

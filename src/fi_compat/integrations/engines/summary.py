@@ -11,7 +11,7 @@ _log = logging.getLogger(__name__)
 def log(engine: str, fallbacks: Mapping[str, str]) -> None:
     build = features.probe()
     flashinfer = "no FlashInfer" if build.status == "missing" else f"FlashInfer {build.version}"
-    layers = [f"{count} x {what}" for what, count in ledger.layers.items()]
+    layers = [f"{kind}: {plan}" for kind, plan in ledger.plans.items()]
     taken = "; ".join(f"{part}: {fallback}" for part, fallback in fallbacks.items())
     lines = (
         f"Ready: {engine} on {flashinfer}. fi_compat {__version__} added {ledger.seconds:.1f} s.",

@@ -5,6 +5,8 @@ from typing import Protocol
 
 
 class HuggingFaceConfig(Protocol):
+    architectures: list[str] | None
+
     def to_dict(self) -> dict[str, object]: ...
 
 

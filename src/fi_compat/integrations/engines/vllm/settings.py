@@ -36,6 +36,7 @@ def deployment_of(config: Config, model: ModelConfig) -> Deployment:
         parallel.tensor_parallel_size,
         parallel.enable_expert_parallel and ranks > 1,
         {**os.environ, **dict(_options_of(config))},
+        next(iter(model.hf_config.architectures or ()), ""),
     )
 
 
