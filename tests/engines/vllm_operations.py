@@ -27,6 +27,10 @@ def install():
         setattr(operations, f"cutlass_{test}", lambda capability: False)
     torch.ops._C_cache_ops.reshape_and_cache_flash = _reshape_and_cache
     _on_import("vllm.vllm_flash_attn.flash_attn_interface", _flash_attention)
+    _on_import("vllm.v1.sample.ops.topk_topp_sampler", _filter_in_pytorch)
+    for package in ("model_executor.layers.fla", "third_party.flash_linear_attention"):
+        _on_import(f"vllm.{package}.ops.op", _look_up_at_each_call)
+    _on_import("vllm.model_executor.warmup.qwen_vl_triton_warmup", _without_vision)
     _on_import("vllm.platforms.cuda", _without_cuda_libraries)
     _on_import("vllm.compilation.cuda_graph", _run_in_place_of_graphs)
     _on_import("vllm.v1.worker.gpu_worker", _on_the_cpu)
@@ -53,6 +57,22 @@ def _flash_attention(module):
 
     module.flash_attn_varlen_func = attend
     module.FA4_AVAILABLE, module.FA4_UNAVAILABLE_REASON = False, "it needs a GPU"
+
+
+def _filter_in_pytorch(sampler):
+    """Its Triton kernel for top-k and top-p sizes its grid from the compiled code."""
+    sampler.HAS_TRITON = False
+
+
+def _look_up_at_each_call(module):
+    """The interpreter replaces the functions of `tl`, and misses those kept under another name."""
+    for name in ("exp", "exp2", "log", "log2"):
+        setattr(module, name, lambda x, name=name: getattr(module.tl, name)(x))
+
+
+def _without_vision(warm_up):
+    """It imports torchvision, only to find that the model has no vision tower."""
+    warm_up.qwen_vl_triton_warmup = lambda runner: None
 
 
 def _without_cuda_libraries(module):

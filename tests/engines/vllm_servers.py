@@ -44,8 +44,8 @@ def running(engine, environment, folder, *named):
 
 
 def complete(server, prompt):
-    """Return the new tokens, and the logprob of each. Top-p makes vLLM take its sampler."""
-    request = {"prompt": prompt, "max_tokens": STEPS, "ignore_eos": True, "top_p": 0.9}
+    """Return the new tokens, and the logprob of each. Unlike greedy choice, top-p takes the sampler."""
+    request = {"prompt": prompt, "max_tokens": STEPS, "ignore_eos": True, "top_p": 0.001}
     request |= {"logprobs": 0, "return_tokens_as_token_ids": True, "return_token_ids": True}
     (choice,) = server.ask("/v1/completions", request)["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
