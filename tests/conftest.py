@@ -4,6 +4,7 @@ import sys
 import pytest
 
 pytest.register_assert_rewrite("tests.oracle", "tests.cases", "tests.engines.vllm_runs")
+pytest.register_assert_rewrite("tests.engines.verdicts")
 
 
 def pytest_addoption(parser):

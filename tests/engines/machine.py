@@ -5,6 +5,7 @@ import importlib.machinery
 import os
 import socket
 import sys
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import wrapt
@@ -50,6 +51,21 @@ def _import_flashinfer_for_a_layer(choosing):
         return real(*arguments)
 
     choosing.method_for = method_for
+
+
+def leave_unsteered(part):
+    """Have the plug-in believe that this one part fits, to show what its fallback prevents."""
+
+    def change(judging):
+        real = judging.Judge.finding
+
+        def finding(judge, decision):
+            found = real(judge, decision)
+            return replace(found, uses=(), mismatches=()) if decision.part == part else found
+
+        judging.Judge.finding = finding
+
+    wrapt.register_post_import_hook(change, "fi_compat.engines.judging")
 
 
 def meet_through_a_file(path):

@@ -42,6 +42,7 @@ def _record(module):
     block.__init__, block.forward = numbered, recorded
 
 
+machine.leave_unsteered(os.environ.get("RIG_UNSTEERED"))
 _level = os.environ["RIG_LEVEL"]
 _rigs = machine.provide_flashinfer(os.environ["RIG_FLASHINFER"], _level)
 machine.keep_stores_on_loopback()

@@ -25,6 +25,8 @@ def install():
     operations.silu_and_mul = _silu_and_mul
     for test in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
         setattr(operations, f"cutlass_{test}", lambda capability: False)
+    own_experts = {"topk_softmax": _route, "moe_align_block_size": _group, "moe_sum": _sum}
+    vars(torch.ops._moe_C).update(own_experts)
     torch.ops._C_cache_ops.reshape_and_cache_flash = _reshape_and_cache
     _on_import("vllm.vllm_flash_attn.flash_attn_interface", _flash_attention)
     _on_import("vllm.v1.sample.ops.topk_topp_sampler", _filter_in_pytorch)
@@ -43,6 +45,29 @@ def _on_import(name, change):
 def _silu_and_mul(output, x):
     gate, up = x.float().chunk(2, -1)
     output.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def _route(weights, ids, places, logits, renormalize, *rest):
+    best, chosen = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(best / best.sum(-1, keepdim=True) if renormalize else best)
+    ids.copy_(chosen)
+
+
+def _group(ids, count, block, sorted_pairs, block_experts, length, *rest):
+    """Sort the pairs of token and expert by expert, and pad each expert to whole blocks."""
+    sorted_pairs.fill_(ids.numel())
+    start = 0
+    for expert in ids.unique().tolist():
+        (pairs,) = (ids.flatten() == expert).nonzero(as_tuple=True)
+        stop = start - (-len(pairs) // block) * block
+        sorted_pairs[start : start + len(pairs)] = pairs
+        block_experts[start // block : stop // block] = expert
+        start = stop
+    length.fill_(start)
+
+
+def _sum(parts, output, *rest):
+    output.copy_(parts.float().sum(1))
 
 
 def _reshape_and_cache(key, value, keys, values, slots, *scales):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fi_compat.versions import NEWEST, OLDEST
-from tests.engines import models
+from tests.engines import models, verdicts
 from tests.rig.matrix import ENGINES
 
 # 44 tokens of prompts, and five more steps for each of the four.
@@ -48,18 +48,11 @@ def generate(start, tmp_path):
         reports = [torch.load(path) for path in sorted(tmp_path.glob("rank-*.pt"))]
         assert len(reports) == options.get("tensor_parallel_size", 1)
         assert len(reports) == 1 or not outcome["front_end_imported_flashinfer"]
-        limits = (0.16, 0.25) if model.format == "nvfp4" else (0.08, 0.15)
         for report in reports:
             assert (report["native_calls"] > 0) == ("backend trtllm" in done.stdout)
             assert set(report["listening"]) <= {"127.0.0.1", "::1"}
             assert [len(rows) for rows in report["blocks"]] == [TOKENS] * models.LAYERS
-            for layer, rows in enumerate(report["blocks"]):
-                parts = rows.split([model.hidden, model.count, model.hidden], 1)
-                overall, row, judged = model.errors(layer, *parts)
-                print(f"block {layer}: error {overall:.3f}, worst of {judged} rows {row:.3f}")
-                assert judged > TOKENS // 2
-                assert overall <= limits[0]
-                assert row <= limits[1]
+            assert verdicts.blocks_are_right(model, report["blocks"])
         assert f"backend {backend}" in done.stdout
         assert "unchecked" not in done.stdout
         return done.stdout, reports
