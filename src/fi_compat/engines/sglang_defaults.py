@@ -57,7 +57,9 @@ def moe_runner(d: Deployment) -> str:
         predicted = "auto"
     else:
         predicted = "auto" if is_v4 and d.format != "nvfp4" else "flashinfer_trtllm"
-    return _value(d, "--moe-runner-backend", predicted)
+    runner = _value(d, "--moe-runner-backend", predicted)
+    # SGLang settles this one in a later step than the others, for any model.
+    return "flashinfer_trtllm" if (runner, d.format) == ("auto", "mxfp8") else runner
 
 
 def on_trtllm(format: str) -> Test:

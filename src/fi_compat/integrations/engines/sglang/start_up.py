@@ -72,7 +72,7 @@ def _watch_schedulers(steering: Steering, module: ModuleType) -> None:
         record = getattr(scheduler.server_args, _RECORD, _Record({}, False))
         log = functools.partial(summary.log, steering.judge.engine.title, record.fallbacks)
         # With neither tuning nor CUDA graphs, no layer has run yet, and so none has a plan.
-        if record.has_trtllm_moe and not ledger.layers:
+        if record.has_trtllm_moe and not ledger.plans:
             _after_the_first_batch(scheduler, log)
         else:
             log()
