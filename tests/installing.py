@@ -59,7 +59,11 @@ def install_engine(environment, engine):
         for each in listed
         if SHARED.match(each.name) and (not each.marker or each.marker.evaluate({"extra": ""}))
     ]
-    environment.run("pip", "install", *map(str, shared))
+    (own,) = (each for each in shared if canonicalize_name(each.name) == "flashinfer-python")
+    if others := [str(each) for each in shared if each is not own]:
+        environment.run("pip", "install", *others)
+    for line in printed_commands(next(iter(own.specifier)).version, "pip", None)[1:]:
+        environment.run("sh", "-c", line)  # All but the first, which would remove its cubins.
     return shared
 
 

@@ -100,7 +100,7 @@ def test_markdown_marks_a_harmful_defect_and_links_it(cli):
     assert "[paired-ctas-hang](https://github.com/flashinfer-ai/flashinfer/issues/3279)" in out
 
 
-@pytest.mark.parametrize("version", ["0.4.1", "0.6.3"])
+@pytest.mark.parametrize("version", ["0.4.1", "0.6.3", "0.7.8"])
 def test_every_style_has_the_commands_that_the_manual_gives(cli, choose, version):
     install = choose(version)[1]["install"]
     lists = ["\n".join(lines) for tool in ("pip", "uv") for lines in install[tool].values()]
@@ -110,7 +110,8 @@ def test_every_style_has_the_commands_that_the_manual_gives(cli, choose, version
     tokens = MarkdownIt().parse(cli("choose", release(version), "--markdown")[1])
     assert [each.content.strip() for each in tokens if each.type == "fence"] == lists
     manual = (ROOT / "docs/installing.md").read_text()
-    assert all("\n".join(lines) in manual for lines in install["pip"].values())
+    assert "\n".join(install["pip"]["without_an_engine"]) in manual
+    assert all(line in manual for line in install["pip"]["beside_an_engine"])
 
 
 @pytest.mark.parametrize("folder", ["my wheels", "a;b #'$(touch x)`\n```"])

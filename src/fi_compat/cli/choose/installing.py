@@ -21,6 +21,9 @@ from fi_compat.probing.identity import parse_version
 # Earlier releases are sdists, which ask for a withdrawn apache-tvm-ffi both to be built and to run.
 # They need what this one needs.
 _FIRST_WHEEL = "0.5.0"
+# The known releases from 0.7.7 on ask for an nccl-extensions that an index may lack, and that only
+# flashinfer.moe_ep uses. The release before them brings their other dependencies.
+_FIRST_UNRESOLVED, _BEFORE_THAT = "0.7.7", "0.7.6.post1"
 # vLLM and SGLang keep setuptools below 81.
 _TO_BUILD = "setuptools>=77,<81", "packaging>=24"
 _PUBLISHED = "release", "post", "candidate"
@@ -73,7 +76,10 @@ def _steps(build: Features, target: str, tool: list[str], unasked: list[str]) ->
     if versions.precedes(build, _FIRST_WHEEL):
         swap = [install(*_TO_BUILD), install("--no-deps", "--no-build-isolation", target)]
         return Steps([clear, *swap], [clear, install(f"{PROJECT}=={_FIRST_WHEEL}"), *swap])
-    return Steps([clear, install("--no-deps", target)], [clear, install(target)])
+    swap = [install("--no-deps", target)]
+    if versions.precedes(build, _FIRST_UNRESOLVED) or versions.is_newer(build):
+        return Steps([clear, *swap], [clear, install(target)])
+    return Steps([clear, *swap], [clear, install(f"{PROJECT}=={_BEFORE_THAT}"), *swap])
 
 
 def _target(build: Features) -> str | None:
