@@ -116,13 +116,10 @@ def main(job):
     ):
         import flashinfer.autotuner
 
-        if job["tune"]:
-            with _start_up_tuning():
-                assert flashinfer.autotuner.AutoTuner.get().is_tuning_mode
-                _run_layer(MODELS["qwen3"], "from logits")
-            assert (
-                rigs[0].native.tactics_tried or job["flashinfer"] == "0.4.1"
-            )  # It tunes only FP4.
+        with _start_up_tuning():
+            assert flashinfer.autotuner.AutoTuner.get().is_tuning_mode
+            _run_layer(MODELS["qwen3"], "from logits")
+        assert rigs[0].native.tactics_tried or job["flashinfer"] == "0.4.1"  # It tunes only FP4.
         results = {}
         for name in ("qwen3", "qwen3-next"):
             for way in ("from logits", "pre-routed", "deferred", "pre-routed and deferred"):
