@@ -14,6 +14,8 @@ NAMES = {*BACKENDS, *(each.name for each in formats.FORMATS)}
 RECORDS = {name for name, each in vars(formats).items() if isinstance(each, formats.Format)}
 # A checkpoint's quant_method is the quantiser's word, which may happen to be ours too.
 OTHERS_WORDS = {"method in ('mxfp8', 'mxfp4')"}
+# These tables repeat how an engine chooses, which it does by name.
+ENGINES_TABLES = {"engines/vllm.py", "engines/sglang.py", "engines/sglang_defaults.py"}
 
 
 def names_tested(source):
@@ -41,4 +43,4 @@ def test_no_name_is_tested():
         for path in SOURCE.rglob("*.py")
         if (tested := names_tested(path.read_text()) - OTHERS_WORDS)
     }
-    assert not found
+    assert not found.keys() - ENGINES_TABLES, found

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from fi_compat import plan
 from fi_compat.backends import variables
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.cli import builds, flags, lineup, sources
+from fi_compat.cli import builds, document, engines, flags, lineup, sources
+from fi_compat.cli.engines import showing
 from fi_compat.cli.readiness import AUTO, Readiness, Way
-from fi_compat.cli.text import printable
+from fi_compat.cli.text import printable, show
 from fi_compat.errors import unknown_name
 from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec, gpus
@@ -26,7 +27,8 @@ def add_to(add_parser: flags.AddParser) -> None:
         "check",
         help="exit 0 in silence if the models can run, for CI jobs and container builds",
         description="Exit 0 in silence if the installation is sound and every model can run. "
-        "Otherwise say why on stderr, and exit 1. No kernel is run.",
+        "Otherwise say why on stderr, and exit 1. An engine that --engine names, or that needs the "
+        "plug-in, gets a table. No kernel is run.",
     )
     flags.add_models(parser, None)
     parser.add_argument(
@@ -46,6 +48,7 @@ def add_to(add_parser: flags.AddParser) -> None:
     )
     flags.add_format(parser)
     flags.add_build(parser)
+    engines.add_flag(parser)
     flags.add_gpu(parser, "this machine's, or b200 if it has none")
     parser.set_defaults(run=run)
 
@@ -66,7 +69,12 @@ def run(options: argparse.Namespace) -> int:
     of_models = [
         line for name, spec in asked.specs.items() for line in _findings(here, name, spec, options)
     ]
+    verdicts = engines.judge_of(options, asked)(build, gpu)
+    for verdict in verdicts:
+        if options.engine or verdict.needs_the_plug_in or verdict.unjudged_because:
+            show(document.as_text(showing.parts(verdict, with_refusals=False)))
     findings = [*here.problems, *asked.refused.values(), *asked.faults, *of_models]
+    findings += [line for verdict in verdicts for line in verdict.findings]
     for line in [*(f"fi-compat: {each}" for each in (*remarks, *here.remarks)), *findings]:
         print(printable(line), file=sys.stderr)
     return int(bool(findings))

@@ -10,6 +10,7 @@ from fi_compat import models
 from fi_compat.checkpoints import survey, tensors
 from fi_compat.cli.document import Section
 from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.features import Table
 from fi_compat.models import files
 from fi_compat.spec import Format, LayerSpec, formats, sharding
 
@@ -27,6 +28,8 @@ class Lineup(NamedTuple):
     faults: Sequence[str] = ()
     """What lies in a checkpoint's folder, or does not, and would stop its load."""
     remarks: Sequence[str] = ()
+    given_as: Mapping[str, str] = Table()
+    """For each of `specs`, the word after --model that it came from."""
 
     def refusals(self) -> Section:
         return Section("Models that fi_compat cannot run", [*self.refused.values()])
@@ -39,17 +42,19 @@ def read(options: argparse.Namespace) -> Lineup:
     """A refusal is raised only where it hides no other model."""
     format = None if options.format is None else formats.named(options.format)
     whole, refused, faults, remarks = {}, {}, list[str](), list[str]()
+    given_as = {}
     for text in options.model or models.MODELS:
         try:
             is_folder = not models.is_a_name(text) and os.path.isdir(os.path.expanduser(text))
             found = _surveyed(text, faults, remarks) if is_folder and not format else None
             for name, spec in (found or models.resolve(text)).items():
                 whole[name] = _in_format(name, spec, format) if format else spec
+                given_as[name] = text
         except UnsupportedModelError as refusal:
             refused[text] = str(refusal)
     if not whole:
         raise UnsupportedModelError(" ".join(refused.values()))
-    return Lineup(shares(options, whole), refused, faults, remarks)
+    return Lineup(shares(options, whole), refused, faults, remarks, given_as)
 
 
 def shares(options: argparse.Namespace, whole: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:

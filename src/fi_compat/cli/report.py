@@ -6,10 +6,11 @@ from typing import Any
 
 from fi_compat import __version__, plan
 from fi_compat.backends.base import ids
-from fi_compat.cli import builds, flags, lineup, sources
-from fi_compat.cli.diff.impact import way
+from fi_compat.cli import builds, engines, flags, lineup, sources
 from fi_compat.cli.document import Facts, Folded, Grid, Part, Section, by_model
+from fi_compat.cli.engines import showing
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
+from fi_compat.cli.outcomes import way
 from fi_compat.cli.readiness import Readiness
 from fi_compat.cli.sources.saved import SCHEMA
 from fi_compat.features import Features
@@ -22,9 +23,10 @@ def add_to(add_parser: flags.AddParser) -> None:
         "report",
         help="show the build, the GPU and each model's plan",
         description="Show the build, the GPU and each model's plan. Exits 1 if the installation "
-        "has a problem or a model has no backend.",
+        "has a problem, a model has no backend, or the engine would not start.",
     )
     flags.add_build(parser)
+    engines.add_flag(parser)
     flags.add_gpu(parser, "this machine's")
     flags.add_models(parser, "all of those names")
     flags.add_format(parser)
@@ -48,9 +50,11 @@ class _Report:
         here = Readiness(build, gpu)
         self._plans = {name: here.plan(spec) for name, spec in asked.specs.items()}
         self._drop_in = {name: here.drop_in_plan(spec) for name, spec in asked.specs.items()}
+        self._verdicts = engines.judge_of(options, asked)(build, gpu)
         self._problems, self._remarks = here.problems, [*asked.remarks, *here.remarks]
         plans = filter(None, (*self._plans.values(), *self._drop_in.values()))
         all_run = not asked.refused and all(each.backend for each in plans)
+        all_run &= not any(each.findings for each in self._verdicts)
         self.has_finding = bool(self._problems or asked.faults) or not all_run
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,6 +78,7 @@ class _Report:
                 }
                 for name, spec in self._asked.specs.items()
             ],
+            "engines": [showing.to_dict(each) for each in self._verdicts],
             "refused": self._asked.refused_json(),
         }
 
@@ -93,6 +98,8 @@ class _Report:
         yield self._grid()
         yield self._asked.refusals()
         yield Section("Through the drop-in functions, which engines call", [*self._differences()])
+        for verdict in self._verdicts:
+            yield from showing.parts(verdict)
         caveats = (name for each in plans.values() for name in ids(each.assessment.caveats))
         yield builds.defect_links("Defects that stay", caveats)
         objections = {name: plan.objection_lines(each.rejected) for name, each in plans.items()}

@@ -16,7 +16,6 @@ from fi_compat.engines.uses import Use
 from fi_compat.probing.identity import parse_version
 
 FLASHINFER = "FlashInfer"
-_MOST_REASONS = 2
 
 Outcome = Literal["fits", "adapted", "fallback", "refused"]
 """With the plug-in: FlashInfer as it is, FlashInfer adapted, the next choice, or no start."""
@@ -32,6 +31,8 @@ class Finding:
     """FlashInfer's version."""
     uses: tuple[Use, ...]
     mismatches: tuple[Mismatch, ...]
+    is_in_the_source: bool = True
+    """False where the calls bind, and an import failed for what lies outside FlashInfer."""
 
     @property
     def failure(self) -> str | None:
@@ -41,14 +42,15 @@ class Finding:
 
     @property
     def reason(self) -> str:
-        reasons = [each.reason for each in self.mismatches]
-        more = len(reasons) - _MOST_REASONS
-        listed = ", and ".join(reasons[:_MOST_REASONS])
-        return f"FlashInfer {self.build} {listed}" + f" (and {more} more)" * (more > 0)
+        first, *others = self.mismatches
+        more = f" (and {len(others)} more mismatch{'es' * (len(others) > 1)})" * bool(others)
+        return f"FlashInfer {self.build} {first.reason}{more}"
 
     @functools.cached_property
     def works_on(self) -> str | None:
         """The first later release on which the calls bind, or else the last earlier one."""
+        if not self.is_in_the_source:
+            return None
         try:
             fitting = [
                 release
@@ -57,8 +59,6 @@ class Finding:
             ]
         except history.NotRecorded:
             return self.engine.pinned_flashinfer
-        if self.build in fitting:  # What failed is not in the source.
-            return None
         own = parse_version(self.build) or Version("0")
         later = (release for release in fitting if Version(release) > own)
         return next(later, fitting[-1] if fitting else None)
@@ -95,13 +95,14 @@ class Finding:
             way_out = "Remove that setting" if can_steer or not self.failure else None
         elif can_steer or not self.failure:
             return None
-        elif decision.fallback is None:
-            problem, way_out = f"{title} has only FlashInfer for {decision.part} here", None
+        elif decision.fallback is None or not self.is_in_the_source:
+            problem, way_out = f"{title} needs FlashInfer for {decision.part}", None
         else:
             problem = f"fi_compat cannot find where {title} decides on {decision.part}"
             way_out = "Upgrade fi_compat"
             way_out += f", or start with {decision.way_out}" if decision.way_out else ""
         install = f"install FlashInfer {self.works_on}" if self.works_on else "change FlashInfer"
+        install = install if self.is_in_the_source else "mend that import"
         ways = f"{way_out}, or {install}" if way_out else install[0].upper() + install[1:]
         return f"{problem}, but {self.reason}. {ways}."
 
@@ -122,8 +123,8 @@ class Judge:
 
     def add(self, decision: Decision, mismatch: Mismatch) -> Finding:
         """Take in a failure that the source did not show."""
-        before = self.finding(decision)
-        self._findings[decision] = replace(before, mismatches=(*before.mismatches, mismatch))
+        fitting = self.finding(decision)
+        self._findings[decision] = replace(fitting, mismatches=(mismatch,), is_in_the_source=False)
         return self._findings[decision]
 
     def findings(self, deployment: Deployment) -> list[Finding]:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fi_compat import __version__, plan, versions
-from fi_compat.cli import builds, flags, lineup, sources
+from fi_compat.cli import builds, engines, flags, lineup, sources
 from fi_compat.cli.choose import installing, ranking
 from fi_compat.cli.choose.ranking import Contender
-from fi_compat.cli.diff.impact import way
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
+from fi_compat.cli.engines import showing
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
+from fi_compat.cli.outcomes import way
 from fi_compat.cli.sources import remembered
 from fi_compat.plan import Choice
 from fi_compat.spec import gpus
@@ -37,6 +38,7 @@ def add_to(add_parser: flags.AddParser) -> None:
     flags.add_gpu(parser, "b200")
     flags.add_models(parser, "all of those names")
     flags.add_format(parser)
+    engines.add_flag(parser)
     flags.add_styles(parser)
     parser.set_defaults(run=run)
 
@@ -45,7 +47,8 @@ def run(options: argparse.Namespace) -> int:
     asked = lineup.read(options)
     gpu = gpus.named("b200" if options.gpu is None else options.gpu)
     found = [*map(sources.load, options.builds)] or map(remembered.release, versions.KNOWN)
-    contenders = [ranking.contender(build, gpu, asked.specs) for build in found]
+    judge = engines.judge_of(options, asked)
+    contenders = [ranking.contender(build, gpu, asked.specs, judge(build, gpu)) for build in found]
     advice = _Advice(options, gpu, asked, contenders)
     flags.print_result(options, advice.to_dict(), advice.parts())
     return int(advice.best is None or bool(asked.refused))
@@ -75,6 +78,7 @@ class _Advice:
             "builds": [
                 builds.identity_json(each.build)
                 | {"models": [{"name": name, **p.to_dict()} for name, p in each.plans.items()]}
+                | {"engines": [showing.to_dict(verdict) for verdict in each.engines]}
                 for each in self._contenders
             ],
             "refused": self._asked.refused_json(),
@@ -86,6 +90,7 @@ class _Advice:
         yield Sentence(f"{verdict}: {self._reason}.{but}")
         yield Facts([("GPU", builds.gpu_text(self._gpu)), *flags.facts(self._options)])
         yield from self._grids()
+        yield from self._engine_grids()
         yield self._asked.refusals()
         plans = [chosen for each in self._contenders for chosen in each.plans.values()]
         harmful = dict.fromkeys(name for p in plans for name in ranking.harmful_defects_left(p))
@@ -101,8 +106,15 @@ class _Advice:
             for name, chosen in shown.plans.items()
         }
         yield by_model(f"On {_name(shown)}", remarks)
+        for of_engine in shown.engines:
+            yield from showing.parts(of_engine)
         if self.best:
             yield from installing.parts(self.best.build)
+
+    def _engine_grids(self) -> Iterator[Grid]:
+        for verdicts in zip(*(each.engines for each in self._contenders), strict=True):
+            rows = [(each.build.version or "", showing.in_brief(each)) for each in verdicts]
+            yield Grid([("FlashInfer", f"{verdicts[0].engine.title}, with the plug-in"), *rows])
 
     def _grids(self) -> Iterator[Grid]:
         """Builds go down the page and models across it, unless there are more models."""

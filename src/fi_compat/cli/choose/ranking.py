@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fi_compat import plan, versions
 from fi_compat.backends.base import ids
 from fi_compat.backends.registry import BACKENDS
+from fi_compat.cli.engines import Verdict
 from fi_compat.features import Features
 from fi_compat.plan import Choice
 from fi_compat.probing.identity import parse_version
@@ -18,10 +19,12 @@ from fi_compat.versions.defects import DEFECTS
 class Contender(NamedTuple):
     build: Features
     plans: Mapping[str, Choice]
+    engines: Sequence[Verdict] = ()
 
     @property
     def is_fit(self) -> bool:
-        return not self.build.problems and all(each.backend for each in self.plans.values())
+        problems = *self.build.problems, *(line for each in self.engines for line in each.findings)
+        return not problems and all(each.backend for each in self.plans.values())
 
     @property
     def costs(self) -> dict[str, int]:
@@ -34,6 +37,7 @@ class Contender(NamedTuple):
         return {
             "has a faster backend": sum(order.index(each.backend) for each in plans),
             "leaves fewer defects that can give a wrong result or hang": len(harmful),
+            "leaves the engine fewer fallbacks": sum(len(each.fallbacks) for each in self.engines),
             "takes fewer FlashInfer calls": sum(c.calls * c.rows_per_token for c in costs if c),
             "is no newer than the releases that fi_compat knows": versions.is_newer(self.build),
             "leaves fewer known defects": len(staying),
@@ -49,8 +53,14 @@ def harmful_defects_left(chosen: Choice) -> list[str]:
     return [name for name in defects_left(chosen) if DEFECTS[name].effect is not Effect.NONE]
 
 
-def contender(build: Features, gpu: Gpu | None, specs: Mapping[str, LayerSpec]) -> Contender:
-    return Contender(build, {name: plan.choose(build, gpu, spec) for name, spec in specs.items()})
+def contender(
+    build: Features,
+    gpu: Gpu | None,
+    specs: Mapping[str, LayerSpec],
+    engines: Sequence[Verdict] = (),
+) -> Contender:
+    plans = {name: plan.choose(build, gpu, spec) for name, spec in specs.items()}
+    return Contender(build, plans, engines)
 
 
 def best(contenders: Sequence[Contender]) -> tuple[Contender | None, str]:
@@ -58,10 +68,13 @@ def best(contenders: Sequence[Contender]) -> tuple[Contender | None, str]:
     versioned = [(parse_version(each.build.version or ""), each) for each in contenders]
     fit = [(version, each) for version, each in versioned if version and each.is_fit]
     if not fit:
+        if any(verdict.findings for each in contenders for verdict in each.engines):
+            return None, "no build is sound, has a backend for every model, and starts the engine"
         return None, "no build both is sound and has a backend for every model"
     newest_first = [each for _, each in sorted(fit, key=lambda pair: pair[0], reverse=True)]
     first, *others = sorted(newest_first, key=lambda each: [*each.costs.values()])
-    if not any(BACKENDS[name].calls_flashinfer for name in _backends(newest_first)):
+    is_called = any(BACKENDS[name].calls_flashinfer for name in _backends(newest_first))
+    if not (is_called or first.engines):
         return first, "FlashInfer runs none of these models on this GPU, so any sound build will do"
     if not others:
         return first, "it is the only sound build with a backend for every model"

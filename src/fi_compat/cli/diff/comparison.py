@@ -9,10 +9,13 @@ from fi_compat import __version__
 from fi_compat.backends.base import ids
 from fi_compat.cli import builds
 from fi_compat.cli.diff import changes, direct, impact
-from fi_compat.cli.diff.direct import WORDS, DirectImpact
-from fi_compat.cli.diff.impact import Impact, way
-from fi_compat.cli.document import Facts, Folded, Grid, Links, Part, Sentence, by_model
+from fi_compat.cli.diff.direct import DirectImpact
+from fi_compat.cli.diff.impact import Impact
+from fi_compat.cli.document import Facts, Folded, Grid, Links, Part, Section, Sentence, by_model
+from fi_compat.cli.engines import Verdict, showing
+from fi_compat.cli.engines import changes as engine_changes
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
+from fi_compat.cli.outcomes import WORDS, way
 from fi_compat.features import Features
 from fi_compat.probing.identity import parse_version
 from fi_compat.spec.gpus import Gpu
@@ -24,7 +27,13 @@ _MOST_REASONS_IN_BRIEF = 5
 
 class Comparison:
     def __init__(
-        self, old: Features, new: Features, gpu: Gpu | None, asked: Lineup, is_direct: bool = False
+        self,
+        old: Features,
+        new: Features,
+        gpu: Gpu | None,
+        asked: Lineup,
+        is_direct: bool = False,
+        engines: Sequence[tuple[Verdict, Verdict]] = (),
     ) -> None:
         """`is_direct`: judge for code that calls FlashInfer itself."""
         self._old, self._new, self._gpu, self._asked = old, new, gpu, asked
@@ -36,7 +45,16 @@ class Comparison:
             for name, spec in specs
             if is_direct
         }
-        self._judged: Mapping[str, Impact | DirectImpact] = self._direct or self._impacts
+        self._engines = engines
+        of_moe: Mapping[str, Impact | DirectImpact] = self._direct or self._impacts
+        self._judged = {
+            name: dataclasses.replace(
+                each,
+                worse=(*each.worse, *engine_changes.worse(engines, name, is_direct)),
+                better=(*each.better, *engine_changes.better(engines, name, is_direct)),
+            )
+            for name, each in of_moe.items()
+        }
         self.worse = [name for name, each in self._judged.items() if each.worse]
 
     def to_dict(self) -> dict[str, Any]:
@@ -58,6 +76,10 @@ class Comparison:
                     "direct": self._direct[name].to_dict() if self._direct else None,
                 }
                 for name, each in self._judged.items()
+            ],
+            "engines": [
+                {"old": showing.to_dict(old), "new": showing.to_dict(new)}
+                for old, new in self._engines
             ],
             "refused": self._asked.refused_json(),
         }
@@ -106,6 +128,9 @@ class Comparison:
         rows += [(name, "-", "-", CANNOT_RUN) for name in self._asked.refused]
         yield Grid([("Model", "Old", "New", "Verdict"), *rows])
         yield self._asked.refusals()
+        yield Section(
+            "Engines", [showing.headline(each) for pair in self._engines for each in pair]
+        )
 
     def _account(self) -> list[Part]:
         judged, plans = self._judged.items(), {} if self._direct else self._impacts
@@ -116,6 +141,7 @@ class Comparison:
             by_model("Better", {name: each.better for name, each in judged}),
             by_model("Plans", {name: _details(each) for name, each in plans.items()}),
             *(changed or [same]),
+            *(part for _, new in self._engines for part in showing.parts(new)),
         ]
 
     def _upstream(self) -> Links:

@@ -12,13 +12,6 @@ from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Defect
 
-WORDS = {
-    "right": "right",
-    "rare": "wrong on rare input",
-    "hangs": "can hang",
-    "wrong": "wrong, with no error",
-    "raises": "raises",
-}
 # What a call may spell as a number, beside its routing method: any member of these enums,
 _PASSED_ENUMS = "WeightLayout", "Fp8QuantizationType"
 # and these members of the activations' enums.

@@ -8,6 +8,7 @@ from typing import Literal
 from fi_compat import plan
 from fi_compat.backends.base import Cost, Note, ids
 from fi_compat.backends.registry import BACKENDS
+from fi_compat.cli.outcomes import way
 from fi_compat.features import Features
 from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec
@@ -51,14 +52,6 @@ def assess(old: Features, new: Features, gpu: Gpu | None, spec: LayerSpec) -> Im
         f"is rid of {name}" for name in ids(note for note in lost if not _is_undecided(note, new))
     ]
     return Impact(before, after, tuple(worse), tuple(better))
-
-
-def way(chosen: Choice) -> str:
-    """Such as `trtllm external, 2 calls`."""
-    if chosen.assessment.from_logits is None:
-        return chosen.backend or "no backend"
-    calls = chosen.assessment.from_logits.calls
-    return f"{chosen.backend} {chosen.routing}" + f", {calls} calls" * (calls > 1)
 
 
 def _slower(

@@ -44,10 +44,14 @@ def release(version: Version | None) -> Path:
         try:
             return _cached(file.version) or _download(index, file)
         except OSError as error:
-            raise InputError(
-                f"The cache {cache()} cannot be written ({error.strerror}). "
-                "Set FI_COMPAT_CACHE to a folder that can."
-            ) from error
+            raise unwritable_cache(error) from error
+
+
+def unwritable_cache(error: OSError) -> InputError:
+    return InputError(
+        f"The cache {cache()} cannot be written ({error.strerror}). "
+        "Set FI_COMPAT_CACHE to a folder that can."
+    )
 
 
 def _cached(version: Version) -> Path | None:

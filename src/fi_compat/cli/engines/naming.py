@@ -1,0 +1,93 @@
+"""Turns what a user gives as `--engine` into the source of that engine."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from packaging.version import Version
+
+from fi_compat.cli.sources import download
+from fi_compat.engines import engine
+from fi_compat.engines.engine import NAMES, Engine
+from fi_compat.errors import InputError, suggestion
+from fi_compat.probing.identity import parse_version
+
+KINDS = "vllm or sglang for the installed one, vllm==VERSION, a wheel, a folder, or none"
+# The engines' Python is the same in all their wheels, so any machine can ask for these.
+_PLATFORMS = "manylinux1_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 45))
+_PYTHON = "3.12"
+
+
+def load(text: str | None) -> list[Engine]:
+    """A name comes before a path, since a checkout of an engine is often called by its name."""
+    if text is None:
+        return [found for name in NAMES if (found := engine.installed(name))]
+    name, is_pinned, version = (each.strip() for each in text.lower().partition("=="))
+    if name == "none" and not is_pinned:
+        return []
+    if name in NAMES:
+        return [_release(name, version) if is_pinned else _installed(name)]
+    if not (text and os.path.lexists(os.path.expanduser(text))):
+        guess = suggestion(name, (*NAMES, "none"))
+        raise InputError(
+            f"--engine {text!r} is no engine, and does not exist.{guess} Name {KINDS}."
+        )
+    if found_there := engine.at(Path(text).expanduser()):
+        return found_there
+    raise InputError(
+        f"{text} holds neither vLLM nor SGLang. Name the engine's package, the folder around it "
+        "(site-packages or a checkout), a virtual environment or a wheel."
+    )
+
+
+def _installed(name: str) -> Engine:
+    if found := engine.installed(name):
+        return found
+    raise InputError(
+        f"{name} is not installed for {sys.executable}. Name a release, as in {name}==VERSION, or "
+        "the folder of the environment that has it."
+    )
+
+
+def _release(name: str, text: str) -> Engine:
+    version = parse_version(text)
+    if version is None:
+        raise InputError(f"--engine {name}=={text}: {text!r} is not a version.")
+    if (here := engine.installed(name)) and parse_version(here.version) == version:
+        return here
+    kept = download.cache() / "engines" / f"{name}-{version}.zip"
+    try:
+        if not zipfile.is_zipfile(kept):
+            _download(name, version, kept)
+    except OSError as error:
+        raise download.unwritable_cache(error) from error
+    return engine.at(kept)[0]
+
+
+def _download(name: str, version: Version, kept: Path) -> None:
+    """Only a wheel is taken, so nothing is built or run. Its Python is kept, a tenth of it."""
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Downloading {name} {version}, once.", file=sys.stderr)
+    with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+        command = [sys.executable, "-m", "pip", "download", "--no-input", "--quiet", "--no-deps"]
+        command += ["--only-binary=:all:", f"--python-version={_PYTHON}", f"--dest={scratch}"]
+        command += [*(f"--platform={each}" for each in _PLATFORMS), f"{name}=={version}"]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            said = done.stderr.strip().rpartition("\n")[2]
+            raise InputError(
+                f"pip cannot download a wheel of {name} {version} ({said}). Check the version and "
+                "`pip config list`, or name a wheel or a folder."
+            )
+        staged = Path(scratch, kept.name)
+        with (
+            zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel,
+            zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as python,
+        ):
+            for member in wheel.namelist():
+                if member.endswith((".py", "/METADATA")):
+                    python.writestr(member, wheel.read(member))
+        staged.replace(kept)
