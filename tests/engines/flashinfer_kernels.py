@@ -15,13 +15,15 @@ from pathlib import Path
 import torch
 import wrapt
 
-from tests.engines import paged_attention
+from tests.engines import machine, paged_attention
 
 calls = collections.Counter()
 """How often each function was called."""
 
 
 def install():
+    # These are written in CuTe, which is not installed. `gdn_prefill` itself stays real.
+    sys.meta_path.insert(0, machine.Unused("flashinfer.gdn_kernels"))
     wrapt.register_post_import_hook(_replace_all, "flashinfer")
     wrapt.register_post_import_hook(
         lambda module: _replace(module, "chunk_gated_delta_rule", _delta_rule),

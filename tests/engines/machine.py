@@ -150,7 +150,7 @@ class Unused(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._packages = packages
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in self._packages:
+        if any(f"{name}.".startswith(f"{each}.") for each in self._packages):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 

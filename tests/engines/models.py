@@ -63,6 +63,7 @@ MODELS = {
     "qwen3": Model("qwen3_moe", Rule("Renormalize", 8), 128),
     # Its first layer is a gated delta net (GDN), and its second is attention.
     "qwen3-next": Model("qwen3_next", Rule("Renormalize", 10), 512),
+    "qwen3-next-experts": Model("qwen3_moe", Rule("Renormalize", 10), 512),
     # Two ranks under tensor parallelism each need a whole block of the intermediate size.
     "qwen3-wide": Model("qwen3_moe", Rule("Renormalize", 8), 128, inner=256),
     "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256, bias_near=7.0),

@@ -58,6 +58,7 @@ for _family in _BLOCKS:
 tapes.hand_over(
     os.environ["RIG_FOLDER"],
     native_calls=lambda: _rigs[0].native.calls if _rigs else 0,
+    tactics_tried=lambda: _rigs[0].native.tactics_tried if _rigs else 0,
     other_calls=lambda: dict(flashinfer_kernels.calls),
 )
 

@@ -16,7 +16,7 @@ import torch
 
 from tests.engines import tapes
 
-_PATIENCE_SECONDS = 900
+_PATIENCE_SECONDS = 600
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

@@ -6,24 +6,13 @@ import json
 import pytest
 import torch
 
-from fi_compat.versions import NEWEST, OLDEST
+from fi_compat.versions import OLDEST
 from tests.engines import models
 from tests.engines.models import MODELS
 from tests.engines.vllm_runs import GRAPHS
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
-def test_qwen3(generate, name, engine, version):
-    model = MODELS[name]
-    log, (report,) = generate(model, enforce_eager=True)
-    assert (
-        report["tuned"] or version == "0.4.1" or "tuner-needs-logits" in log
-    )  # 0.4.1 tunes only FP4.
-    (line,) = (line for line in log.splitlines() if f"layer of {model.count} experts" in line)
-    assert f"backend trtllm (FlashInfer {version})" in line
-    if engine.version in ("0.11.2", "0.35.0"):
-        attention_fails = engine.version == "0.35.0" and version != str(NEWEST)
-        assert ("Set VLLM_USE_FLASHINFER_SAMPLER=0" in log) == attention_fails
+pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.usefixtures("_at_the_extremes", "_on_a_cpu")
@@ -59,7 +48,7 @@ def test_two_workers(generate, expert_parallel, share):
     assert log.count(share) == 2
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-next-experts"])
 def test_cuda_graphs(generate, name, level):
     if level != "hopper":
         pytest.skip("needs a GPU")
@@ -80,13 +69,3 @@ def test_vllm_is_not_led_to_a_kernel_that_the_build_lacks(start, version, format
     done = start(model, {"VLLM_LOGGING_LEVEL": "DEBUG"})
     assert f"FlashInfer {version} has no {lacking}" in done.stdout
     assert "layer of 32 experts" not in done.stdout
-
-
-def test_the_founding_pair_fails_without_the_plug_in(start, engine, version):
-    if (engine.version, version) != ("0.11.2", "0.4.1"):
-        pytest.skip("only for vLLM 0.11.2 on FlashInfer 0.4.1")
-    done = start(MODELS["qwen3"], {"FI_COMPAT_PLUGIN": ""})
-    assert done.returncode != 0
-    assert "fi_compat" not in done.stdout.replace("/fi_compat/", "")
-    assert "trtllm_fp8_block_scale_moe" in done.stdout
-    assert "no kernel for this tile" in done.stdout

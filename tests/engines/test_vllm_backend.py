@@ -51,8 +51,9 @@ def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
         assert f"its {cause}" in message
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_at_the_extremes")
-@pytest.mark.parametrize("name", ["qwen3-next", "deepseek", "llama4", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3-next-experts", "deepseek", "llama4", "gpt-oss"])
 def test_models(generate, name, backend, version):
     if backend == "trtllm" and version != str(NEWEST) and name in ("llama4", "gpt-oss"):
         pytest.skip("this build leaves it to Triton")
@@ -62,6 +63,7 @@ def test_models(generate, name, backend, version):
     assert re.search(r"moe +\| +2 \| fi_compat ", log), "vLLM's table names another backend"
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_at_the_extremes")
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 def test_dummy_weights_and_a_reload(generate, backend, mode, level, tmp_path):
@@ -72,6 +74,7 @@ def test_dummy_weights_and_a_reload(generate, backend, mode, level, tmp_path):
     assert ("direct reload" in log) == (mode == "direct")
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_at_the_extremes", "_on_a_cpu")
 @pytest.mark.parametrize(
     ("expert_parallel", "inner", "share"),

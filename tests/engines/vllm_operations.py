@@ -17,7 +17,7 @@ _LIBRARIES = (
 def install():
     for name in _LIBRARIES:
         sys.modules[f"vllm.{name}"] = types.ModuleType(name)
-    sys.meta_path.append(machine.Unused("numba", "cutlass", "quack"))
+    sys.meta_path.append(machine.Unused("numba"))
     operations = torch.ops._C
     operations.per_token_group_fp8_quant = vllm_cpu.quantize_groups
     operations.get_cuda_view_from_cpu_tensor = lambda tensor: tensor

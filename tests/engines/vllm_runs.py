@@ -15,23 +15,14 @@ GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_si
 
 
 @pytest.fixture
-def start(run_engine, engine, level, tmp_path):
+def start(run_engine, tmp_path):
     def start(model, variables=None, **options):
         models.write(model, tmp_path)
         workers = options.get("tensor_parallel_size", 1)
         variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(workers > 1)), **(variables or {})}
-        also_told = []
-        if engine.version == "0.11.2":  # Its own way to ask for FlashInfer's trtllm kernels.
-            variables |= {
-                "VLLM_USE_FLASHINFER_MOE_FP8": "1",
-                "VLLM_FLASHINFER_MOE_BACKEND": "latency",
-            }
-            also_told = ["quantization.fp8"]
-        if level == "hopper":
-            variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if options.get("moe_backend") == "fi_compat":
             variables = {"FI_COMPAT_PLUGIN": "backend"} | variables
-        return run_engine("run_vllm", {"options": options, "also_told": also_told}, **variables)
+        return run_engine("run_vllm", {"options": options}, **variables)
 
     return start
 
@@ -61,8 +52,9 @@ def generate(start, tmp_path):
 
 
 @pytest.fixture
-def _at_the_extremes(engine, version):
-    newest_vllm = max(each.release for each in ENGINES if each.name == "vllm")
+def _at_the_extremes(engine, version, level):
+    vllms = (each for each in ENGINES if each.name == "vllm" and (each.hopper or level != "hopper"))
+    newest_vllm = max(each.release for each in vllms)
     if engine.release < newest_vllm or version not in (str(OLDEST), str(NEWEST)):
         pytest.skip("runs in the newest vLLM, on the oldest and the newest FlashInfer")
 

@@ -56,6 +56,8 @@ class Spy:
 def keep_offline():
     os.environ["FLASHINFER_WORKSPACE_BASE"] = str(releases.CACHE / "workspace")
     os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
+    # Older builds do not read that variable. This address opens no socket.
+    os.environ["FLASHINFER_CUBINS_REPOSITORY"] = "file:///offline/"
 
 
 def install(version, level, for_timing=False):
