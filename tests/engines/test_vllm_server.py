@@ -64,7 +64,7 @@ def test_it_serves_as_forecast(serve, name, engine, version, environment, tmp_pa
         is_called = any(kernel in function for function in tapes["other_calls"])
         assert is_called == (part in rows.keys() - fallbacks), part
 
-    backend, routing = rows["MoE"]["with_plug_in"].split()
+    backend, routing = rows["MoE"]["with_plug_in"].partition(",")[0].split()
     assert backend == "trtllm"
     assert tapes["native_calls"] > 0
     # 0.4.1 tunes only FP4.

@@ -10,7 +10,7 @@ import torch
 from tests.engines import models, wheels
 from tests.rig.releases import release
 
-# Rounding alone leaves about 0.1, and a wrong attention or GDN layer over 1.
+# Rounding alone leaves up to about 0.1.
 _MOST_MEAN_GAP = 0.3
 
 
@@ -30,15 +30,25 @@ def blocks_are_right(model, blocks):
 
 def answers_are_right(model, prompts, answers):
     """Each answer is its new tokens and their logprobs. transformers computes those in fp32."""
-    reference, gaps = _in_transformers(model), []
+    reference = _in_transformers(model)
+    gap = _mean_gap(reference, prompts, answers)
+    first = reference.model.layers[0]
+    mixer = first.linear_attn.out_proj if hasattr(first, "linear_attn") else first.self_attn.o_proj
+    mixer.register_forward_hook(lambda module, given, result: -result)
+    control = _mean_gap(reference, prompts, answers)
+    print(f"the logprobs are {gap:.3f} from transformers', and {control:.3f} from a wrong model's")
+    assert control > gap, "the answers say nothing of the first layer's attention or GDN"
+    return gap <= _MOST_MEAN_GAP
+
+
+def _mean_gap(reference, prompts, answers):
+    gaps = []
     for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
         with torch.no_grad():
             logits = reference(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
         expected = logits[0, -len(tokens) :].log_softmax(-1)[range(len(tokens)), tokens]
         gaps.append((expected - torch.tensor(logprobs)).abs())
-    gap = float(torch.cat(gaps).mean())
-    print(f"the logprobs are {gap:.3f} from transformers' on average")
-    return gap <= _MOST_MEAN_GAP
+    return float(torch.cat(gaps).mean())
 
 
 def _in_transformers(model):
