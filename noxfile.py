@@ -80,23 +80,23 @@ def pairs(among):
     return nox.parametrize("engine, version", listed, ids=ids)
 
 
-def run_engine(session, engine, version):
-    options = "--engine", str(engine), "--flashinfer", version, *session.posargs
+def run_engine(session, engine, version, *options):
+    options = "--engine", str(engine), "--flashinfer", version, *options, *session.posargs
     python(session, "-m", "pytest", "-q", "-rfE", "tests/engines", *options)
 
 
 @nox.session(default=False)
 @pairs("builds")
 def engines(session, engine, version):
-    """A serving engine's published wheel, with the plug-in, over the build's real Python."""
+    """An engine's real server and its choices, with the plug-in, over the build's real Python."""
     run_engine(session, engine, version)
 
 
 @nox.session
 @pairs("ci")
 def some_engines(session, engine, version):
-    """Those pairs of `engines` that every change is held to."""
-    run_engine(session, engine, version)
+    """Those pairs of `engines` that every change is held to, less their slower tests."""
+    run_engine(session, engine, version, "-m", "not thorough")
 
 
 @nox.session
@@ -168,6 +168,15 @@ def newest_engine(session, name):
     oldest, *_, newest = PINS
     for version in (oldest, newest):
         run_engine(session, engine, version)
+
+
+@nox.session(default=False)
+@nox.parametrize("tool", ["pip", "uv"], ids=["pip", "uv"])
+@nox.parametrize("engine", [None, *ENGINES], ids=["alone", *map(str, ENGINES)])
+def installing(session, tool, engine):
+    """The commands of docs/installing.md, in a new virtual environment."""
+    beside = ["--engine", str(engine)] if engine else []
+    python(session, "-m", "tests.installing", tool, "0.4.1", "0.6.3", "0.7.8", *beside)
 
 
 @nox.session(default=False)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.engines import machine, vllm_cpu, wheels
+from tests.engines import machine, wheels
 from tests.engines.vllm_runs import _at_the_extremes, _on_a_cpu, generate, start  # noqa: F401
 from tests.rig.matrix import ROOT, Engine
 from tests.rig.releases import CACHE
@@ -57,7 +57,7 @@ def run_engine(environment, version, level, tmp_path):
         (tmp_path / "job.json").write_text(json.dumps(job))
         done = subprocess.run(
             [sys.executable, "-m", f"tests.engines.{script}", tmp_path / "job.json"],
-            env=environment | ({} if level == "hopper" else vllm_cpu.ENVIRONMENT) | variables,
+            env=environment | variables,
             cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -9,7 +9,9 @@ from tests.engines.models import MODELS
 from tests.engines.vllm_servers import PROMPTS, STEPS
 
 _TOKENS = sum(len(prompt) + STEPS - 1 for prompt in PROMPTS)
-_IN_FLASHINFERS_PARTS = r'File ".*(flashinfer|trtllm|gdn|kernel_warmup).*\n(.*\n){1,2}.*\w+Error: '
+_IN_FLASHINFERS_PARTS = (
+    r'File ".*(flashinfer|trtllm|gdn|kernel_warmup|rig/model).*\n(.*\n){1,2}.*\w+Error: '
+)
 _KERNELS = {
     "sampler": "_sampling_from_",
     "GDN prefill": "chunk_gated_delta_rule",
@@ -120,8 +122,6 @@ def test_the_backend_mode_steers_alike(serve, options, engine, version, environm
         (("0.36.0", "0.4.1"), "sampler", "qwen3", "cannot import name 'BatchPrefillWithCausal"),
         (("0.36.0", "0.4.1"), "GDN prefill", "qwen3-next", "No module named 'flashinfer.gdn_pre"),
         (("0.36.0", "0.6.11"), "GDN prefill", "qwen3-next", "unexpected keyword argument 'use_cp'"),
-        (("0.20.2", "0.5.3"), "attention", "qwen3", "unexpected keyword argument 'o_data_type'"),
-        (("0.11.2", "0.5.3"), "attention", "qwen3", "takes 19 arguments, and got 18"),
     ],
 )
 def test_each_fallback_is_needed(serve, pair, part, name, error, engine, version, tmp_path):
@@ -130,6 +130,33 @@ def test_each_fallback_is_needed(serve, pair, part, name, error, engine, version
     with pytest.raises(servers.Failed):
         serve(MODELS[name], RIG_UNSTEERED=part)
     assert error in _log(tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("_on_a_cpu")
+@pytest.mark.parametrize(
+    ("pair", "error"),
+    [
+        (("0.11.2", "0.4.1"), None),
+        (("0.11.2", "0.5.3"), "takes 19 arguments, and got 18"),
+        (("0.11.2", "0.6.3"), "Error"),
+        (("0.20.2", "0.5.3"), "unexpected keyword argument 'o_data_type'"),
+        (("0.20.2", "0.6.3"), None),
+    ],
+)
+def test_attention_on_a_machine_without_cubins(serve, pair, error, engine, version, tmp_path):
+    """There vLLM leaves the trtllm attention for FlashInfer's wrappers, which fit fewer builds."""
+    if (engine.version, version) != pair:
+        pytest.skip("another pair shows it")
+    model, offline = MODELS["qwen3"], {"VLLM_HAS_FLASHINFER_CUBIN": "0"}
+    log, answers, tapes = serve(model, **offline)
+    _assert_right(model, answers, tapes)
+    assert ("attention" in verdicts.fallbacks_in(log)) == bool(error)
+    assert ("run" in tapes["other_calls"]) != bool(error)
+    if error:
+        with pytest.raises(servers.Failed):
+            serve(model, RIG_UNSTEERED="attention", **offline)
+        assert re.search(rf"in (fast_plan_decode|build)\n(?s:.*){error}", _log(tmp_path))
 
 
 @pytest.mark.usefixtures("_at_the_extremes", "_on_a_cpu")

@@ -10,7 +10,7 @@ import wrapt
 from tests import microscales
 from tests.engines import machine
 
-ENVIRONMENT = {
+_ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -19,6 +19,7 @@ ENVIRONMENT = {
 
 
 def install():
+    os.environ.update(_ENVIRONMENT)
     sys.meta_path.append(machine.Unused("numba"))
     torch.accelerator.current_device_index = lambda: "cpu"
     torch._C._cpu._is_amx_tile_supported = lambda: False

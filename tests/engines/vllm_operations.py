@@ -32,6 +32,7 @@ def install():
     _on_import("vllm.v1.sample.ops.topk_topp_sampler", _filter_in_pytorch)
     for package in ("model_executor.layers.fla", "third_party.flash_linear_attention"):
         _on_import(f"vllm.{package}.ops.op", _look_up_at_each_call)
+        _on_import(f"vllm.{package}.ops.utils", lambda m: vars(m).update(is_tma_supported=False))
     _on_import("vllm.model_executor.warmup.qwen_vl_triton_warmup", _without_vision)
     _on_import("vllm.platforms.cuda", _without_cuda_libraries)
     _on_import("vllm.compilation.cuda_graph", _run_in_place_of_graphs)

@@ -13,7 +13,7 @@ _SIZES = {"--max-model-len": 64, "--max-num-batched-tokens": 64, "--max-num-seqs
 _FIRST_WITH_A_NEW_RUNNER = Version("0.35.0")
 
 
-def _options(engine, level, has_gdn):
+def _options(engine, level):
     options = {**_SIZES, "--kv-cache-memory-bytes": 2**26}
     if level == "hopper":
         return options | {"--gpu-memory-utilization": 0.05}
@@ -22,11 +22,7 @@ def _options(engine, level, has_gdn):
     if engine.release >= _FIRST_WITH_A_NEW_RUNNER:
         options["--kernel-config"] = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
     else:
-        # As by default, one graph is for over 256 requests, where FlashInfer's attention changes
-        # kernels. The interpreter would take minutes over a GDN layer of that many.
-        most = 4 if has_gdn else 264
-        options |= {"--max-num-seqs": most, "--max-num-batched-tokens": max(most, 64)}
-        sizes = sorted({1, *map(len, PROMPTS), most})
+        sizes = [1, *sorted(map(len, PROMPTS))]  # So that no batch is padded.
         compilation |= {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
     return options | {"--compilation-config": compilation}
 
@@ -34,8 +30,7 @@ def _options(engine, level, has_gdn):
 @contextlib.contextmanager
 def running(engine, environment, folder, *named):
     """`folder` holds the model. `named` are options that a user adds."""
-    config = json.loads((folder / "config.json").read_text())
-    options = _options(engine, environment["RIG_LEVEL"], "linear_key_head_dim" in config)
+    options = _options(engine, environment["RIG_LEVEL"])
     arguments = ["serve", folder, *(each for pair in options.items() for each in pair), *named]
     arguments += ["--skip-tokenizer-init"] * (not (folder / "tokenizer.json").exists())
     arguments = [json.dumps(each) if isinstance(each, dict) else each for each in arguments]

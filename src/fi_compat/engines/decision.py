@@ -37,6 +37,13 @@ class Decision:
     """The plug-in makes the calls fit, so FlashInfer stays. `fallback` then says how."""
     signpost: str | None = None
     """A pattern that finds the calls in an engine that has none of the files in `places`."""
+    only_if: Callable[[Deployment, Source], bool] = lambda deployment, engine: True
+    """What else must hold for this to matter, by default or by name."""
+
+    def applies(self, deployment: Deployment, engine: Source) -> bool:
+        """Would this deployment take FlashInfer here, on a build that has everything?"""
+        is_taken = self.named_in(deployment) or self.is_default(deployment, engine)
+        return bool(is_taken) and self.concerns(deployment) and self.only_if(deployment, engine)
 
     def concerns(self, deployment: Deployment) -> bool:
         return self.layer is None or self.layer in deployment.layers

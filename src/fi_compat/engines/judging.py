@@ -79,10 +79,9 @@ class Finding:
     def line(self) -> str:
         """For a log: what the engine takes, why, and the build that would not need it."""
         decision, fitting = self.decision, self.works_on
-        how = "" if decision.is_adapted else f", not {FLASHINFER}"
         side = "up to" if self.is_too_new else "from"
         until = f" It is not needed {side} FlashInfer {fitting}." if fitting else ""
-        return f"{decision.part}: {decision.fallback}{how}, because {self.reason}.{until}"
+        return f"{decision.part}: {decision.fallback}, because {self.reason}.{until}"
 
     def refusal(self, deployment: Deployment) -> str | None:
         """Say why the engine must not start, and the ways out. None if it may."""
@@ -129,10 +128,6 @@ class Judge:
 
     def findings(self, deployment: Deployment) -> list[Finding]:
         """Those of the parts for which this deployment would take FlashInfer."""
-        taken = (
-            each
-            for each in self.engine.decisions
-            if each.concerns(deployment)
-            and (each.named_in(deployment) or each.is_default(deployment, self.engine.source))
-        )
+        source = self.engine.source
+        taken = (each for each in self.engine.decisions if each.applies(deployment, source))
         return [finding for finding in map(self.finding, taken) if finding.uses]

@@ -5,6 +5,7 @@ A file or a function that one release lacks is passed over, so one table serves 
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from fi_compat.engines.decision import Decision, Lever
 from fi_compat.engines.deployment import Deployment
@@ -18,6 +19,7 @@ _MOE = f"{_LAYERS}/fused_moe"
 _LINEAR = "model_executor/kernels/linear"
 _COMMUNICATORS = "distributed/device_communicators"
 _GDN_FILES = f"{_LAYERS}/mamba/gdn/qwen_gdn_linear_attn.py", f"{_LAYERS}/mamba/gdn_linear_attn.py"
+HAS_TRTLLM_ATTENTION = "supports_trtllm_attention()"
 FUSION_FILE = "compilation/passes/fusion/allreduce_rms_fusion.py"
 
 _FP8 = "block", "per-tensor", "per-channel"
@@ -26,6 +28,7 @@ _CONTEXT_PARALLELISM = (
     *("BatchDCPPrefillWrapper", "TrtllmDCPContextWrapper"),
     *("use_dcp", "self.use_dcp", "self.dcp_world_size > 1"),
 )
+_NOT_TRTLLM = (*_CONTEXT_PARALLELISM, "fast_plan_decode")
 _ATTENTION_LEVERS = (
     Lever("v1/attention/backend.py", "def validate_configuration("),
     Lever("attention/backends/abstract.py", "def validate_configuration("),
@@ -110,6 +113,24 @@ def _by_attention(is_default: _Test) -> _Test:
     return lambda d, vllm: not any(map(d.settings.get, names)) and is_default(d, vllm)
 
 
+def keeps_to_trtllm_attention(d: Deployment, vllm: Source) -> bool:
+    """Does vLLM's FlashInfer backend call only the trtllm kernels, whatever the batch?
+
+    They need FlashInfer's cubins. Only the plug-in knows whether those can be had, from vLLM.
+    """
+    usual = {
+        HAS_TRTLLM_ATTENTION: "True",
+        "use_trtllm_attention": "True",
+        "VLLM_USE_TRTLLM_ATTENTION": "1",
+        "VLLM_BATCH_INVARIANT": "0",
+        "--kv-cache-dtype": "auto",
+        "--decode-context-parallel-size": "1",
+    }
+    for_all_of_10 = _says(vllm, _WRAPPERS, "is_device_capability_family(100)")
+    on_its_gpu = d.capability == (10, 0) or (d.major == 10 and for_all_of_10)
+    return on_its_gpu and all(d.settings.get(name, value) == value for name, value in usual.items())
+
+
 def _named_attention(*names: str) -> dict[str, tuple[str, ...]]:
     return {"--attention-backend": names, "VLLM_ATTENTION_BACKEND": names}
 
@@ -192,7 +213,20 @@ GDN_PREFILL = Decision(
 )
 ATTENTION = Decision(
     "attention",
-    (
+    (Place(f"{_BACKENDS}/flashinfer.py", skip=_NOT_TRTLLM, is_optional=True),),
+    _by_attention(_on(10)),
+    "FLASH_ATTN",
+    _ATTENTION_LEVERS,
+    "--attention-backend FLASH_ATTN",
+    _named_attention("flashinfer"),
+    "attention",
+    signpost=r"\nclass FlashInferBackend\(",
+    only_if=keeps_to_trtllm_attention,
+)
+# Without the trtllm kernels, the same backend goes through FlashInfer's wrapper classes.
+WRAPPED_ATTENTION = replace(
+    ATTENTION,
+    places=(
         Place(
             f"{_BACKENDS}/flashinfer.py",
             skip=_CONTEXT_PARALLELISM,
@@ -206,13 +240,7 @@ ATTENTION = Decision(
             is_optional=True,
         ),
     ),
-    _by_attention(_on(10)),
-    "FLASH_ATTN",
-    _ATTENTION_LEVERS,
-    "--attention-backend FLASH_ATTN",
-    _named_attention("flashinfer"),
-    "attention",
-    signpost=r"\nclass FlashInferBackend\(",
+    only_if=lambda d, vllm: not keeps_to_trtllm_attention(d, vllm),
 )
 MLA = Decision(
     "MLA decode",
@@ -324,7 +352,7 @@ COMMUNICATION = Decision(
 )
 
 DECISIONS = (
-    *(*MOE, CUTLASS_MOE, BF16_MOE, AUTOTUNING, SAMPLER, GDN_PREFILL, ATTENTION),
+    *(*MOE, CUTLASS_MOE, BF16_MOE, AUTOTUNING, SAMPLER, GDN_PREFILL, ATTENTION, WRAPPED_ATTENTION),
     *(MLA, SPARSE_MLA, MLA_PREFILL, MLA_KEYS, *DEEPSEEK_V4, FP8_LINEAR, MXFP8_LINEAR),
     *(COMMUNICATION, ALL_REDUCE_FUSION, ALL_REDUCE),
 )

@@ -18,6 +18,9 @@ from fi_compat.models import describe_model
 _OPTIONS = {
     "--attention-backend": "attention_config.backend",
     "--moe-backend": "kernel_config.moe_backend",
+    "--kv-cache-dtype": "cache_config.cache_dtype",
+    "--decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
+    "use_trtllm_attention": "attention_config.use_trtllm_attention",
     "mla_prefill_backend": "attention_config.mla_prefill_backend",
     "fuse_allreduce_rms": "compilation_config.pass_config.fuse_allreduce_rms",
 }
@@ -29,15 +32,26 @@ def deployment_of(config: Config, model: ModelConfig) -> Deployment:
     capability = platform.get_device_capability() if platform.is_cuda() else None
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    settings = {**os.environ, **dict(_options_of(config))}
+    if capability and capability.major == 10:
+        settings[table.HAS_TRTLLM_ATTENTION] = str(_has_trtllm_attention())
     return Deployment(
         layers_of(model.hf_text_config.to_dict()),
         _format_of(model),
         (capability.major, capability.minor) if capability else None,
         parallel.tensor_parallel_size,
         parallel.enable_expert_parallel and ranks > 1,
-        {**os.environ, **dict(_options_of(config))},
+        settings,
         next(iter(model.hf_config.architectures or ()), ""),
     )
+
+
+def _has_trtllm_attention() -> bool:
+    """vLLM asks the server of FlashInfer's cubins once, unless they are installed."""
+    ask = getattr(
+        importlib.import_module("vllm.utils.flashinfer"), "supports_trtllm_attention", bool
+    )
+    return bool(ask())
 
 
 def _format_of(model: ModelConfig) -> str | None:
@@ -53,7 +67,7 @@ def _options_of(config: Config) -> Iterator[tuple[str, str]]:
             value = operator.attrgetter(path)(config)
         except AttributeError:
             continue
-        if isinstance(value, enum.Enum | str | bool):  # Anything else stands for "not set".
+        if isinstance(value, enum.Enum | str | int):  # Anything else stands for "not set".
             yield name, value.name if isinstance(value, enum.Enum) else str(value)
     if named := additional(config).get(_GDN):
         yield "--gdn-prefill-backend", str(named).strip().lower()

@@ -4,6 +4,7 @@ vLLM asks every candidate whether it supports a layer, and takes the first that 
 """
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -13,6 +14,8 @@ from fi_compat.engines import vllm as table
 from fi_compat.engines.decision import Decision
 from fi_compat.integrations.engines import hooks
 from fi_compat.integrations.engines.steering import Steering
+from fi_compat.integrations.engines.vllm import settings
+from fi_compat.integrations.engines.vllm.protocols import Config
 
 _Veto = Callable[[Steering, Decision, ModuleType], None]
 
@@ -58,10 +61,18 @@ def _object_to_attention(steering: Steering, decision: Decision, module: ModuleT
 
     def amend(objections: list[str]) -> list[str]:
         misfit = None if objections else steering.misfit(decision)
-        return [misfit.reason] if misfit else objections
+        return [misfit.reason] if misfit and _matters(steering, decision) else objections
 
     for kind in _classes(module, "validate_configuration"):
         _override(kind, "validate_configuration", amend)
+
+
+def _matters(steering: Steering, decision: Decision) -> bool:
+    config: Config = importlib.import_module("vllm.config").get_current_vllm_config()
+    if config.model_config is None:
+        return True
+    deployment = settings.deployment_of(config, config.model_config)
+    return decision.only_if(deployment, steering.judge.engine.source)
 
 
 def _object_to_kernel(
@@ -96,7 +107,10 @@ def _concatenate_keys_in_pytorch(steering: Steering, mla: ModuleType) -> None:
         setattr(kind, switch, property(lambda layer: vars(layer)[switch], choose))
 
 
-_ATTENTION = table.ATTENTION, table.MLA, table.SPARSE_MLA, table.MLA_PREFILL
+_ATTENTION = (
+    *(table.ATTENTION, table.WRAPPED_ATTENTION),
+    *(table.MLA, table.SPARSE_MLA, table.MLA_PREFILL),
+)
 _VETOES: dict[Decision, _Veto] = {
     **dict.fromkeys(_ATTENTION, _object_to_attention),
     **dict.fromkeys(
