@@ -13,14 +13,19 @@ _TOKENS = 4
 
 
 def import_what_they_share():
-    """`_loaded` makes all scales one, so the order in which FlashInfer puts them is no matter."""
     flashinfer = importlib.import_module("flashinfer")
-    flashinfer_kernels._replace(
-        flashinfer, "block_scale_interleave", lambda call: call.unswizzled_sf.flatten()
-    )
+    _leave_in_order(flashinfer, "block_scale_interleave")
+    for what in ("weights", "scales"):
+        _leave_in_order(flashinfer.fused_moe, f"interleave_moe_{what}_for_sm90_mixed_gemm")
     for name in ("managers.scheduler", "model_executor.runner.flashinfer_autotune"):
         importlib.import_module(f"sglang.srt.{name}")
     importlib.import_module("sglang.srt.models.registry")
+
+
+def _leave_in_order(module, name):
+    """`_loaded` makes all values one, so the order into which FlashInfer puts them is no matter."""
+    if hasattr(module, name):
+        flashinfer_kernels._replace(module, name, lambda call: next(iter(vars(call).values())))
 
 
 def options(arguments):

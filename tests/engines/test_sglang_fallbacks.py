@@ -50,7 +50,7 @@ _NEEDED = [
     ("bf16 linear layers", Case("qwen3", "scheduler"), "flashinfer.gemm.kernels"),
     ("attention", Case("qwen3", "scheduler"), "multi_ctas_kv_counter"),
     ("MLA", Case("deepseek-v3", "scheduler", options=_UNTUNED), "multi_ctas_kv_counter"),
-    ("MLA", Case("deepseek-v2", "version_check"), "less than the minimum required version"),
+    ("MLA", Case("deepseek-v2", "version_check"), "minimum required version 0.7.7"),
     ("GDN decode", Case("qwen3-next", "scheduler", options=_BF16_STATE), "GDN kernels are not"),
     ("GDN prefill", Case("qwen3-next", "scheduler", "h100"), "use_cp"),
     ("bf16 MoE", Case("qwen3-bf16", "experts"), "trtllm_bf16_routed_moe"),
@@ -165,6 +165,8 @@ def result_of(judge, environment, tmp_path, request):
 def test_each_fallback_is_needed_and_enough(result_of, judge, part, case, mention):
     if not _fails(judge, part, case):
         pytest.skip("SGLang does without it on this build")
+    if part == "MoE" and judge.finding(table.MOE[0]).failure == "ImportError":
+        pytest.skip("this build has no enum of activations, so SGLang gets ours, with them all")
     assert re.search(mention, result_of(case._replace(without=part))["error"] or "")
     error = result_of(case)["error"]
     if case.stage in ("experts", "linear") and error:  # It got as far as a kernel of its own.
@@ -192,6 +194,7 @@ def test_the_forecast_is_what_sglang_then_takes(result_of, judge, case):
     assert options["attention_backend"].startswith("trtllm") == (attention == "fits")
     if attention == "fallback":
         assert options["attention_backend"] == ("fa4" if case.model == "qwen3" else "triton")
+        assert options["attention_backend"] in result["fallbacks"].values()
     is_fused = options["flashinfer_allreduce_fusion_backend"] is not None
     assert is_fused == (outcomes.get("all-reduce fusion") == "fits")
     has_flashinfer_moe = "MoE" in outcomes or outcomes.get("CUTLASS MoE") == "fits"

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fi_compat.versions import NEWEST
 from tests.engines import models, servers, sglang_configs, sglang_servers, verdicts
 from tests.engines.models import MODELS
 from tests.engines.sglang_servers import PROMPTS
@@ -34,7 +35,7 @@ def serve(environment, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
-def test_it_serves_as_forecast(serve, name, engine, version):
+def test_it_serves_as_forecast(serve, name, engine, version, environment, tmp_path):
     model = MODELS[name]
     log, answers, tapes = serve(model)
     assert all(len(rows) >= sglang_servers.TOKENS for rows in tapes["blocks"])
@@ -45,6 +46,10 @@ def test_it_serves_as_forecast(serve, name, engine, version):
     findings = sglang_configs.judge(engine, version).findings(deployment)
     fallbacks = [each for each in findings if each.outcome(deployment) == "fallback"]
     assert verdicts.fallbacks_in(log) == {each.decision.part for each in fallbacks}
+    verdict, rows = verdicts.forecast(engine, version, tmp_path, environment)
+    assert verdict["runs"]
+    assert verdict["runs_without_plug_in"] == (not any(each.failure for each in findings))
+    assert verdicts.fallbacks_in(log) == {p for p in rows if rows[p]["outcome"] == "fallback"}
     for finding in fallbacks:
         assert log.count(finding.line()) == 1
     fitting = {each.decision.part for each in findings if not each.mismatches}
@@ -91,7 +96,9 @@ def test_a_named_choice_is_refused_before_the_model_loads(serve, engine, version
 
 
 @pytest.mark.thorough
-def test_the_summary_waits_for_the_layers_when_nothing_is_tuned(serve):
+def test_the_summary_waits_for_the_layers_when_nothing_is_tuned(serve, version):
+    if version != str(NEWEST):
+        pytest.skip("one build shows it")
     log, _, _ = serve(MODELS["qwen3"], "--disable-flashinfer-autotune")
     assert len(re.findall("  MoE .*: trtllm, ", log)) == 1
     assert "autotuning:" not in log

@@ -112,6 +112,10 @@ def avoid(decision: Decision, arguments: ServerArgs) -> None:
         overrides.declare_resolution(arguments, "fi_compat", **values)
 
 
+def attention_of(arguments: ServerArgs) -> str:
+    return str(_resolution().resolving_view(arguments).attention_backend)
+
+
 def _has_fa4_next(arguments: ServerArgs) -> bool:
     """Models that choose a backend for themselves, such as Llama 4, go on to Triton's."""
     resolution = _resolution()

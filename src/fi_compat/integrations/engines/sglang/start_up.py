@@ -60,6 +60,8 @@ def _steer(steering: Steering, arguments: ServerArgs) -> None:
     for finding in findings:
         if finding.outcome(deployment) == "fallback":
             options.avoid(finding.decision, arguments)
+            if finding.decision is table.TRTLLM_ATTENTION:  # Its fallback depends on the model.
+                steering.fallbacks[finding.decision.part] = options.attention_of(arguments)
     has_trtllm_moe = any(each.decision in table.MOE for each in findings)
     setattr(arguments, _RECORD, _Record(dict(steering.fallbacks), has_trtllm_moe))
 
