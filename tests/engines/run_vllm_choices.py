@@ -92,7 +92,7 @@ def all_reduce_fusion():
 
 def fused_operation():
     """As the models call it that do not go through the fusion pass."""
-    with mock.patch.object(type(torch.ops._C), "__getattr__", mock.MagicMock()):
+    with mock.patch.object(torch.ops, "_C"):
         from vllm.compilation.passes.fusion import allreduce_rms_fusion as fusion
     if not hasattr(fusion, "flashinfer_trtllm_fused_allreduce_norm"):
         return "withdrawn"

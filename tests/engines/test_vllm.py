@@ -11,7 +11,6 @@ from tests.engines import models
 from tests.engines.models import MODELS
 from tests.engines.vllm_runs import GRAPHS
 
-
 pytestmark = pytest.mark.thorough
 
 

@@ -20,11 +20,11 @@ def _with_a_registry(engine):
 
 
 @pytest.fixture(params=["trtllm", "triton"])
-def backend(request, level, monkeypatch):
+def backend(request, level, environment):
     if request.param == "triton":
         if level != "hopper":
             pytest.skip("needs a GPU")
-        monkeypatch.setenv("FI_COMPAT_BACKEND", "triton")
+        environment["FI_COMPAT_BACKEND"] = "triton"
     return request.param
 
 

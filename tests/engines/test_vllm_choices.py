@@ -1,4 +1,4 @@
-"""Each fallback that no small server reaches: vLLM's own choice, without the plug-in and with it."""
+"""Each fallback that no small server reaches: vLLM's choice, without the plug-in and with it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`vllm serve` with only FI_COMPAT_PLUGIN set, asked over HTTP, beside the command line's forecast."""
+"""`vllm serve` with only FI_COMPAT_PLUGIN set, beside the command line's forecast."""
 
 import re
 

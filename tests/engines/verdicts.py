@@ -74,7 +74,7 @@ def fallbacks_in(log):
 
 
 def forecast(engine, version, folder, variables):
-    """Ask the command line about the model in `folder`. Return its verdict, and its rows by part."""
+    """Ask the command line about the model in `folder`. Return its verdict, and rows by part."""
     options = "--engine", wheels.python_of(engine), "--flashinfer", release(version)
     options += "--gpu", variables["RIG_GPU"], "--model", folder
     done = subprocess.run(

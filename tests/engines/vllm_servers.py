@@ -39,7 +39,7 @@ def running(engine, environment, folder, *named):
 
 
 def complete(server, prompt):
-    """Return the new tokens, and the logprob of each. Unlike greedy choice, top-p takes the sampler."""
+    """Return the new tokens and their logprobs. Unlike a greedy choice, top-p takes the sampler."""
     request = {"prompt": prompt, "max_tokens": STEPS, "ignore_eos": True, "top_p": 0.001}
     request |= {"logprobs": 0, "return_tokens_as_token_ids": True, "return_token_ids": True}
     (choice,) = server.ask("/v1/completions", request)["choices"]

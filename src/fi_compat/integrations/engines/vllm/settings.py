@@ -11,6 +11,7 @@ from fi_compat.engines import vllm as table
 from fi_compat.engines.decision import Decision
 from fi_compat.engines.deployment import Deployment, layers_of
 from fi_compat.errors import InputError
+from fi_compat.integrations.engines.steering import Steering
 from fi_compat.integrations.engines.vllm.protocols import Config, ModelConfig
 from fi_compat.models import describe_model
 
@@ -27,13 +28,14 @@ _OPTIONS = {
 _GDN = "gdn_prefill_backend"
 
 
-def deployment_of(config: Config, model: ModelConfig) -> Deployment:
+def deployment_of(config: Config, model: ModelConfig, steering: Steering) -> Deployment:
     platform = importlib.import_module("vllm.platforms").current_platform
     capability = platform.get_device_capability() if platform.is_cuda() else None
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
     settings = {**os.environ, **dict(_options_of(config))}
-    if capability and capability.major == 10:
+    # Only where it decides something, since the answer can take seconds.
+    if steering.misfit(table.WRAPPED_ATTENTION) and not steering.misfit(table.ATTENTION):
         settings[table.HAS_TRTLLM_ATTENTION] = str(_has_trtllm_attention())
     return Deployment(
         layers_of(model.hf_text_config.to_dict()),

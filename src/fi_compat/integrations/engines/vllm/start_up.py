@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import cast
 
 from fi_compat import __version__, features
+from fi_compat.engines.deployment import Deployment
 from fi_compat.integrations.engines import hooks, summary
 from fi_compat.integrations.engines.steering import Steering
 from fi_compat.integrations.engines.vllm import settings
@@ -42,26 +43,28 @@ class _Start:
         if config.model_config is None or _RECORD in settings.additional(config):
             return
         self._fallbacks.clear()
-        if self._steering:
-            self._steering.review(settings.deployment_of(config, config.model_config))
-        self._apply(config)
+        self._judge(config, Steering.review)
 
     def _follow(self, wrapper: WorkerWrapper) -> None:
         worker, config = wrapper.worker, wrapper.worker.vllm_config
         record = cast(dict[str, object], settings.additional(config).get(_RECORD, {}))
         self._fallbacks.update(cast(dict[str, str], record.get("fallbacks", {})))
-        is_as_judged = record.get("flashinfer") == features.probe().version
-        if self._steering and config.model_config and not is_as_judged:
-            self._steering.review(settings.deployment_of(config, config.model_config))
-        self._apply(config)  # This process may not have inherited the front end's variables.
+        if record.get("flashinfer") == features.probe().version:
+            self._apply(config)  # This process may not have inherited the front end's variables.
+        else:  # The front end is on a machine with another build.
+            self._judge(config, Steering.review)
         _around(type(worker), "load_model", before=self._try_imports)
         _around(type(worker), "compile_or_warm_up_model", after=self._report)
 
     def _try_imports(self, worker: Worker) -> None:
-        config = worker.vllm_config
+        self._judge(worker.vllm_config, Steering.try_imports)
+
+    def _judge(self, config: Config, step: Callable[[Steering, Deployment], None]) -> None:
         if self._steering and config.model_config:
-            self._steering.try_imports(settings.deployment_of(config, config.model_config))
-            self._apply(config)
+            step(
+                self._steering, settings.deployment_of(config, config.model_config, self._steering)
+            )
+        self._apply(config)
 
     def _report(self, worker: Worker) -> None:
         summary.log(f"vLLM {importlib.import_module('vllm').__version__}", self._fallbacks)

@@ -71,7 +71,7 @@ def _matters(steering: Steering, decision: Decision) -> bool:
     config: Config = importlib.import_module("vllm.config").get_current_vllm_config()
     if config.model_config is None:
         return True
-    deployment = settings.deployment_of(config, config.model_config)
+    deployment = settings.deployment_of(config, config.model_config, steering)
     return decision.only_if(deployment, steering.judge.engine.source)
 
 
