@@ -6,7 +6,8 @@ The head sizes are the real model's, since engines choose their kernels by them.
 import torch
 
 _HEADS, _HEAD = 2, 256
-_KEY_HEADS, _VALUE_HEADS, _GDN_HEAD, _CONVOLUTION = 1, 2, 128, 4
+# With one key head, vLLM 0.11.2 misreads the gates: it takes a strided view for contiguous.
+_KEY_HEADS, _VALUE_HEADS, _GDN_HEAD, _CONVOLUTION = 2, 4, 128, 4
 
 
 def config(model):
