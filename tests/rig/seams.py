@@ -88,7 +88,8 @@ def install(version, level, for_timing=False):
 
 def _claim_blackwell(on_cpu):
     answers = {"get_compute_capability": (10, 0), "device_support_pdl": True}
-    for module in [each for name, each in sys.modules.items() if name.startswith("flashinfer")]:
+    imported = [each for name, each in sys.modules.items() if name.startswith("flashinfer")]
+    for module in filter(None, imported):  # The plug-in hides a module as None.
         for name in answers.keys() & vars(module).keys():
             setattr(module, name, lambda device, answer=answers[name]: answer)
     if on_cpu:
