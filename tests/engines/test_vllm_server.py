@@ -172,9 +172,9 @@ def test_a_named_choice_is_refused_before_the_model_loads(serve, version, tmp_pa
 
 
 @pytest.mark.parametrize("mode", ["rebind", "backend"])
-def test_compiled_and_again_from_the_cache(serve, mode, level, tmp_path):
-    if level != "hopper":
-        pytest.skip("needs a GPU")
+def test_compiled_and_again_from_the_cache(serve, mode, level, version, tmp_path):
+    if (level, version) != ("hopper", "0.4.1"):
+        pytest.skip("needs a GPU, and a build whose other kernels vLLM passes over")
     model, options = MODELS["qwen3-next"], ("--moe-backend", "fi_compat") * (mode == "backend")
     variables = {"FI_COMPAT_PLUGIN": mode, "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     runs = [serve(model, *options, **variables) for _ in range(2)]

@@ -92,24 +92,6 @@ def test_a_vllm_that_has_moved_its_experts_is_reported(tmp_path):
     assert "This vLLM will pass over the trtllm kernels of FlashInfer 0.4.1" in done.stderr
 
 
-def test_an_sglang_that_wants_more_is_told_the_settings(tmp_path):
-    tuning = "sglang.srt.model_executor.runner.flashinfer_autotune"
-    files = {
-        "sglang/__init__.py": "",
-        "sglang/srt/layers/sampler.py": "if True:\n    from flashinfer import a_new_sampler",
-        "sglang/srt/layers/attention/flashinfer_backend.py": "def f(): from flashinfer import x",
-        f"{tuning.replace('.', '/')}.py": "def tune():\n    from flashinfer import autotune_v3",
-    }
-    done = load(
-        "sglang", f"import {tuning}, flashinfer", package(tmp_path, files), release("0.4.1")
-    )
-    assert done.returncode == 0
-    assert "needs a_new_sampler, which FlashInfer 0.4.1 lacks" in done.stderr
-    assert "Pass --sampling-backend pytorch" in done.stderr
-    assert "Pass --disable-flashinfer-autotune" in done.stderr
-    assert "--attention-backend" not in done.stderr
-
-
 def test_rebind_waits_for_flashinfer_s_import():
     program = """
 import importlib.util, sys

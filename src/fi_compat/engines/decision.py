@@ -1,5 +1,6 @@
 """One place where an engine chooses between FlashInfer and something else."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,17 +37,15 @@ class Decision:
     is_adapted: bool = False
     """The plug-in makes the calls fit, so FlashInfer stays. `fallback` then says how."""
     signpost: str | None = None
-    """A pattern that finds the calls in an engine that has none of the files in `places`."""
+    """A pattern that finds the calls, in an engine that has moved them out of `places`."""
     only_if: Callable[[Deployment, Source], bool] = lambda deployment, engine: True
     """What else must hold for this to matter, by default or by name."""
 
     def applies(self, deployment: Deployment, engine: Source) -> bool:
         """Would this deployment take FlashInfer here, on a build that has everything?"""
+        has_layer = self.layer is None or self.layer in deployment.layers
         is_taken = self.named_in(deployment) or self.is_default(deployment, engine)
-        return bool(is_taken) and self.concerns(deployment) and self.only_if(deployment, engine)
-
-    def concerns(self, deployment: Deployment) -> bool:
-        return self.layer is None or self.layer in deployment.layers
+        return has_layer and bool(is_taken) and self.only_if(deployment, engine)
 
     def named_in(self, deployment: Deployment) -> str | None:
         """Return the setting with which the user has asked for FlashInfer here."""
@@ -56,9 +55,9 @@ class Decision:
         return None
 
     def uses(self, engine: Source) -> list[Use]:
-        places = self.places
-        if self.signpost and all(engine.text(place.file) is None for place in places):
-            places = tuple(Place(file) for file in engine.files_with(self.signpost))
+        places, texts = self.places, (engine.text(place.file) or "" for place in self.places)
+        if self.signpost and not any(re.search(self.signpost, text) for text in texts):
+            places += tuple(Place(file) for file in engine.files_with(self.signpost))
         return [use for place in places for use in uses_at(engine, place)]
 
     def can_be_steered(self, engine: Source) -> bool:

@@ -1,11 +1,9 @@
 """Where SGLang takes FlashInfer, on the way to serving Qwen3, Qwen3-Next, DeepSeek and Llama 4."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from fi_compat.engines import sglang_defaults as defaults
 from fi_compat.engines.decision import Decision, Lever
 from fi_compat.engines.deployment import Deployment, Layer
+from fi_compat.engines.source import Source
 from fi_compat.engines.uses import Place
 
 _BACKENDS = "srt/layers/attention"
@@ -31,20 +29,6 @@ _RAGGED = "flashinfer.BatchPrefillWithRaggedKVCacheWrapper"
 _LATENT = "flashinfer.BatchMLAPagedAttentionWrapper"
 
 
-def _everywhere(deployment: Deployment) -> bool:
-    return True
-
-
-@dataclass(frozen=True)
-class _Limited(Decision):
-    """Outside its limit, it does not matter even if the user has named it."""
-
-    limit: Callable[[Deployment], bool] = _everywhere
-
-    def concerns(self, deployment: Deployment) -> bool:
-        return self.limit(deployment) and super().concerns(deployment)
-
-
 def _import(part: str, place: Place, least_major: int) -> Decision:
     """SGLang imports these whatever the model, before it has read its arguments."""
     return Decision(part, (place,), lambda d, sglang: d.major >= least_major, "left out", None)
@@ -68,7 +52,7 @@ def _fp8_trtllm(format: str, kind: str) -> Decision:
 
 
 def _other_runner(part: str, format: str, runner: str, place: Place) -> Decision:
-    return _Limited(
+    return Decision(
         part,
         (place,),
         defaults.on_trtllm(format),
@@ -76,7 +60,7 @@ def _other_runner(part: str, format: str, runner: str, place: Place) -> Decision
         _BY_OPTION,
         f"--moe-runner-backend {runner}",
         {"--moe-runner-backend": defaults.TRTLLM_RUNNERS},
-        limit=lambda d: d.format == format,
+        only_if=lambda d, sglang: d.format == format,
     )
 
 
@@ -85,10 +69,10 @@ def _backend(
     part: str,
     layer: Layer,
     *places: Place,
-    limit: Callable[[Deployment], bool] = _everywhere,
+    only_if: defaults.Test = lambda d, sglang: True,
 ) -> Decision:
     """One of SGLang's attention backends."""
-    return _Limited(
+    return Decision(
         part,
         places,
         lambda d, sglang: defaults.attention(d) == name,
@@ -97,11 +81,11 @@ def _backend(
         "--attention-backend triton",
         dict.fromkeys(ATTENTION_OPTIONS, (name,)),
         layer,
-        limit=limit,
+        only_if=only_if,
     )
 
 
-def _checks_versions(deployment: Deployment) -> bool:
+def _checks_versions(deployment: Deployment, sglang: Source) -> bool:
     return not defaults.is_set(deployment, "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK")
 
 
@@ -152,7 +136,7 @@ MXFP4_INPUT = Decision(
 )
 _CUTLASS_CALL = {"flashinfer_cutlass_fused_moe": "flashinfer.fused_moe.cutlass_fused_moe"}
 _CUTLASS_IMPORTS = "_flashinfer_cutlass_fused_moe"
-CUTLASS_MXFP4_MOE = _Limited(
+CUTLASS_MXFP4_MOE = Decision(
     "CUTLASS MoE",
     (
         Place(
@@ -171,7 +155,7 @@ CUTLASS_MXFP4_MOE = _Limited(
     _BY_OPTION,
     "--moe-runner-backend marlin",
     {"--moe-runner-backend": ("flashinfer_mxfp4",)},
-    limit=lambda d: d.major != 10,
+    only_if=lambda d, sglang: d.major != 10,
 )
 AUTOTUNING = Decision(
     "autotuning",
@@ -196,7 +180,7 @@ BF16_LINEAR = Decision(
     "--bf16-gemm-backend torch",
     {"--bf16-gemm-backend": ("cutedsl",)},
 )
-FP8_LINEAR = _Limited(
+FP8_LINEAR = Decision(
     "FP8 linear layers",
     (_in_fp8_file("gemm_fp8_nt_groupwise"),),
     defaults.takes_block_gemm,
@@ -204,7 +188,7 @@ FP8_LINEAR = _Limited(
     _BY_OPTION,
     "--fp8-gemm-backend triton",
     {"--fp8-gemm-backend": ("flashinfer_trtllm", "flashinfer_cutlass")},
-    limit=lambda d: d.format != "mxfp8",
+    only_if=lambda d, sglang: d.format != "mxfp8",
 )
 PER_TENSOR_LINEAR = Decision(
     "FP8 linear layers",
@@ -212,7 +196,7 @@ PER_TENSOR_LINEAR = Decision(
     lambda d, sglang: d.major >= 9 and d.format == "per-tensor",
     None,
 )
-MXFP8_LINEAR = _Limited(
+MXFP8_LINEAR = Decision(
     "MXFP8 linear layers",
     (_in_fp8_file("flashinfer_mxfp8_quantize", "flashinfer_mm_mxfp8"),),
     lambda d, sglang: d.major >= 10 and defaults.fp8_gemm(d).startswith(("auto", "flashinfer")),
@@ -220,7 +204,7 @@ MXFP8_LINEAR = _Limited(
     _BY_OPTION,
     "--fp8-gemm-backend deep_gemm",
     {"--fp8-gemm-backend": ("flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl")},
-    limit=lambda d: d.format == "mxfp8" or defaults.fp8_gemm(d) == "flashinfer_cutedsl",
+    only_if=lambda d, sglang: d.format == "mxfp8" or defaults.fp8_gemm(d) == "flashinfer_cutedsl",
 )
 SAMPLER = Decision(
     "sampler",
@@ -301,7 +285,7 @@ TRTLLM_ATTENTION = _backend(
 )
 ATTENTION = (
     TRTLLM_ATTENTION,
-    _backend("flashinfer", "attention", "attention", _VERSION, limit=_checks_versions),
+    _backend("flashinfer", "attention", "attention", _VERSION, only_if=_checks_versions),
     _backend(
         "flashinfer",
         "attention",
@@ -324,7 +308,7 @@ ATTENTION = (
         Place(_MLA_FILE),
         Place("kernels/ops/attention/utils.py", ("mla_quantize_and_rope_for_fp8",)),
     ),
-    _backend("flashinfer", "MLA", "MLA", _VERSION, limit=_checks_versions),
+    _backend("flashinfer", "MLA", "MLA", _VERSION, only_if=_checks_versions),
     _backend("flashinfer", "MLA", "MLA", _MLA_WRAPPERS),
 )
 SPARSE_MLA = Decision(

@@ -97,14 +97,15 @@ def _takes_cutlass_moe(d: Deployment, vllm: Source) -> bool:
 def _takes_gdn_prefill(d: Deployment, vllm: Source) -> bool:
     if d.settings.get("--gdn-prefill-backend", "auto") != "auto":
         return False
-    test = f"is_device_capability_family({d.major}0)"
-    return d.major == 9 or (d.major in (10, 12) and any(_says(vllm, f, test) for f in _GDN_FILES))
+    # A release that has moved the decision is taken to be as eager as the newest.
+    texts = [text for file in _GDN_FILES if (text := vllm.text(file))]
+    has_test = all(f"is_device_capability_family({d.major}0)" in text for text in texts)
+    return d.major == 9 or (d.major in (10, 12) and has_test)
 
 
 def _fuses_all_reduce(d: Deployment, vllm: Source) -> bool:
-    is_automatic = _says(vllm, "config/vllm.py", "def enable_allreduce_rms_fusion(")
     is_off = d.settings.get("fuse_allreduce_rms") == "False"
-    return is_automatic and not is_off and d.major in (9, 10) and d.tensor_ranks > 1
+    return not is_off and d.major in (9, 10) and d.tensor_ranks > 1
 
 
 def _by_attention(is_default: _Test) -> _Test:
@@ -137,7 +138,7 @@ def _named_attention(*names: str) -> dict[str, tuple[str, ...]]:
 
 def _prefers_flashinfer_mla(d: Deployment, vllm: Source) -> bool:
     first = re.search(r"Enum\.(FLASHINFER|CUTLASS)_MLA,", vllm.text("platforms/cuda.py") or "")
-    return d.major == 10 and first is not None and first[1] == "FLASHINFER"
+    return d.major == 10 and (first is None or first[1] == "FLASHINFER")
 
 
 MOE = (
@@ -328,7 +329,7 @@ ALL_REDUCE_FUSION = Decision(
     (Lever("config/compilation.py", "fuse_allreduce_rms:"),),
     "-cc.pass_config.fuse_allreduce_rms=false",
     {"fuse_allreduce_rms": ("true",)},
-    signpost=r"\nclass AllReduceFusionPass\(.*\n(?s:.*)\.allreduce_fusion\(",
+    signpost=r"\.allreduce_fusion\((?s:.*)\nclass AllReduceFusionPass\(",
 )
 ALL_REDUCE = Decision(
     "all-reduce",

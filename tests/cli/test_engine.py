@@ -1,0 +1,154 @@
+"""`--engine`. tests/engines holds its verdicts to real servers."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from fi_compat.engines import history
+from tests.engines import wheels
+from tests.rig.matrix import Engine
+from tests.rig.releases import release
+
+NEXT = "--model", "qwen3-next-80b", "--gpu", "b200"
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    return wheels.python_of(Engine("vllm", "0.36.0"))
+
+
+def _parts(verdict):
+    return {row["part"]: row["with_plug_in"] for row in verdict["models"][0]["parts"]}
+
+
+def test_check_shows_each_part_and_what_it_left_out(cli, vllm):
+    status, out, _ = cli(
+        "check", "--engine", vllm, "--flashinfer", release("0.6.11"), *NEXT, "--tp", 2
+    )
+    rows = [" ".join(line.split()) for line in out.splitlines()]
+    assert status == 0
+    assert rows[0].startswith("vLLM 0.36.0 on FlashInfer 0.6.11 runs, with 3 fallbacks that")
+    assert "GDN prefill TypeError Triton 0.7.3" in rows
+    assert "all-reduce fusion TypeError not fused 0.6.12" in rows
+    assert "attention FLASH_ATTN FLASH_ATTN 0.7.1" in rows
+    assert "Not checked" in rows
+
+
+@pytest.mark.parametrize("command", ["check", "report"])
+def test_a_variable_that_names_what_the_build_lacks_is_a_finding(cli, vllm, monkeypatch, command):
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
+    status, out, err = cli(command, "--engine", vllm, "--flashinfer", release("0.6.3"), *NEXT)
+    said = " ".join((out + err).split())
+    assert status == 1
+    assert "does not start" in said
+    assert "VLLM_USE_FLASHINFER_SAMPLER=1 asks for FlashInfer's sampler" in said
+
+
+def test_an_installed_engine_is_judged_and_nothing_is_imported(vllm):
+    program = (
+        "import sys; from fi_compat.cli import main; main(sys.argv[1:]);"
+        "assert not {'vllm', 'flashinfer', 'torch'} & set(sys.modules)"
+    )
+
+    def engines(*options):
+        arguments = "report", "--json", "--flashinfer", release("0.4.1"), *NEXT, *options
+        environment = os.environ | {"PYTHONPATH": str(vllm)}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", program, *arguments], env=environment
+        )
+        return json.loads(printed)["engines"]
+
+    (verdict,) = engines()
+    assert (verdict["runs"], verdict["runs_without_plug_in"]) == (True, False)
+    assert engines("--engine", "vllm") == engines("--engine", "vllm==0.36.0") == [verdict]
+    assert engines("--engine", "none") == []
+
+
+def test_a_release_is_downloaded_once_as_a_wheel(cli, vllm, tmp_path, monkeypatch):
+    wheel = tmp_path / "vllm-0.36.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for pattern in ("*.dist-info/[MW]*", "vllm/*.py", "vllm/**/qwen_gdn_linear_attn.py"):
+            for path in vllm.glob(pattern):
+                archive.write(path, path.relative_to(vllm))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+
+    def verdict(named):
+        _, out, _ = cli(
+            "report", "--json", "--engine", named, "--flashinfer", release("0.6.3"), *NEXT
+        )
+        return json.loads(out)["engines"][0]
+
+    of_the_file = verdict(wheel)
+    assert _parts(of_the_file)["GDN prefill"] == "Triton"
+    assert verdict("vllm==0.36.0") == of_the_file
+    wheel.unlink()
+    assert verdict("vLLM == 0.36.0") == of_the_file
+    status, _, err = cli("report", "--engine", "vllm==0.1.99", *NEXT)
+    assert status == 2
+    assert "pip cannot download a wheel of vllm 0.1.99" in err
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ("vlm", "Did you mean 'vllm'?"),
+        ("", "is no engine"),
+        ("sglang", "sglang is not installed for"),
+        ("vllm==--upgrade", "'--upgrade' is not a version"),
+        (os.path.dirname(__file__), "holds neither vLLM nor SGLang"),
+        (__file__, "cannot be read as a folder, wheel or sdist"),
+    ],
+)
+def test_a_bad_engine_is_refused(cli, named, message):
+    status, out, err = cli("report", f"--engine={named}", *NEXT)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_saved_report_is_judged_by_the_record_or_not_at_all(cli, vllm, tmp_path):
+    report = json.loads(
+        cli("report", "--json", "--engine", vllm, "--flashinfer", release("0.6.3"), *NEXT)[1]
+    )
+    saved = tmp_path / "saved.json"
+    report["flashinfer"]["location"] = str(release("0.7.8"))  # It has been upgraded since.
+    saved.write_text(json.dumps(report))
+    again = json.loads(cli("report", "--json", "--engine", vllm, "--flashinfer", saved, *NEXT)[1])
+    assert again["engines"] == report["engines"]
+
+    report["flashinfer"] |= {"version": "0.6.3.dev20260210", "kind": "nightly"}
+    assert report["flashinfer"]["version"] not in history.releases()
+    saved.write_text(json.dumps(report))
+    status, _, err = cli("check", "--engine", vllm, "--flashinfer", saved, *NEXT)
+    assert status == 1
+    assert "cannot be judged: the build's source is not at hand" in err
+
+
+def test_diff_counts_a_part_that_leaves_flashinfer(cli, vllm):
+    def worse(*options):
+        builds = release("0.7.8"), release("0.6.18")
+        status, out, _ = cli("diff", *builds, *NEXT, "--json", *options)
+        return status, [each for each in json.loads(out)["models"][0]["worse"] if "vLLM" in each]
+
+    assert worse("--engine", "none")[1] == []
+    status, reasons = worse("--engine", vllm)
+    assert status == 1
+    assert len(reasons) == 3
+    assert reasons[1].startswith(
+        "vLLM 0.36.0's GDN prefill goes from FlashInfer to Triton, because"
+    )
+
+
+def test_choose_passes_over_a_build_on_which_the_engine_does_not_start(cli, vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
+
+    def chosen(*versions):
+        status, out, _ = cli("choose", *map(release, versions), *NEXT, "--json", "--engine", vllm)
+        return status, json.loads(out)["recommended"]
+
+    assert chosen("0.6.3", "0.6.18") == (1, None)
+    assert chosen("0.6.18", "0.7.8") == (0, "0.7.8")
