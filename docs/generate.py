@@ -11,10 +11,15 @@ import re
 import fi_compat as fc
 from docs import picture
 from fi_compat import models, plan
+from fi_compat.cli.engines.verdict import judge
+from fi_compat.cli.readiness import Readiness
+from fi_compat.engines import deployment, engine
+from fi_compat.engines.deployment import Deployment
 from fi_compat.models import families, keys
 from fi_compat.probing.markers import MARKERS
 from fi_compat.spec import formats, gpus
 from fi_compat.versions.defects import DEFECTS
+from tests.engines import wheels
 from tests.rig.matrix import ENGINES, PINS, ROOT
 from tests.rig.releases import release
 
@@ -37,7 +42,6 @@ FORMATS = {
     "NVFP4": (formats.NVFP4, True),
     "MXFP4": (formats.MXFP4, False),
 }
-_ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def table(*rows):
@@ -75,7 +79,7 @@ def support():
     parts = {
         "Models": by_model,
         "Formats, with Qwen3-30B's shape and router": by_format,
-        "Engines, with Qwen3's and Qwen3-Next's routing": _by_engine(),
+        "Engines": _by_engine(),
         "Families": _families(),
         "Families that are refused": _refused_families(),
     }
@@ -83,20 +87,31 @@ def support():
 
 
 def _by_engine():
-    """Who routes for each of the two models, and the level at which the pair is tested."""
-
-    def cell(engine, version):
-        if version not in engine.builds:
-            return ""
-        specs = map(models.named, ("qwen3-30b-a3b", "qwen3-next-80b"))
-        routings = (plan.choose(builds()[version], gpus.named("b200"), s).routing for s in specs)
-        level = "hopper" if version in engine.hopper else "python"
-        return f"{', '.join(routings)} ({level})"
-
-    paired = [version for version in PINS if any(version in each.builds for each in ENGINES)]
-    titles = (f"{_ENGINE_NAMES[each.name]} {each.version}" for each in ENGINES)
-    rows = ([version, *(cell(each, version) for each in ENGINES)] for version in paired)
-    return table(["FlashInfer", *titles], *rows)
+    rows = [["Engine", "FlashInfer", "Without the plug-in", "With it, falls back", "Server ran on"]]
+    named = "qwen3-30b-a3b", "qwen3-next-80b"
+    # vLLM 0.11.2 takes FlashInfer's MoE only with this. It changes nothing for the others.
+    settings = {"VLLM_USE_FLASHINFER_MOE_FP8": "1"}
+    served = {}
+    for name in named:
+        architecture, layers = deployment.built_in(name)
+        on_one_rank = Deployment(
+            layers, "block", None, settings=settings, architecture=architecture
+        )
+        served[name] = models.named(name), on_one_rank
+    for pinned in ENGINES:
+        (each,) = engine.at(wheels.python_of(pinned))
+        for version in pinned.builds:
+            verdict = judge(each, Readiness(builds()[version], gpus.named("b200")), served)
+            failing = [n for n in named if any(row.fails_without for row in verdict.rows[n])]
+            without = ["serves", f"fails for {COLUMNS[(failing or named)[0]][0]}", "fails"]
+            where = "a CPU, and Hopper" if version in pinned.hopper else "a CPU"
+            fallbacks = ", ".join(verdict.fallbacks) or "nothing"
+            rows.append([each.title, version, without[len(failing)], fallbacks, where])
+    return (
+        "For Qwen3 and Qwen3-Next on one B200, as [the command line](engines.md#before-you-start) "
+        "forecasts it.\nEach server [ran](rig.md#engines) on a CPU that claims to be a B200, with "
+        "and without the plug-in.\n\n" + table(*rows)
+    )
 
 
 def _families():

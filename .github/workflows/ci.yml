@@ -21,7 +21,7 @@ jobs:
           list=$(yq -o=json matrix.yaml | jq -c '["lint", "unit", "package"]
             + [.builds[] | "matrix(\(.version))"]
             + [.builds[] | select(.launcher) | "launcher(\(.version))"]
-            + [.engines[] | "engines(\(.name)-\(.version)+\((.ci // [])[]))"]')
+            + [.engines[] | "some_engines(\(.name)-\(.version)+\((.ci // [])[]))"]')
           echo "list=$list" >> "$GITHUB_OUTPUT"
 
   nox:
