@@ -30,13 +30,13 @@ def test_the_record_is_that_of_the_source(rig, api):
     assert [m for m in modules if recorded.least_python(m) != api.least_python(m)] == []
 
 
-def _spelt(function):
+def _spelt(function, is_method):
     words, star = [], "*"
     for each in inspect.signature(function).parameters.values():
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             words.append("*args" if each.kind == each.VAR_POSITIONAL else "**kwargs")
             star = None
-        elif each.name not in ("self", "cls"):
+        elif not (is_method and each.name == "self"):
             if each.kind == each.KEYWORD_ONLY and star:
                 words, star = [*words, star], None
             words.append(each.name + "=" * (each.default is not each.empty))
@@ -51,13 +51,14 @@ def test_the_source_shows_what_python_finds(api):
         read = api.parameters(name)
         try:
             found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            continue  # Absent, or in need of CuTe, which is not installed.
+        except (ImportError, AttributeError, AssertionError):
+            continue  # Absent, or in need of CuTe or of CUDA's runtime.
         if getattr(found, "__module__", "").startswith("fi_compat"):
             continue  # Another test has called `rebind()`.
         compared += 1
         is_plain = inspect.isfunction(found) and read != ANYTHING
-        if read is None or (is_plain and read != _spelt(found)):
-            differing[name] = read, is_plain and _spelt(found)
+        spelt = is_plain and _spelt(found, "." in found.__qualname__)
+        if read is None or (is_plain and read != spelt):
+            differing[name] = read, spelt
     assert compared > 40
     assert not differing
