@@ -48,6 +48,22 @@ def test_a_variable_that_names_what_the_build_lacks_is_a_finding(cli, vllm, monk
     assert "VLLM_USE_FLASHINFER_SAMPLER=1 asks for FlashInfer's sampler" in said
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("FI_COMPAT_PLUGIN", "rebnd", "Did you mean 'rebind'?"),
+        ("VLLM_PLUGINS", "other", "keeps vLLM 0.36.0 from loading the plug-in"),
+        ("VLLM_PLUGINS", "other,fi_compat", None),
+        ("FI_COMPAT_PLUGIN", "backend", None),
+    ],
+)
+def test_what_keeps_the_plug_in_from_its_work(cli, vllm, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    status, _, err = cli("check", "--engine", vllm, "--flashinfer", release("0.4.1"), *NEXT)
+    assert status == bool(message)
+    assert message in err if message else not err
+
+
 def test_an_installed_engine_is_judged_and_nothing_is_imported(vllm):
     program = (
         "import sys; from fi_compat.cli import main; main(sys.argv[1:]);"

@@ -168,10 +168,12 @@ CUTLASS_MOE = Decision(
 BF16_MOE = Decision(
     "bf16 MoE",
     (_TRTLLM_GATE, Place(f"{_MOE}/experts/trtllm_bf16_moe.py")),
-    _on(10, formats=("bf16",)),
+    lambda d, vllm: d.settings.get("--moe-backend", "auto") == "auto",
     "vLLM's next MoE kernel",
     _EXPERTS_LEVERS,
     "--moe-backend triton",
+    {"--moe-backend": ("flashinfer_trtllm",)},
+    only_if=_on(10, formats=("bf16",)),
 )
 AUTOTUNING = Decision(
     "autotuning",

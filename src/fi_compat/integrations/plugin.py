@@ -4,10 +4,6 @@ import importlib.util
 import logging
 import os
 
-from fi_compat.errors import UnsupportedError, unknown_name
-
-_MODES = "rebind", "backend"
-
 
 def vllm() -> None:
     _start("vllm")
@@ -21,17 +17,13 @@ def _start(engine: str) -> None:
     mode = os.environ.get("FI_COMPAT_PLUGIN")
     if not mode:
         return
+    from fi_compat.engines import modes
     from fi_compat.integrations.engines import hooks
     from fi_compat.rebinding import rebind_now
 
     _show_our_log()
     with hooks.stopping_on_failure():
-        if mode not in _MODES:
-            raise unknown_name("FI_COMPAT_PLUGIN", mode, _MODES)
-        if mode == "backend" and engine != "vllm":
-            raise UnsupportedError(
-                "FI_COMPAT_PLUGIN=backend is for vLLM. In SGLang, set it to rebind."
-            )
+        modes.check(mode, engine)
         has_flashinfer = importlib.util.find_spec("flashinfer") is not None
         if has_flashinfer:
             hooks.after_import("flashinfer", lambda flashinfer: rebind_now())

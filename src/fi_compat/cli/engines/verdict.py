@@ -12,11 +12,12 @@ from fi_compat.cli.engines import signatures
 from fi_compat.cli.lineup import Lineup
 from fi_compat.cli.outcomes import WORDS, way
 from fi_compat.cli.readiness import Readiness
-from fi_compat.engines import deployment
+from fi_compat.engines import deployment, modes
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.engine import Engine
 from fi_compat.engines.history import NotRecorded
 from fi_compat.engines.judging import FLASHINFER, Finding, Judge, Outcome
+from fi_compat.errors import FiCompatError
 from fi_compat.features import Features
 from fi_compat.models import files, nesting
 from fi_compat.models.section import Section
@@ -48,10 +49,13 @@ class Verdict:
     rows: Mapping[str, tuple[Row, ...]]
     """By model. Empty if nothing could be judged."""
     unjudged_because: str | None = None
+    obstacles: tuple[str, ...] = ()
+    """What in this environment keeps the plug-in from doing its work."""
 
     @property
     def refusals(self) -> list[str]:
-        return [*dict.fromkeys(row.refusal for row in self.all_rows if row.refusal)]
+        of_parts = (row.refusal for row in self.all_rows if row.refusal)
+        return [*self.obstacles, *dict.fromkeys(of_parts)]
 
     @property
     def findings(self) -> list[str]:
@@ -120,7 +124,18 @@ def judge(engine: Engine, here: Readiness, served: Served) -> Verdict:
         }
     except NotRecorded:
         return Verdict(engine, build, {}, _NO_SOURCE)
-    return Verdict(engine, build, rows)
+    verdict = Verdict(engine, build, rows)
+    return dataclasses.replace(verdict, obstacles=tuple(_obstacles(verdict)))
+
+
+def _obstacles(verdict: Verdict) -> Iterator[str]:
+    engine = verdict.engine
+    try:
+        modes.check(os.environ.get("FI_COMPAT_PLUGIN") or "rebind", engine.name, engine.source)
+    except FiCompatError as error:
+        yield str(error)
+    if verdict.needs_the_plug_in and (variable := modes.excluding_variable(engine.name)):
+        yield f"{variable} keeps {engine.title} from loading the plug-in. Add fi_compat to it."
 
 
 def _rows(judging: Judge, here: Readiness, spec: LayerSpec, served: Deployment) -> Iterator[Row]:

@@ -35,7 +35,12 @@ def deployment_of(config: Config, model: ModelConfig, steering: Steering) -> Dep
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
     settings = {**os.environ, **dict(_options_of(config))}
     # Only where it decides something, since the answer can take seconds.
-    if steering.misfit(table.WRAPPED_ATTENTION) and not steering.misfit(table.ATTENTION):
+    is_on_blackwell = capability and capability.major == 10
+    if (
+        is_on_blackwell
+        and steering.misfit(table.WRAPPED_ATTENTION)
+        and not steering.misfit(table.ATTENTION)
+    ):
         settings[table.HAS_TRTLLM_ATTENTION] = str(_has_trtllm_attention())
     return Deployment(
         layers_of(model.hf_text_config.to_dict()),

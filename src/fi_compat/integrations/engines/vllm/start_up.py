@@ -42,6 +42,8 @@ class _Start:
         # vLLM also makes empty configurations, and copies of the one that it serves with.
         if config.model_config is None or _RECORD in settings.additional(config):
             return
+        if isinstance(config.additional_config, dict):  # The caller may use its own again.
+            config.additional_config = dict(config.additional_config)
         self._fallbacks.clear()
         self._judge(config, Steering.review)
 

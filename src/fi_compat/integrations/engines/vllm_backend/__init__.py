@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.engines import hooks
 
 NAME = "fi_compat"
@@ -23,13 +22,6 @@ class _OnlyByName:
 
 
 def install() -> None:
-    if "def get_moe_backends" not in hooks.text_of(
-        hooks.folder_of("vllm") / "platforms/interface.py"
-    ):
-        raise UnsupportedError(
-            "FI_COMPAT_PLUGIN=backend needs a vLLM with a registry of MoE backends, such as "
-            "0.35.0, and this one has none. Set FI_COMPAT_PLUGIN=rebind."
-        )
     hooks.after_import("vllm.platforms.interface", _register)
     hooks.after_import("vllm.model_executor.layers.fused_moe.routed_experts", _take_over)
 
