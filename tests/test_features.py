@@ -14,6 +14,7 @@ from fi_compat.probing import files
 from fi_compat.probing.markers import MARKERS
 from tests.builds import copy_of, features_of, stamped
 from tests.rig.matrix import PINS
+from tests.rig.releases import release
 
 
 def behaviour(build):
@@ -182,3 +183,13 @@ def test_problems_in_the_environment(tmp_path):
     commands = "unset FLASHINFER_DISABLE", "set CUDA_HOME", "Set FLASHINFER_WORKSPACE_BASE"
     assert all(map(str.__contains__, build["problems"], commands))
     assert len(build["problems"]) == 3
+
+
+@pytest.mark.parametrize("empty", ["csrc", "include/flashinfer/trtllm"])
+def test_an_empty_folder_that_an_import_left_in_a_checkout_changes_nothing(tmp_path, empty):
+    package = release("0.4.1") / "flashinfer"
+    shutil.copytree(package, tmp_path / "flashinfer", ignore=shutil.ignore_patterns("data"))
+    for part in ("csrc", "include"):
+        (tmp_path / part).symlink_to(package / "data" / part)
+    (tmp_path / "flashinfer/data" / empty).mkdir(parents=True)
+    assert behaviour(fc.probe(tmp_path)) == behaviour(features_of("0.4.1"))

@@ -90,12 +90,9 @@ def _folder(path: Path) -> BuildFiles:
             return BuildFiles(path, path.name, {})
 
     found = {f"flashinfer/{name}": package / name for name in _list(package, "*.py", "*/*.py")}
-    native = package / "data" if (package / "data" / "csrc").is_dir() else root
     for part in ("csrc", "include/flashinfer/trtllm"):
-        for folder, _, names in os.walk(native / part):
-            prefix = Path(folder).relative_to(native).as_posix()
-            names = [name for name in names if _WANTED.fullmatch(f"{prefix}/{name}")]
-            found |= {f"{prefix}/{name}": Path(folder, name) for name in names}
+        # Importing a checkout leaves empty folders in `data`, where a wheel has these files.
+        found |= _native(package / "data", part) or _native(root, part)
     beside = _list(root, "version.txt", "PKG-INFO", "flashinfer_python-*.dist-info/METADATA")
     found |= {name: root / name for name in beside}
     found = {name: at for name, at in found.items() if _WANTED.fullmatch(name) and at.is_file()}
@@ -103,6 +100,15 @@ def _folder(path: Path) -> BuildFiles:
     refuse_beyond(path, size, MAX_READ_BYTES, "of MoE source")
     texts = {name: decode(at.read_bytes()) for name, at in found.items()}
     return BuildFiles(root, root.name, texts)
+
+
+def _native(top: Path, part: str) -> dict[str, Path]:
+    found = {}
+    for folder, _, names in os.walk(top / part):
+        prefix = Path(folder).relative_to(top).as_posix()
+        names = [name for name in names if _WANTED.fullmatch(f"{prefix}/{name}")]
+        found |= {f"{prefix}/{name}": Path(folder, name) for name in names}
+    return found
 
 
 def _list(folder: Path, *patterns: str) -> list[str]:
