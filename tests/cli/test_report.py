@@ -111,3 +111,13 @@ def test_markdown_has_a_row_for_each_model(capsys):
     out = report(capsys, "--flashinfer", release("0.4.1"), "--gpu", "b200", "--markdown")[1]
     html = MarkdownIt("commonmark").enable("table").render(out)
     assert all(f"<td>{name}</td>" in html for name in models.MODELS)
+
+
+@pytest.mark.parametrize("style", [(), ("--markdown",), ("--json",)])
+def test_a_path_that_stdout_cannot_encode_is_spelt_out(config, tmp_path, monkeypatch, style):
+    path = config().rename(tmp_path / "模.json")
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    arguments = "report", "--flashinfer", release("0.7.8"), "--gpu", "b200", "--model", path, *style
+    assert rb"\u6a21.json" in subprocess.check_output(
+        [sys.executable, "-m", "fi_compat", *arguments]
+    )

@@ -1,6 +1,7 @@
 """The `fi-compat` command. Exits 0 for fine, 1 for a finding, 2 for a wrong call or bad input."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,6 +19,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a path may not fit.
     parser = _Parser(
         prog="fi-compat", description="Plan, compare and verify MoE layers on FlashInfer builds."
     )
