@@ -17,13 +17,19 @@ import wrapt
 
 from tests.engines import machine, paged_attention
 
+# These need CuTe, cuTile or the CUDA runtime to be imported. What imports them stays real.
+_GPU_ONLY = (
+    "flashinfer.gdn_kernels",
+    "flashinfer.comm.all_gather_matmul",
+    "flashinfer.comm.cuda_ipc",
+)
+
 calls = collections.Counter()
 """How often each function was called."""
 
 
 def install():
-    # These are written in CuTe, which is not installed. `gdn_prefill` itself stays real.
-    sys.meta_path.insert(0, machine.Unused("flashinfer.gdn_kernels"))
+    sys.meta_path.insert(0, machine.Unused(*_GPU_ONLY))
     wrapt.register_post_import_hook(_replace_all, "flashinfer")
     wrapt.register_post_import_hook(
         lambda module: _replace(module, "chunk_gated_delta_rule", _delta_rule),

@@ -92,6 +92,7 @@ def all_reduce_fusion():
 
 def fused_operation():
     """As the models call it that do not go through the fusion pass."""
+    importlib.import_module("vllm._custom_ops")  # It must see which operations are really there.
     with mock.patch.object(torch.ops, "_C"):
         from vllm.compilation.passes.fusion import allreduce_rms_fusion as fusion
     if not hasattr(fusion, "flashinfer_trtllm_fused_allreduce_norm"):
