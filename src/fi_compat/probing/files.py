@@ -103,7 +103,7 @@ def _folder(path: Path) -> BuildFiles:
 
 
 def _native(top: Path, part: str) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for folder, _, names in os.walk(top / part):
         prefix = Path(folder).relative_to(top).as_posix()
         names = [name for name in names if _WANTED.fullmatch(f"{prefix}/{name}")]
