@@ -4,7 +4,6 @@ The RIG_ variables come from the `environment` fixture. SGLang's other processes
 again, and so get the same stand-ins.
 """
 
-import functools
 import os
 import runpy
 
@@ -17,16 +16,7 @@ _BLOCKS = {"qwen3_moe": "Qwen3MoeSparseMoeBlock", "qwen2_moe": "Qwen2MoeSparseMo
 
 def _record(module):
     block = getattr(module, _BLOCKS[module.__name__.rpartition(".")[2]])
-    forward = block.forward
-
-    @functools.wraps(forward)
-    def recorded(self, hidden_states, *args, **kwargs):
-        x = hidden_states.clone()  # The experts may write over their input.
-        y = forward(self, hidden_states, *args, **kwargs)
-        tapes.record(self.layer_id, x, self.gate(x)[0], y)
-        return y
-
-    block.forward = recorded
+    tapes.record_each_call(block, "layer_id")
 
 
 _rigs = sglang_machine.install()

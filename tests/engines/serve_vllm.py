@@ -24,7 +24,7 @@ _BLOCKS = {"qwen3_moe": "Qwen3MoeSparseMoeBlock", "qwen3_next": "Qwen3NextSparse
 
 def _record(module):
     block = getattr(module, _BLOCKS[module.__name__.rpartition(".")[2]])
-    build, forward, made = block.__init__, block.forward, []
+    build, made = block.__init__, []
 
     @functools.wraps(build)
     def numbered(self, *args, **kwargs):
@@ -32,14 +32,8 @@ def _record(module):
         self.number = len(made)
         made.append(self)
 
-    @functools.wraps(forward)
-    def recorded(self, hidden_states, *args, **kwargs):
-        x = hidden_states.clone()  # The experts may write over their input.
-        y = forward(self, hidden_states, *args, **kwargs)
-        tapes.record(self.number, x, self.gate(x)[0], y)
-        return y
-
-    block.__init__, block.forward = numbered, recorded
+    block.__init__ = numbered
+    tapes.record_each_call(block, "number")
 
 
 machine.leave_unsteered(os.environ.get("RIG_UNSTEERED"))

@@ -3,6 +3,7 @@
 The rows stay on the device, so that compiled code and CUDA graphs write them too.
 """
 
+import functools
 import threading
 import time
 from pathlib import Path
@@ -37,6 +38,20 @@ def record(layer: int, x: torch.Tensor, logits: torch.Tensor, y: torch.Tensor) -
     if layer not in _tapes:
         _tapes[layer] = _Tape(rows)
     _tapes[layer].append(rows)
+
+
+def record_each_call(block, numbered_by):
+    """`block` is an engine's class of MoE block, and `numbered_by` its attribute for the layer."""
+    forward = block.forward
+
+    @functools.wraps(forward)
+    def recorded(self, hidden_states, *args, **kwargs):
+        x = hidden_states.clone()  # The experts may write over their input.
+        y = forward(self, hidden_states, *args, **kwargs)
+        record(getattr(self, numbered_by), x, self.gate(x)[0], y)
+        return y
+
+    block.forward = recorded
 
 
 def hand_over(folder, **counters):
