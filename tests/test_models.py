@@ -226,10 +226,38 @@ def test_a_bad_family_is_not_registered(name, arguments, message):
     assert before == families.FAMILIES
 
 
-def test_a_default_that_models_differ_over_is_announced():
-    config = KIMI | {"model_type": "deepseek_ref", "scoring_func": None, "num_hash_layers": 1}
-    with pytest.warns(UserWarning, match="has no swiglu_limit, so it is taken to be 10"):
-        assert fc.describe_model(config).activation == fc.SwiGLU(limit=10)
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_ref", "deepseek_v4"])
+def test_values_that_engines_differ_over_are_asked_for(model_type):
+    config = without(KIMI, "scoring_func", "routed_scaling_factor")
+    config |= {"model_type": model_type, "num_hash_layers": 1}
+    said = refusal(config)
+    assert "routed_scaling_factor is missing, and swiglu_limit is missing" in said
+    assert "Add to the config" in said
+    described = fc.describe_model(config | {"routed_scaling_factor": 2.5, "swiglu_limit": 9})
+    assert described.activation == fc.SwiGLU(limit=9)
+    assert routers.describe(described.router(torch.zeros(384)))[0].scale == 2.5
+
+
+def test_a_null_is_not_taken_for_the_default():
+    """transformers renormalises without the key, and does not with a null."""
+    config = without(KIMI, "norm_topk_prob") | {"model_type": "sarvam_mla"}
+    assert fc.describe_model(config) == fc.describe_model(config | {"norm_topk_prob": True})
+    assert "norm_topk_prob is missing" in refusal(config | {"norm_topk_prob": None})
+
+
+def test_how_many_groups_to_keep_is_not_guessed():
+    """transformers keeps one, and vLLM all."""
+    config = without(KIMI, "n_group", "topk_group") | {"model_type": "param2moe"}
+    assert fc.describe_model(config) == fc.describe_model(config | {"n_group": 1})
+    assert "topk_group is missing" in refusal(config | {"n_group": 8})
+
+
+def test_a_file_name_that_is_too_long_is_just_not_there(tmp_path):
+    assert models.files.Folder(tmp_path / "config.json").find("x" * 5000) is None
 
 
 @pytest.mark.parametrize("gpu", ["sm_89", "sm_90", "sm_100", "sm_120", "sm_121"])

@@ -62,6 +62,22 @@ def test_another_name_for_an_architecture(alias, model_type, tmp_path):
     assert_loads_as(tiny_models.blocks(model)[1], tmp_path)
 
 
+WITH_DEFAULTS = [name for name, each in BUILT_IN.items() if each.values.keys() & set(each.reads)]
+
+
+@pytest.mark.parametrize("name", WITH_DEFAULTS)
+def test_a_default_is_transformers_own(name):
+    family = BUILT_IN[name]
+    defaults = {key: value for key, value in family.values.items() if key in family.reads}
+    known = (each for each in (f"{name}_text", name) if each in transformers.CONFIG_MAPPING)
+    model_type = next(known, ALIASES.get(name))
+    if IS_OLDER_THAN_PINNED and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers is older than the family")
+    for key, value in defaults.items():
+        theirs = getattr(transformers.CONFIG_MAPPING[model_type](), key)
+        assert value == (1 if theirs is None and key.endswith("group") else theirs), key
+
+
 def test_no_family_goes_unchecked():
     checked = {name.removesuffix("_text") for name in (*ALL, *ALIASES)}
     assert BUILT_IN.keys() - checked == {"qwen3_omni_moe"}  # It has a test of its own.

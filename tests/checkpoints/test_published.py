@@ -144,6 +144,13 @@ def test_a_live_expert_s_absurd_scale_is_named(format, tmp_path):
         fc.load_layer(with_scale(tmp_path, sound, None), 1)
 
 
+def test_a_global_scale_that_the_format_has_no_use_for_is_refused(tmp_path):
+    config, stored = writing.quantized(quantized("mxfp4"), "modelopt")
+    stored[f"{PREFIX}experts.1.down_proj.weight_scale_2"] = torch.tensor(0.01)
+    with pytest.raises(fc.FiCompatError, match=r"weight_scale_2 .* would change the result"):
+        fc.load_layer(writing.save(tmp_path, config, stored), 1)
+
+
 @pytest.mark.parametrize("announced", ["by algorithm", "by group", "not"])
 def test_weight_only_nvfp4(announced, tmp_path):
     config, stored = writing.quantized(quantized("nvfp4"), "modelopt")

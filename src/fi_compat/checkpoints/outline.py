@@ -40,7 +40,13 @@ def read(
         scheme = Scheme(held)
         warning = (
             f"{tensors.origin}: the config announces calibrated input scales, and these experts "
-            "have none. They are loaded as weight-only, which FlashInfer's kernels cannot run."
+            "have none. They are loaded as weight-only, for a kernel that needs none."
+        )
+    if not held.global_scale and block.has_any(matrix.GLOBAL_SCALE):
+        raise InputError(
+            f"{tensors.origin}: the experts under {block.prefix} have a "
+            f"{' or '.join(matrix.GLOBAL_SCALE)}, which only NVFP4 has, and leaving it out would "
+            "change the result. Check that the config belongs to these weights."
         )
     if held.weight_scale.columns and described.hidden_size % held.unit:
         raise InputError(

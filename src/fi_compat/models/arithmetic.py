@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from fi_compat.errors import UnsupportedModelError, warn_once
-from fi_compat.models.families import Family
+from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.models.families import BUILT_IN, Family
 from fi_compat.models.keys import (
     ALPHA,
     BETA,
@@ -40,6 +40,7 @@ _PLAIN_ROUTING: dict[str, object] = {
     "zero_expert_num": 0,
 }
 _PLAIN_EXPERTS: dict[str, object] = {ALPHA: 1.0, BETA: 0.0, LIMIT: None, LATENT: None}
+_NEEDED_IF_READ = NORM, SCALE, *GROUPS, "topk_method", BIASED, ALPHA, BETA, LIMIT
 
 _ACTIVATION_KEYS = "hidden_act", "hidden_activation", "mlp_hidden_act"
 _ACTIVATION_NAMES: dict[type[Activation], tuple[str, ...]] = {
@@ -109,17 +110,27 @@ def _contradictions(
             yield config.refusal(key, f"{subject} is only known {known}")
 
 
-def completed(config: Section, family: Family) -> Section:
-    """Fill in what the family knows. A key that it reads and has no default for stays missing."""
+def completed(config: Section, family: Family, name: str) -> Section:
+    """Fill in what the family knows, and refuse where a value would have to be guessed."""
     plain = _PLAIN_ROUTING | _PLAIN_EXPERTS | {BIASED: family.bias is not None}
     fixed = {key: family.values.get(key, plain[key]) for key in plain.keys() - set(family.reads)}
     defaults = {key: value for key, value in family.values.items() if key not in config}
-    for key in sorted(defaults.keys() & set(family.doubted)):
-        warn_once(
-            f"{config.origin} has no {key}, so it is taken to be {defaults[key]}. If this model "
-            "has another value, add the key."
+    if name in BUILT_IN:
+        # A null may ask for the default, or switch the step off. Those differ for these keys.
+        for key in {NORM, ALPHA, LIMIT}.intersection(config.values):
+            defaults.pop(key, None)
+        # Engines differ over how many groups to keep, where a config only says how many there are.
+        if not config.is_absent_or("n_group", 1):
+            defaults.pop("topk_group", None)
+    config = replace(config, values={**config.values, **defaults, **fixed})
+    needed = [key for key in _NEEDED_IF_READ if key in family.reads]
+    if lacking := [config.state(key) for key in needed if key not in config]:
+        raise InputError(
+            f"{config.origin}: {', and '.join(lacking)}. That changes what {name}'s experts "
+            "compute, and no default is certain. Add to the config, or to a local copy of it, what "
+            "the model's publisher gives in the original config.json."
         )
-    return replace(config, values={**config.values, **defaults, **fixed})
+    return config
 
 
 def routing_of(config: Section, family: Family, experts: int) -> Routing:

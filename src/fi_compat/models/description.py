@@ -127,7 +127,7 @@ def _read(top: Section, folder: files.Folder | None) -> Model:
     if lacking or family is None:
         raise refusals.joined(top.origin, name, lacking)
 
-    config = arithmetic.completed(config, family)
+    config = arithmetic.completed(config, family, name)
     experts, gate_width = config.integer(keys.EXPERTS), config.integer("hidden_size")
     routing = arithmetic.routing_of(config, family, experts)
     described = ModelDescription(

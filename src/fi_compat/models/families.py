@@ -14,16 +14,14 @@ class Family:
     reads: tuple[str, ...] = ()
     """The keys that the model's own code follows. A config must give those not in `values`."""
     values: Mapping[str, object] = field(default_factory=dict)
-    """For a key that is read, its default. For another, the only value that is known: a config
-    must not contradict it, since engines differ over which of the two wins."""
+    """For a key that is read, its default in transformers. For another, the only value that is
+    known: a config must not contradict it, since engines differ over which of the two wins."""
     keys: Mapping[str, str] = field(default_factory=dict)
     """The family's own spellings of our keys."""
     bias: Literal["scores", "logits", "linear"] | None = None
     activation: type[Activation] = SwiGLU
     unless: "tuple[str, str, Family] | None" = None
     """Where this key has this value, that family applies instead."""
-    doubted: tuple[str, ...] = ()
-    """Defaults that differ between the family's models, so that taking one is warned of."""
     hash_layers: bool = False
     """Its first layers look their experts up by token id."""
     expert_biases: bool = False
@@ -91,9 +89,8 @@ _LINES = {
     "glm5_next hy_v4 hy_v4_vl": _LIKE_V3.reading(LIMIT),
     "kimi_linear": _LIKE_V3.reading(LATENT),
     "nemotron_h": replace(_LIKE_V3.reading(LATENT), activation=ReLU2),
-    "deepseek_v4": _V4,
-    # SGLang's name for DeepSeek-V4. The defaults are transformers'.
-    "deepseek_ref": replace(_V4, doubted=(SCALE, LIMIT)).given(**{SCALE: 1.5, LIMIT: 10.0}),
+    # No defaults: transformers, vLLM and SGLang each have others.
+    "deepseek_v4 deepseek_ref": _V4,
 }
 BUILT_IN = {name: family for names, family in _LINES.items() for name in names.split()}
 FAMILIES = dict(BUILT_IN)

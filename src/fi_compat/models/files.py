@@ -20,7 +20,7 @@ class Folder:
 
     def find(self, name: str) -> Path | None:
         path = self.config.parent / name
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None  # Not even an overlong name raises.
 
     def present(self, pattern: str) -> list[str]:
         return sorted(path.name for path in self.config.parent.glob(pattern))

@@ -53,6 +53,8 @@ def respelled(config: Section, own: Mapping[str, str]) -> Section:
         for name, value in given.items():
             if value != values[key]:
                 raise config.error(spelled[key], f"{name} is {value}, and the two must agree")
+        if config.values.keys().isdisjoint(names):  # A null stays, to be told from this.
+            del values[key]
     return replace(config, values=values, spelled=spelled)
 
 

@@ -29,9 +29,13 @@ class Section:
         """For a value that is valid, and asks for what we lack."""
         return UnsupportedModelError(self._about(key, reason))
 
-    def _about(self, key: str, remark: str) -> str:
+    def state(self, key: str) -> str:
+        """Such as `text_config.n_group is 8`."""
         shown = json.dumps(self.values[key], default=str)[:120] if key in self else "missing"
-        return f"{self.origin}: {self.path}{self.spelled.get(key, key)} is {shown}; {remark}."
+        return f"{self.path}{self.spelled.get(key, key)} is {shown}"
+
+    def _about(self, key: str, remark: str) -> str:
+        return f"{self.origin}: {self.state(key)}; {remark}."
 
     def section(self, key: str) -> "Section":
         value = self.values.get(key)
