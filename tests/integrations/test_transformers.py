@@ -1,5 +1,6 @@
 import copy
 import gc
+import shutil
 import weakref
 
 import pytest
@@ -92,17 +93,80 @@ def test_the_float_weights_are_freed(device, folder):
     assert [each() for each in storages] == [None, None]
 
 
+def assert_same_floats(model, plain):
+    for name, tensor in experts(plain).named_parameters():
+        assert torch.equal(experts(model).get_parameter(name), tensor), name
+
+
+@pytest.mark.parametrize("way", ["changed before", "updated after", "built here", "pickled file"])
+def test_floats_that_no_checkpoint_gives_back_are_saved_exactly(way, folder, tmp_path):
+    plain = load(folder, "eager")
+    experts(plain).down_proj[3, 5] *= -1
+    if way == "changed before":
+        model = load(folder, "eager")
+        experts(model).down_proj[3, 5] *= -1
+        model.set_experts_implementation("fi_compat")
+    elif way == "updated after":
+        model = load(folder)
+        run(model)
+        model.load_state_dict(plain.state_dict())
+    elif way == "built here":
+        model = copy.deepcopy(plain)
+        model.set_experts_implementation("fi_compat")
+    else:
+        plain.config.save_pretrained(tmp_path)
+        torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
+        model = load(tmp_path)
+    oracle.assert_right(run(model), expected(plain))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_floats(load(tmp_path / "saved", "eager"), plain)
+    model.set_experts_implementation("eager")
+    model(TOKENS)
+    assert_same_floats(model, plain)
+
+
+def floats_on_the_host(model):
+    return sum(len(each._kept) for each in experts(model).fi_compat._originals())
+
+
+def test_only_what_the_checkpoint_lacks_stays_on_the_host(folder, tmp_path):
+    repository = tmp_path / "models--our--model"
+    shutil.copytree(folder, repository / "snapshots" / ("a" * 40))
+    model = load("our/model", cache_dir=tmp_path, revision="a" * 40, local_files_only=True)
+    run(model)
+    assert floats_on_the_host(model) == 0
+    assert_same_floats(model, load(folder, "eager"))
+    experts(model).down_proj[3] *= 2
+    run(model)
+    assert floats_on_the_host(model) == 1
+    integration.discard_floats(model)
+    experts(model).down_proj[4] *= 2
+    run(model)
+    assert floats_on_the_host(model) == 0
+
+
 @pytest.mark.parametrize("format", ["block", "per-tensor", "per-channel", "mxfp8"])
-def test_a_save_without_the_originals_warns_and_writes_what_runs(format, folder, tmp_path):
+def test_rounded_values_stand_for_lost_floats_only_on_request(format, folder, tmp_path):
     integration.register(format=format)
-    model = load(folder, "eager")
-    experts(model).down_proj[3, 5] *= -1  # The checkpoint no longer holds these weights.
-    wanted = expected(model)
+    source = shutil.copytree(folder, tmp_path / "source")
+    model = load(source)
+    before = run(model)
+    source.rename(tmp_path / "moved")
+    with pytest.raises(fc.FiCompatError, match="no longer has the floats"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not list(tmp_path.glob("saved/*.safetensors"))
+    model.set_experts_implementation("eager")
+    with pytest.raises(fc.FiCompatError, match="Put that checkpoint back"):
+        run(model)
     model.set_experts_implementation("fi_compat")
-    oracle.assert_right(run(model), wanted)
-    with pytest.warns(fc.FiCompatWarning, match="FP8-rounded"):
-        model.save_pretrained(tmp_path)
-    assert oracle.relative_errors(expected(load(tmp_path, "eager")), run(model))[1] < 0.01
+    assert torch.equal(run(model), before)
+
+    (tmp_path / "moved").rename(source)
+    assert_same_floats(model, load(folder, "eager"))
+    shutil.rmtree(source)
+    integration.discard_floats(model)
+    model.save_pretrained(tmp_path / "saved")
+    assert oracle.relative_errors(expected(load(tmp_path / "saved", "eager")), before)[1] < 0.01
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,5 @@
 """`experts_implementation="fi_compat"` for Hugging Face transformers."""
 
-from fi_compat.integrations.transformers.registration import plans, register
+from fi_compat.integrations.transformers.registration import discard_floats, plans, register
 
-__all__ = ["plans", "register"]
+__all__ = ["discard_floats", "plans", "register"]

@@ -1,6 +1,7 @@
 """Gets float experts back after quantising, so that saving a model writes what was loaded."""
 
 import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,17 @@ _BUDGET = 2**28
 
 
 class Origin(NamedTuple):
-    source: str
-    revision: str | None
+    folder: str
     layer: int
+    is_fresh: bool = False
+    """The experts have only just been loaded, so nothing can have changed some of them."""
 
 
 class Originals:
-    """One of a module's two float matrices: where it came from, and checksums to know it by."""
+    """One of a module's two float matrices.
+
+    An expert that the checkpoint holds is known by its checksum, and any other is kept on the host.
+    """
 
     def __init__(
         self, floats: Tensor, gated: bool, origin: Origin | None, parallel: ExpertMesh | None
@@ -33,31 +38,32 @@ class Originals:
         self.origin, self._gated = origin, gated
         self._shape, self._dtype = floats.shape, floats.dtype
         self._checksums = [_checksum(each) for each in floats]
-        self._written: dict[int, Tensor] = {}
+        self.are_discarded = False
+        everyone = range(len(floats))
+        is_on_disk = origin is not None and origin.is_fresh and self._reread([0])
+        on_disk = everyone if is_on_disk else self._reread([*everyone]).keys()
+        self._kept = {n: floats[n].to("cpu", copy=True) for n in everyone if n not in on_disk}
 
     def note(self, experts: range, floats: Tensor) -> None:
-        """Keep new values on the host until `drop_written`, so that they read back exactly."""
         for expert, each in zip(experts, floats, strict=True):
-            self._written[expert] = each.to("cpu", copy=True)
-            self._checksums[expert] = _checksum(each.to(self._dtype))
+            self._kept[expert] = each.to("cpu", copy=True)
 
-    def drop_written(self) -> None:
-        self._written = {}
+    def discard(self) -> None:
+        self.are_discarded, self.origin, self._kept = True, None, {}
 
     def find(self, experts: range) -> dict[int, Tensor]:
         """Return those of the experts whose floats can still be had, on the host."""
-        found = {expert: self._written[expert] for expert in experts if expert in self._written}
-        with contextlib.suppress(FiCompatError):  # The checkpoint is gone, or is another one now.
-            found |= self._reread([expert for expert in experts if expert not in found])
-        return found
+        kept = {expert: self._kept[expert] for expert in experts if expert in self._kept}
+        return kept | self._reread([expert for expert in experts if expert not in kept])
 
     def _reread(self, experts: list[int]) -> dict[int, Tensor]:
         if self.origin is None or not experts:
             return {}
         (count, rows, columns), found = self._shape, {}
         sizes = (columns, rows // 2) if self._gated else (rows, columns)
-        folder = files.locate(self.origin.source, self.origin.revision)
-        with contextlib.closing(Tensors(folder)) as tensors:
+        folder = files.Folder(Path(self.origin.folder, files.CONFIG))
+        # The checkpoint may be gone, or be another one now, or be in a form that we do not read.
+        with contextlib.suppress(FiCompatError), contextlib.closing(Tensors(folder)) as tensors:
             tensors.budget = _BUDGET
             layer = names.find(tensors, self.origin.layer)
             block = names.Block(tensors, layer, (count * self._ranks, *sizes), Family())

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +16,7 @@ from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.integrations.transformers import expert_parallel, modules
 from fi_compat.integrations.transformers.originals import Origin
 from fi_compat.integrations.transformers.resident import NAME, Resident, before_assigning
+from fi_compat.models import files
 from fi_compat.plan import Plan
 from fi_compat.spec import Format, formats
 from fi_compat.spec.formats import FormatName
@@ -66,10 +67,23 @@ def register(*, format: FormatName | None = None, backend: str = "auto") -> None
 
 def plans(model: nn.Module) -> dict[str, Plan]:
     """Return the plan of each experts module that fi_compat has prepared, by module name."""
+    return {name: each.experts.plan for name, each in _residents(model).items()}
+
+
+def discard_floats(model: nn.Module) -> None:
+    """Let the FP8-rounded values stand for the float experts that fi_compat has prepared.
+
+    They are then what the model saves, and no floats stay on the host beyond its next call.
+    """
+    for each in _residents(model).values():
+        each.discard_floats()
+
+
+def _residents(model: nn.Module) -> dict[str, Resident]:
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
     residents = {name: Resident.of(module) for name, module in model.named_modules()}
-    return {name: each.experts.plan for name, each in residents.items() if each}
+    return {name: each for name, each in residents.items() if each}
 
 
 def _forward(
@@ -85,9 +99,10 @@ def _forward(
     return resident(hidden_states, top_k_index, top_k_weights)
 
 
-def _convert(module: nn.Module, top_k: int) -> Resident:
+def _convert(module: nn.Module, top_k: int, is_fresh: bool = False) -> Resident:
     modules.check(module, type(module).__name__)
-    return Resident(module, top_k, _format, _backend, _origins.get(module))
+    origin = _origins.get(module)
+    return Resident(module, top_k, _format, _backend, origin and origin._replace(is_fresh=is_fresh))
 
 
 def _converting(from_pretrained: Callable[..., object]) -> Callable[..., object]:
@@ -96,22 +111,30 @@ def _converting(from_pretrained: Callable[..., object]) -> Callable[..., object]
         result = from_pretrained(cls, *args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
         if isinstance(model, nn.Module):
-            _after_loading(model, kwargs.get("revision"))
+            _after_loading(model, kwargs)
         return result
 
     return wrapper
 
 
-def _after_loading(model: nn.Module, revision: object) -> None:
-    experts = {name: each for name, each in model.named_modules() if modules.dispatches(each)}
+def _folder(model: nn.Module, options: Mapping[str, object]) -> str | None:
+    """Where its files are on this machine. For a hub id, that is one commit in the cache."""
     source = str(modules.setting(model, "_name_or_path") or "")
+    where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
+    find = importlib.import_module("transformers.utils").cached_file
+    try:
+        config = source and find(source, files.CONFIG, local_files_only=True, **where)
+    except (OSError, ValueError):
+        return None
+    return os.path.dirname(os.path.abspath(config)) if config else None
+
+
+def _after_loading(model: nn.Module, options: Mapping[str, object]) -> None:
+    experts = {name: each for name, each in model.named_modules() if modules.dispatches(each)}
+    folder = _folder(model, options) if experts else None
     for name, module in experts.items():
-        if source and (layer := re.search(r"layers\.(\d+)\.", name)):
-            _origins[module] = (
-                Origin(os.path.abspath(source), None, int(layer[1]))
-                if os.path.exists(source)
-                else Origin(source, revision if isinstance(revision, str) else None, int(layer[1]))
-            )
+        if folder and (layer := re.search(r"layers\.(\d+)\.", name)):
+            _origins[module] = Origin(folder, int(layer[1]))
 
     ours = {name: module for name, module in experts.items() if modules.asks_for(module, NAME)}
     if not experts and any(modules.asks_for(each, NAME) for each in model.modules()):
@@ -128,4 +151,4 @@ def _after_loading(model: nn.Module, revision: object) -> None:
             continue
         top_k = modules.setting(module, "num_experts_per_tok")
         if isinstance(top_k, int) or expert_parallel.of(module):
-            _convert(module, top_k if isinstance(top_k, int) else _USUAL_TOP_K)
+            _convert(module, top_k if isinstance(top_k, int) else _USUAL_TOP_K, is_fresh=True)

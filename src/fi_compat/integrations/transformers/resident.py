@@ -69,12 +69,16 @@ class Resident:
         return found if isinstance(found, Resident) else None
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        for source in self._sources.values():
-            if isinstance(source, Quantised):
-                source.originals.drop_written()
+        for originals in self._originals():
+            if originals.are_discarded:  # What was written reads back exactly only until now.
+                originals.discard()
         half = x if x.dtype in checks.HALVES else x.bfloat16()
         result: Tensor = self.experts(half, topk_ids=ids, topk_weights=weights)
         return result.to(x.dtype)
+
+    def discard_floats(self) -> None:
+        for originals in self._originals():
+            originals.discard()
 
     def shows(self, name: str) -> bool:
         return name in self._sources
@@ -84,12 +88,13 @@ class Resident:
 
     def leave(self, module: nn.Module, replaced: str = "") -> None:
         """`replaced` names a parameter that is about to get another value."""
-        del vars(module)[NAME], vars(module)["_apply"]
-        for hook in self._hooks:
-            hook.remove()
         with torch.inference_mode(False):
             names = [name for name in self._intact(module) if name != replaced]
-            for name, values in self._values(module, names).items():
+            plain = self._values(module, names)  # It may refuse, so it comes first.
+            del vars(module)[NAME], vars(module)["_apply"]
+            for hook in self._hooks:
+                hook.remove()
+            for name, values in plain.items():
                 self._put(module, name, values.to(self._outline()[0]))
         for source in self._sources.values():
             source.is_closed = True
@@ -112,7 +117,7 @@ class Resident:
         names = [n for n in self._intact(module) if state.get(prefix + n) is not self._shown[n]]
         if device.type == "meta" or not names:
             return
-        is_fp8 = not any(isinstance(each, Quantised) for each in self._sources.values())
+        is_fp8 = not self._originals()
         held = self.experts.state_dict() if is_fp8 else {}
         ready = {
             name: window.memory_of(held[modules.NAMES[name]])
@@ -131,19 +136,12 @@ class Resident:
         device = self.experts.get_parameter("down").device
         return device, [source.dtype for source in self._sources.values()]
 
+    def _originals(self) -> list[Originals]:
+        return [each.originals for each in self._sources.values() if isinstance(each, Quantised)]
+
     def _values(self, module: nn.Module, names: list[str]) -> dict[str, Tensor]:
-        """Floats are either all as they were given, or all as they run."""
-        everyone = range(len(self.experts.get_parameter("down")))
-        sources = {name: self._sources[name] for name in names}
-        floats = {name: each for name, each in sources.items() if isinstance(each, Quantised)}
-        found = {name: each.originals.find(everyone) for name, each in floats.items()}
-        is_complete = all(len(each) == len(everyone) for each in found.values())
-        return {
-            name: floats[name].assembled(everyone, found[name] if is_complete else {})
-            if name in floats
-            else source.read(slice(None)).view(expert_parallel.local(module, name).shape)
-            for name, source in sources.items()
-        }
+        shapes = {name: expert_parallel.local(module, name).shape for name in names}
+        return {name: self._sources[name].read(slice(None)).view(shapes[name]) for name in names}
 
     def _show(self, module: nn.Module) -> None:
         device = self._outline()[0]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fi_compat.errors import UnsupportedError, warn_once
+from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.transformers import modules
 from fi_compat.integrations.transformers.originals import Originals
 from fi_compat.layer import Experts
@@ -57,23 +57,21 @@ class Quantised(Stored):
 
     def read(self, rows: slice) -> Tensor:
         numbers = range(len(self.experts.get_parameter(self._name)))[rows]
-        return self.assembled(numbers, self.originals.find(numbers))
-
-    def assembled(self, numbers: range, found: dict[int, Tensor]) -> Tensor:
-        """An expert whose floats were not found has the rounded values that it runs with."""
-        whole = self.experts.get_parameter(self._name)
+        found, whole = self.originals.find(numbers), self.experts.get_parameter(self._name)
         floats = torch.empty((len(numbers), *whole.shape[1:]), dtype=self.dtype, device="cpu")
         for place, expert in enumerate(numbers):
             floats[place] = found.pop(expert) if expert in found else self._rounded(expert)
         return floats
 
     def _rounded(self, expert: int) -> Tensor:
-        source = self.originals.origin.source if self.originals.origin else "a checkpoint"
-        warn_once(
-            f"The unquantised experts cannot be read again from {source}, so this model's "
-            "experts now hold the FP8-rounded values that it runs with. To keep full "
-            'precision, change and save a model that has experts_implementation="eager".'
-        )
+        """The values that it runs with, which stand for the floats only if the user says so."""
+        if origin := self.originals.origin:
+            raise UnsupportedError(
+                f"fi_compat holds layer {origin.layer}'s experts only in FP8, and {origin.folder} "
+                "no longer has the floats that they were loaded from. Put that checkpoint back. "
+                "Or, to go on with the FP8-rounded values, first call "
+                "fi_compat.integrations.transformers.discard_floats(model)."
+            )
         names = self._name, f"{self._name}_scale"
         values, tiles = (self.experts.get_parameter(name)[expert].clone() for name in names)
         return codecs.dequantize(self._format, values, tiles.reshape((*tiles.shape, 1, 1)[:2]))
