@@ -1,13 +1,12 @@
 """The `fi-compat` command. Exits 0 for fine, 1 for a finding, 2 for a wrong call or bad input."""
 
 import argparse
-import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from fi_compat import __version__
-from fi_compat.cli import check, choose, diff, report, verify
+from fi_compat.cli import check, choose, diff, report, streams, verify
 from fi_compat.cli.text import printable
 from fi_compat.errors import FiCompatError
 
@@ -19,8 +18,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a path may not fit.
+    with streams.plain():
+        return _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = _Parser(
         prog="fi-compat", description="Plan, compare and verify MoE layers on FlashInfer builds."
     )
@@ -36,4 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception as error:  # noqa: BLE001 (Python would print its message as it is)
+        streams.show_crash(error)
+        return 1
     return status

@@ -1,5 +1,6 @@
 """What a command has to say, in parts that can be laid out for a terminal or as Markdown."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -52,11 +53,11 @@ class Folded(NamedTuple):
 Part = Facts | Grid | Section | Sentence | Commands | Links | Folded
 
 _LABEL_WIDTH = 12
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])|(?<= )#(?=#*$)")
 # Characters that, at the start of a line, would make it a heading, a list or a rule.
-_OPENING = re.compile(r"^(\d+(?=[.)] )|(?=[-+#]))")
-# GitHub makes links of these even when they are escaped, though not inside code.
-_LINKED = re.compile(r"(\S*(?:://|www\.|@|#\d|GH-\d)\S*)", re.IGNORECASE)
+_OPENING = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+#]))")
+# GitHub makes links or emoji of these even when they are escaped, though not inside code.
+_LINKED = re.compile(r"(\S*(?:://|www\.|@|#\d|GH-\d|:[a-z+][\w+-]*:)\S*)", re.IGNORECASE)
 
 
 def by_model(title: str, texts: Mapping[str, Iterable[str]]) -> Section:
@@ -83,12 +84,12 @@ def _text_lines(part: Part) -> Iterator[str]:
         case Grid(rows):
             yield from table(rows)
         case Section(title, items) if items:
-            yield title
+            yield printable(title)
             yield from (paragraph(item, "  - ") for item in items)
         case Sentence(text):
             yield paragraph(text)
         case Commands(title, lines):
-            yield title
+            yield printable(title)
             yield from (f"  {printable(line)}" for line in lines)
         case Folded(_, parts):
             yield as_text(parts)
@@ -106,17 +107,18 @@ def _markdown_lines(part: Part) -> Iterator[str]:
             lines = [f"| {' | '.join(map(literal, row))} |" for row in (heading, *rows)]
             yield from (lines[0], "|" + " --- |" * len(heading), *lines[1:])
         case Section(title, items) if items:
-            yield f"### {title}\n"
+            yield f"### {literal(title)}\n"
             yield from (f"- {literal(item)}" for item in items)
         case Sentence(text):
             yield f"**{literal(text)}**"
         case Commands(title, lines):
-            yield from (f"{title}:\n", "```sh", *map(printable, lines), "```")
+            yield from (f"{literal(title)}:\n", "```sh", *map(printable, lines), "```")
         case Links(label, addresses) if addresses:
             links = (f"[{literal(t)}]({at})" if at else literal(t) for t, at in addresses.items())
             yield f"{label}: {', '.join(links)}"
         case Folded(title, parts) if inside := as_markdown(parts):
-            yield f"<details><summary>{title}</summary>\n\n{inside}\n\n</details>"
+            summary = html.escape(printable(title))
+            yield f"<details><summary>{summary}</summary>\n\n{inside}\n\n</details>"
 
 
 def literal(text: str) -> str:

@@ -93,8 +93,8 @@ def _target(build: Features) -> str | None:
         return f"{PROJECT}=={version}"
     if not is_source:
         return None
-    # Installers read ; # and [ in a path as syntax, quoted or not.
-    return str(path) if re.fullmatch(r"[\w./+ -]+", str(path)) else path.as_uri()
+    # Installers read ; # and [ in a path as syntax, quoted or not. And stdout may only take ASCII.
+    return str(path) if re.fullmatch(r"[\w./+ -]+", str(path), re.ASCII) else path.as_uri()
 
 
 def _runs_on_this_python(build: Features) -> bool:
