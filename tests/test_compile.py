@@ -42,6 +42,40 @@ def test_one_compilation_of_a_positional_call_serves_every_token_count(format):
         assert_right(got, call.expected * 2)
 
 
+@pytest.mark.parametrize(
+    ("format", "scale", "as_module"),
+    [
+        ("block", torch.rand(2, 9, 1), False),
+        ("block", torch.rand(2, 9, 1), True),
+        ("mxfp8", torch.full((2, 9, 4), 126, dtype=torch.uint8), True),
+        ("per-channel", torch.rand(2, 9, 1), False),
+    ],
+)
+def test_one_compilation_serves_fp8_input_of_every_length(format, scale, as_module):
+    torch._dynamo.reset()
+    given = problems.experts(8, 128, 128, format).weights(), fc.SoftmaxRouter(2)
+    layer = fc.Experts(*given) if as_module else fc.prepare(*given)
+
+    def run(layer, x, **keywords):
+        return layer(x, **keywords) if as_module else fc.fp8_moe(x, layer, **keywords)
+
+    def arguments(tokens):
+        random = problems.generator(tokens)
+        return {
+            "x": torch.randn(2, tokens, 128, generator=random).to(torch.float8_e4m3fn),
+            "x_scale": scale[:, :tokens].clone(),
+            "router_logits": torch.randn(2, tokens, 8, generator=random),
+            "out": torch.zeros(2, tokens, 256, dtype=torch.bfloat16)[..., ::2],
+        }
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="eager")
+    for tokens in (5, 9):
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            got = compiled(layer, **arguments(tokens))
+        assert got.any()
+        assert torch.equal(got, run(layer, **arguments(tokens)))
+
+
 class Model(torch.nn.Module):
     def __init__(self, run):
         super().__init__()

@@ -52,7 +52,7 @@ def test_random_case(seed):
     [
         ({"x": X.float()}, "x has dtype torch.float32; expected torch.bfloat16"),
         ({"x": X[:, :128]}, "x has shape [4, 128]; expected [..., 256]"),
-        ({"x": X.to("meta")}, "x is on meta, but the expert weights are on cpu"),
+        ({"x": X.to("meta")}, "x is on the meta device, without values"),
         ({"x": X.tolist()}, "x must be a torch.Tensor, not list"),
         ({"x": FP8_X}, "expected x_scale too"),
         ({"x_scale": torch.ones(4, 2)}, "x_scale is given, but x is torch.bfloat16"),
@@ -165,11 +165,11 @@ def test_passing_over_flashinfer_on_blackwell_warns_once(pretend):
     assert (len(caught), layers[0].plan.backend) == (1, "triton")
 
 
-def test_a_defect_without_a_remedy_warns_once_and_names_the_first_good_release(pretend):
+@pytest.mark.filterwarnings("error")
+def test_a_defect_that_is_remedied_is_in_the_plan_and_gives_no_warning(pretend):
     pretend(features_of("0.6.12"))
-    with pytest.warns(fc.FiCompatWarning, match=r"route-map-overread.*0\.6\.16") as caught:
-        assert [fc.prepare(STORED.weights(), fc.SoftmaxRouter(k)) for k in (2, 4)]
-    assert len(caught) == 1
+    plan = fc.prepare(STORED.weights(), fc.SoftmaxRouter(2)).plan
+    assert any(each.startswith("route-map-overread") for each in plan.workarounds)
 
 
 @pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")

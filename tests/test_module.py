@@ -4,15 +4,17 @@ import copy
 import gc
 import io
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import fi_compat as fc
 from fi_compat.backends.registry import REFERENCE
+from fi_compat.layer import self_check
 from tests import oracle, problems
 
 RULE = oracle.Rule("DeepSeekV3", 2)
@@ -148,6 +150,108 @@ def test_a_bad_load_changes_nothing(change, message):
         module.down_scale[2] = torch.nan
     assert_same(module.state_dict(), state_of(STORED))
     assert_runs(module, STORED)
+
+
+class Tempered(fc.Router, nn.Module):
+    def __init__(self):
+        nn.Module.__init__(self)
+        fc.Router.__init__(self, 2)
+        self.register_buffer("heat", torch.ones(4))
+
+    def select_experts(self, logits):
+        return (logits * self.heat).softmax(-1).topk(2)
+
+
+def nested(stored, heat=1.0):
+    experts = fc.Experts(stored.weights(), Tempered())
+    experts.router.heat.fill_(heat)
+    return nn.Sequential(nn.ModuleDict({"experts": experts}))
+
+
+def result_of(model):
+    return model[0].experts(X, router_logits=LOGITS)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("down_scale", None),
+        ("gate_up", None),
+        ("down_scales", BIAS),
+        ("down_scale", BIAS),
+        ("router.heat", None),
+        ("router.cold", BIAS),
+        ("router.heat", BIAS[:2]),
+    ],
+)
+def test_a_load_that_a_parent_refuses_changes_nothing(key, value, assign):
+    model, state = nested(STORED), dict(nested(OTHER, 2.0).state_dict())
+    before, state[f"0.experts.{key}"] = result_of(model), value
+    state = {name: each for name, each in state.items() if each is not None}
+    with pytest.raises(RuntimeError, match=f"0.experts.{key}.*left as they were"):
+        model.load_state_dict(state, assign=assign)
+    assert torch.equal(result_of(model), before)
+
+
+def test_keys_with_another_prefix_get_the_parent_s_whole_report():
+    state = {f"module.{name}": each for name, each in nested(OTHER).state_dict().items()}
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"module.0.experts.down"'):
+        nested(STORED).load_state_dict(state)
+
+
+@pytest.mark.parametrize("loader", ["load_state_dict", "its own walk"])
+def test_a_parent_loads_shard_by_shard(loader):
+    model, source = nested(STORED), nested(OTHER, 2.0)
+    for key, value in source.state_dict().items():
+        if loader == "load_state_dict":
+            assert key not in model.load_state_dict({key: value}, strict=False).missing_keys
+            continue
+        for name, module in model.named_modules():  # Such loaders say strict, and drop the keys.
+            module._load_from_state_dict({key: value}, name and f"{name}.", {}, True, [], [], [])
+    assert torch.equal(result_of(model), result_of(source))
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_new_values_that_the_backend_suspects_are_self_checked(monkeypatch, wanted):
+    def suspects(assessment, spec, tensors):
+        return (tensors.second.scale.flatten() < 1e-7).nonzero().flatten().tolist()
+
+    monkeypatch.setattr(REFERENCE, "is_reference", False)  # So that it is self-checked.
+    monkeypatch.setattr(REFERENCE, "suspect_experts", suspects)
+    module = build(self_check=wanted)
+    monkeypatch.setattr(self_check, "run", lambda *_: self_check.Outcome("planted"))
+    module.load_state_dict(state_of(OTHER))
+    refused = pytest.raises(fc.UnsupportedError, match="planted") if wanted else nullcontext()
+    with refused:
+        module.load_state_dict({"down_scale": torch.full((4, 1, 1), 1e-8)}, strict=False)
+    module.down_scale[1] = 1e-8
+    module.down_scale[2] = 1.0
+    with refused:
+        module(X, router_logits=LOGITS)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_what_a_collective_writes_reaches_the_layer():
+    module = build()
+    distributed.scatter(module.router_bias, [-BIAS])
+    distributed.scatter(module.state_dict()["down_scale"], [2 * STORED.tensors[3]])
+    distributed.broadcast(module.gate_up_scale.data, 0)
+    expected = build()
+    expected.load_state_dict(
+        state_of(STORED) | {"router_bias": -BIAS, "down_scale": 2 * STORED.tensors[3]}
+    )
+    assert torch.equal(module(X, router_logits=LOGITS), expected(X, router_logits=LOGITS))
+    with pytest.raises(fc.UnsupportedError, match="Receive into a tensor of your own"):
+        torch.ops.c10d.recv_([module.down_scale.data], distributed.group.WORLD.boxed(), 0, 0)
 
 
 @pytest.mark.parametrize("way", ["assign", "to_empty", "in parts"])

@@ -2,8 +2,11 @@
 
 import difflib
 import logging
+import numbers
 import warnings
 from collections.abc import Iterable
+
+_LARGEST_FP32 = (2 - 2**-23) * 2.0**127
 
 
 class FiCompatError(Exception):
@@ -60,6 +63,23 @@ def log_once(logger: logging.Logger, message: str, level: int = logging.INFO) ->
     if logger.isEnabledFor(level) and message not in _already_said:
         logger.log(level, message)
         _already_said.add(message)
+
+
+def fits_fp32(value: object) -> bool:
+    """Is it a finite number where the kernels compute with it?"""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    try:
+        return abs(float(value)) <= _LARGEST_FP32
+    except OverflowError:
+        return False
+
+
+def shown(value: object) -> str:
+    """Its `repr`, which Python refuses for an integer of thousands of digits."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    return repr(value)
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -6,13 +6,14 @@ import logging
 
 import torch
 
-from fi_compat import features, ledger, plan
+from fi_compat import failures, features, ledger, plan
 from fi_compat.backends.base import Review
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
-from fi_compat.errors import KnownDefectError, log_once, warn_once
+from fi_compat.errors import InputError, KnownDefectError, log_once, warn_once
 from fi_compat.layer import self_check
 from fi_compat.layer.executor import Executor
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.plan import Candidate, Choice
 from fi_compat.spec import LayerSpec, gpus
 from fi_compat.spec.gpus import Gpu
@@ -20,15 +21,15 @@ from fi_compat.versions.kernels import EMULATED
 
 # More than any model has. Beyond it, a drop-in's caller is moving weights between calls.
 _MOST_LAYERS = 256
+# With less free, the driver may be unable to load a kernel, and not every library then says so.
+_LEAST_FREE_BYTES = 16 << 20
 
 _log = logging.getLogger(__name__)
 _passes = collections.Counter[object]()
-# An exception does not depend on the weights' values, and a failed download takes a minute.
-_raised: dict[object, str] = {}
 
 
 def forget_failures() -> None:
-    _raised.clear()
+    failures.forget()
 
 
 @dataclasses.dataclass
@@ -38,9 +39,11 @@ class Binding:
     """As the backend has loaded them. A drop-in call's stay as they were given."""
     awaits_check: bool = False
     """The self-check is wanted, and has not yet had weights that let it conclude."""
+    wants_check: bool = False
 
 
 @ledger.timed()
+@without_autocast()
 def bind(
     spec: LayerSpec, stored: ExpertTensors, backend: str, routing: str, check: bool | None
 ) -> Binding:
@@ -76,43 +79,73 @@ def bind(
 
 
 def review(choice: Choice, spec: LayerSpec, stored: ExpertTensors) -> Review:
-    """Have the backend read the weights' values, and give its warnings."""
+    """Have the backend read the weights' values."""
     assert choice.backend is not None
     if is_capturing(stored.device):
         return Review()
-    found = BACKENDS[choice.backend].review(choice.assessment, spec, stored)
-    for warning in found.warnings:
-        warn_once(warning)
-    return found
+    return BACKENDS[choice.backend].review(choice.assessment, spec, stored)
 
 
 def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool) -> Binding | str:
     """Return the binding, or the reason why this plan does not work after all."""
     device = stored.device
     key = spec, choice.backend, choice.routing, device
-    if key in _raised:
-        return _raised[key]
-    try:
-        executor, tensors = Executor(spec, choice, device), stored
-        if spec.given_layout is None:
+    for _ in range(2):  # One failed download must not cost the layer its backend.
+        if reason := failures.standing(key):
+            break
+        trial = failures.Trial(key)
+        try:
+            result = _load_and_check(key, choice, spec, stored, check)
+        except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
+            reason = _reason(error, spec, device)
+            if is_capturing(device):
+                break
+            trial.failed(reason)
+        else:
+            trial.succeeded()
+            return result
+    assert reason is not None
+    return reason
+
+
+def _reason(error: Exception, spec: LayerSpec, device: torch.device) -> str:
+    """Raise what is not the backend's fault, so that the layer does not move to a slower one."""
+    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError | RecursionError):
+        raise error
+    said = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    if failures.is_full_host(error):
+        raise MemoryError(f"The host has no memory left to prepare this layer ({said}).") from error
+    is_full = failures.is_full_gpu(error)
+    if not is_full and device.type == "cuda" and not is_capturing(device):
+        torch.cuda.synchronize()  # Raises if the GPU faulted; then no backend can help.
+        is_full = torch.cuda.mem_get_info()[0] < _LEAST_FREE_BYTES
+    if is_full:
+        raise torch.cuda.OutOfMemoryError(
+            f"The GPU has no memory left for this layer's kernels ({said}). They lie outside "
+            "PyTorch's cache: free some memory, call torch.cuda.empty_cache(), and try again."
+        ) from error
+    again = ", and prepare the layer again" * (spec.given_layout is None)
+    return (
+        f"trying it raised {said} (once that is mended, call fi_compat.fused_moe.replan(){again})"
+    )
+
+
+def _load_and_check(
+    key: object, choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
+) -> Binding | str:
+    executor, tensors = Executor(spec, choice, stored.device), stored
+    if spec.given_layout is None:
+        try:
             tensors = executor.backend.load(choice.assessment, spec, stored)
-        executor.compile_ahead(tensors)
-        # The reference lacks the arithmetic of the other options.
-        check &= spec.options <= EMULATED and not executor.backend.is_reference
-        check &= spec.given_layout is None or _passes[key] < _MOST_LAYERS
-        if not check or is_capturing(device):
-            return Binding(executor, tensors, awaits_check=check)
-        outcome = self_check.run(executor, tensors, stored)
-    except (torch.cuda.OutOfMemoryError, RecursionError):  # Neither is the backend's fault.
-        raise
-    except Exception as error:  # noqa: BLE001 (compilers and launchers raise all kinds)
-        reason = f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:600]}"
-        if not is_capturing(device):
-            if device.type == "cuda":
-                torch.cuda.synchronize()  # Raises if the GPU faulted; then no backend can help.
-            if not isinstance(error, MemoryError):
-                _raised[key] = reason
-        return reason
+        except InputError as unfit:  # Of these values alone, as a mismatch is.
+            return str(unfit).removesuffix(".")
+    executor.compile_ahead(tensors)
+    # The reference lacks the arithmetic of the other options.
+    check &= spec.options <= EMULATED and not executor.backend.is_reference
+    check &= spec.given_layout is None or _passes[key] < _MOST_LAYERS
+    if not check or is_capturing(stored.device):
+        return Binding(executor, tensors, awaits_check=check, wants_check=check)
+    outcome = self_check.run(executor, tensors, stored)
     if outcome.mismatch:
         return f"the self-check failed: {outcome.mismatch}"
     _passes[key] += outcome.conclusive
@@ -123,7 +156,7 @@ def _attempt(choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
             f"{_after_a_change(spec)} to repeat it.",
             logging.WARNING if spec.given_layout else logging.INFO,
         )
-    return Binding(executor, tensors, awaits_check=not outcome.conclusive)
+    return Binding(executor, tensors, awaits_check=not outcome.conclusive, wants_check=True)
 
 
 def _after_a_change(spec: LayerSpec) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap
 from fi_compat.errors import InputError
 from fi_compat.layer import custom_op, updating
 from fi_compat.layer.binding import Binding
@@ -17,7 +17,7 @@ from fi_compat.spec import LayerSpec
 from fi_compat.weights import Weights
 
 _INPUTS = (*checks.HALVES, fp8.DTYPE)
-_State = tuple[LayerSpec, Choice, ExpertTensors, bool, Router]
+_State = tuple[LayerSpec, Choice, ExpertTensors, bool, bool, Router]
 
 
 class Layer:
@@ -54,14 +54,21 @@ class Layer:
 
     def __getstate__(self) -> _State:
         """The executor stays behind, since it holds this process's FlashInfer."""
-        choice, awaits_check = self._executor.choice, self._bound.awaits_check
-        return self._spec, choice, self._tensors, awaits_check, self._router
+        bound, choice = self._bound, self._executor.choice
+        return (
+            self._spec,
+            choice,
+            self._tensors,
+            bound.awaits_check,
+            bound.wants_check,
+            self._router,
+        )
 
     def __setstate__(self, state: _State) -> None:
-        spec, choice, tensors, awaits_check, router = state
+        spec, choice, tensors, awaits_check, wants_check, router = state
         executor = Executor.again(spec, choice, tensors.device)
         executor.compile_ahead(tensors)
-        Layer.__init__(self, Binding(executor, tensors, awaits_check), router)
+        Layer.__init__(self, Binding(executor, tensors, awaits_check, wants_check), router)
 
 
 def fp8_moe(
@@ -91,8 +98,11 @@ def fp8_moe(
         and topk_ids is topk_weights is topk_ids_out is None
         and x_scale.ndim == 2
     ):
-        (tokens, blocks), (down, across) = x_scale.shape, x_scale.stride()
-        turned = x_scale.as_strided((blocks, tokens), (across, down))  # Quicker than t().
+        try:
+            (tokens, blocks), (down, across) = x_scale.shape, x_scale.stride()
+            turned = x_scale.as_strided((blocks, tokens), (across, down))  # Quicker than t().
+        except RuntimeError:
+            raise checks.not_dense("x_scale", x_scale) from None
         result = layer._shortcut(layer._tensors, x, turned, router_logits, out, None)
         if result is not None:
             return result
@@ -106,10 +116,9 @@ def fp8_moe(
     if out is not None:
         dtypes = checks.HALVES if x.dtype == fp8.DTYPE else (x.dtype,)
         checks.tensor("out", out, dtypes, shape, "the shape of x", device)
-        if 0 in out.stride() and any(n > 1 and not s for n, s in zip(shape, out.stride())):  # noqa: B905
-            raise InputError("out is an expanded tensor; expected memory for each of its values.")
+        checks.writable("out", out)
     if topk_ids_out is not None:
-        _check_ids_out(layer, shape[:-1], topk_ids_out, router_logits)
+        _check_ids_out(layer, shape[:-1], topk_ids_out, router_logits, out)
 
     if router_logits is None:
         _check_choice(layer, shape[:-1], topk_ids, topk_weights, "")
@@ -137,7 +146,7 @@ def fp8_moe(
     else:
         result = layer._executor.launch(layer._tensors, batch, out)
     if topk_ids_out is not None and topk_ids is not None:
-        topk_ids_out.copy_(topk_ids.reshape(topk_ids_out.shape))
+        topk_ids_out.detach().copy_(topk_ids.reshape(topk_ids_out.shape))
     return result if len(shape) == 2 or out is not None else result.view(shape)
 
 
@@ -177,7 +186,8 @@ def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor
     width, meaning = 1, "one scale per token"
     if tile.columns:
         width = spec.hidden // tile.columns
-        meaning += f" and {tile.columns} values, not swizzled"
+        # No number goes into this text: torch.compile may hold it as a symbol.
+        meaning += " and block of its values, not swizzled"
         meaning += " (pass FlashInfer's layout as x_scale.T)" * (held_as == torch.float32)
     wanted = (*x.shape[:-1], width)
     checks.tensor("x_scale", x_scale, dtypes, wanted, meaning, layer._device)
@@ -203,7 +213,9 @@ def _check_choice(
     checks.tensor(f"topk_weights{origin}", weights, checks.FLOATS, ids.shape, meaning, ids.device)
 
 
-def _check_ids_out(layer: Layer, tokens: torch.Size, ids: Tensor, logits: Tensor | None) -> None:
+def _check_ids_out(
+    layer: Layer, tokens: torch.Size, ids: Tensor, logits: Tensor | None, out: Tensor | None
+) -> None:
     if logits is None:
         raise InputError("topk_ids_out is given without router_logits, so nothing is chosen here.")
     choice = layer._executor.choice
@@ -213,9 +225,16 @@ def _check_ids_out(layer: Layer, tokens: torch.Size, ids: Tensor, logits: Tensor
             "Prepare it without that."
         )
     wanted, meaning = (*tokens, layer._spec.routing.top_k), "the router's top_k per token of x"
-    checks.tensor(
-        "topk_ids_out", ids, (torch.int16, *checks.INTEGERS), wanted, meaning, layer._device
+    dtypes = (
+        (torch.int16, *checks.INTEGERS) if layer._spec.num_experts <= 2**15 else checks.INTEGERS
     )
+    checks.tensor("topk_ids_out", ids, dtypes, wanted, meaning, layer._device)
+    checks.writable("topk_ids_out", ids)
+    if out is None or torch.compiler.is_compiling():
+        return
+    # Strided ones may be the columns of one buffer, whose spans meet without harm.
+    if out.is_contiguous() and ids.is_contiguous() and may_overlap(out, ids):
+        raise InputError("topk_ids_out overlaps out; expected memory of its own.")
 
 
 def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap, on_device, present
 from fi_compat.errors import UnsupportedError
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec, gpus, parts
 
@@ -36,6 +37,7 @@ class Executor:
         with on_device(device):
             self.runner = self.backend.runner(choice.assessment, spec, device)
         self.own_router = OwnRouter(spec, device)
+        self._device_type = device.type
         self._one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
 
     @classmethod
@@ -44,8 +46,13 @@ class Executor:
         assert choice.backend is not None
         assert choice.routing is not None
         build = features.probe()
-        here = plan.choose(build, gpus.of_device(device), spec, choice.backend, choice.routing)
-        if here.backend is None or here.assessment.instructions != choice.assessment.instructions:
+        # A routing that is named can have other instructions than the same one left to `auto`.
+        plans = (
+            plan.choose(build, gpus.of_device(device), spec, choice.backend, routing)
+            for routing in (choice.routing, "auto")
+        )
+        wanted = choice.assessment.instructions
+        if not any(each.backend and each.assessment.instructions == wanted for each in plans):
             raise UnsupportedError(
                 f"This layer was prepared for the {choice.backend} backend with another GPU or "
                 f"FlashInfer, and its plan does not hold on {device} with FlashInfer "
@@ -53,6 +60,7 @@ class Executor:
             )
         return cls(spec, choice, device)
 
+    @without_autocast()
     def compile_ahead(self, tensors: ExpertTensors) -> None:
         ahead.compile_all(self.spec, tensors, self.runner, self.own_router)
 
@@ -62,6 +70,9 @@ class Executor:
         """Run a batch that has been checked. `out` may have any strides, and leading dimensions."""
         if self._one_of_several and torch.cuda.current_device() != self.device.index:
             with on_device(self.device):
+                return self.launch(tensors, batch, out, extra)
+        if torch.is_autocast_enabled(self._device_type):
+            with torch.autocast(self._device_type, enabled=False):
                 return self.launch(tensors, batch, out, extra)
         if not batch.x.shape[0]:
             return batch.new_output() if out is None else out

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat import plan, routers
+from fi_compat import routers
 from fi_compat.backends import registry
 from fi_compat.backends.tensors import ExpertTensors, is_capturing, present
-from fi_compat.errors import UnsupportedError, unknown_name
+from fi_compat.errors import UnsupportedError
 from fi_compat.layer import intake, updating
 from fi_compat.layer.binding import Binding
 from fi_compat.layer.call import Layer
@@ -23,7 +23,7 @@ from fi_compat.layer.intake import ExpertMap
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
 from fi_compat.spec.layer import Hints
-from fi_compat.weights import Weights, format_of, tensors_of
+from fi_compat.weights import Weights, calibration, format_of, tensors_of
 
 ROUTING = "router_bias", "expert_map"
 _ALL = slice(None)
@@ -40,9 +40,7 @@ class Holder:
     def __init__(
         self, weights: Weights, router: Router, expert_map: ExpertMap | None, options: Options
     ) -> None:
-        registry.allowed(options.backend)
-        if options.routing not in ("auto", *plan.ROUTINGS):
-            raise unknown_name("routing", options.routing, ("auto", *plan.ROUTINGS))
+        intake.check_options(options.backend, options.routing, options.self_check)
         self._spec = intake.spec_of(weights, router, mapped=expert_map is not None)
         self._kind, self._offset, self._options = type(weights), weights.expert_offset, options
         self._activation = weights.activation
@@ -88,7 +86,12 @@ class Holder:
         return self.read(name).to("cpu", copy=True) if self._repacks() else self.read(name)
 
     def write(self, name: str, experts: slice, values: Tensor) -> None:
-        if name not in self._large or self._bound is None:
+        if (
+            name not in self._large
+            or self._bound is None
+            # Such scales are mended from the other experts'.
+            or calibration.has_absurd(self._kept, self._spec.format)
+        ):
             whole = self.read(name).clone()
             whole[experts] = values
             self.replace({name: whole.view(self.outlines[name].shape)})
@@ -103,7 +106,7 @@ class Holder:
         updating.update_experts(self._bound, experts, stored)
         self._remember_altered(stored, range(self._spec.local_experts)[experts])
         self.versions[name] += 1
-        self._is_check_due = self._bound.awaits_check
+        self._is_check_due = self._is_check_due or updating.is_check_due(self._bound, stored)
 
     def replace(self, tensors: Mapping[str, Tensor]) -> None:
         """Take new values for some of the tensors, or change nothing."""

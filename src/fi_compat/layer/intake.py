@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks, routers
+from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.tensors import ExpertTensors, as_stored, is_capturing
-from fi_compat.errors import InputError
+from fi_compat.errors import InputError, unknown_name
+from fi_compat.plan import ROUTINGS
 from fi_compat.routers import Router, selection
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.layer import Hints
@@ -49,6 +51,14 @@ def hints_of(
     if tune_max_num_tokens is not None:
         tune_max_num_tokens = checks.integer("tune_max_num_tokens", tune_max_num_tokens, least=1)
     return Hints(enable_pdl, tune_max_num_tokens, checks.flag("batch_invariant", batch_invariant))
+
+
+def check_options(backend: str, routing: str, self_check: bool | None) -> None:
+    for what, name, known in (("backend", backend, BACKENDS), ("routing", routing, ROUTINGS)):
+        if not isinstance(name, str) or name not in ("auto", *known):
+            raise unknown_name(what, name, ("auto", *known))
+    if not (isinstance(self_check, int | None) and self_check in (None, True, False)):
+        raise InputError(f"self_check is {self_check!r}; expected True, False or None.")
 
 
 def experts_of(weights: Weights) -> ExpertTensors:
@@ -100,8 +110,5 @@ def _check_bias(bias: Tensor, experts: int) -> None:
 
 
 def _check_loaded(subject: str, tensor: Tensor) -> None:
-    if tensor.is_meta:
-        raise InputError(
-            f"{subject} on the meta device, without values. Load them first, or use "
-            "fi_compat.Experts, which can wait for them."
-        )
+    way_out = "Load them first, or use fi_compat.Experts, which can wait for them."
+    checks.loaded(subject, tensor, way_out)

@@ -1,5 +1,6 @@
 """`Experts`, a layer as an `nn.Module`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,21 @@ from fi_compat.weights import Weights
 
 # Numbers convert without harm among these. FP8 values and E8M0 scales are taken only as they are.
 _KINDS = (checks.FLOATS, checks.INTEGERS, (torch.uint8, torch.float8_e8m0fnu))
+_UNCHANGED = "These experts were left as they were."
+
+
+def _is_strict(missing_keys: list[str]) -> bool:
+    """Will the `load_state_dict` that fills this list refuse wrong keys?
+
+    PyTorch tells every module `strict=True`, and no hook runs after it has decided. So only that
+    call's own frame knows. A loader that walks the modules itself, shard by shard, has none.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_load = frame.f_code.co_name == "load_state_dict"
+        if is_load and frame.f_locals.get("missing_keys") is missing_keys:
+            return bool(frame.f_locals.get("strict"))
+    return False
 
 
 class Experts(nn.Module):
@@ -87,22 +103,6 @@ class Experts(nn.Module):
         self._holder.update(weights, router, expert_map)
         self._show()
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """PyTorch would report wrong keys only after loading the others."""
-        own = {key for key in state_dict if not (self._modules and key.startswith("router."))}
-        if strict and own != self._holder.outlines.keys():
-            missing, unexpected = (
-                self._holder.outlines.keys() - own,
-                own - set(self._holder.outlines),
-            )
-            raise StateDictError(
-                f"Missing keys: {sorted(missing)}. Unexpected keys: {sorted(unexpected)}. "
-                "Pass strict=False to load the others."
-            )
-        return super().load_state_dict(state_dict, strict, assign)
-
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Some loaders assign new parameters. Their values are taken as any update's are."""
         if name in self._holder.outlines:
@@ -138,7 +138,7 @@ class Experts(nn.Module):
                 {name: self._fitted(name, each, prefix) for name, each in tensors.items()}
             )
         except InputError as error:
-            raise StateDictError(f"{error} These experts were left as they were.") from None
+            raise StateDictError(f"{error} {_UNCHANGED}") from None
         self._show()
 
     def _fitted(self, name: str, value: object, prefix: str) -> Tensor:
@@ -165,10 +165,44 @@ class Experts(nn.Module):
             hook(state_dict, prefix, *arguments)
         names = self._holder.outlines
         given = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
-        missing_keys += [prefix + name for name in names if name not in given]
+        missing = [prefix + name for name in names if name not in given]
         others = (key for key in given - names.keys() if key.split(".")[0] not in self._modules)
-        unexpected_keys += [prefix + key for key in others]
+        unexpected = [prefix + key for key in sorted(others)]
+        # With no key of ours there is nothing to protect, and the parent's report says more.
+        if given or not prefix:
+            self._refuse_early(state_dict, prefix, _is_strict(missing_keys), missing, unexpected)
+        missing_keys += missing
+        unexpected_keys += unexpected
         self._load({name: state_dict[prefix + name] for name in names if name in given}, prefix)
+
+    def _refuse_early(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+    ) -> None:
+        """Refuse now what PyTorch would refuse only after it has loaded the other keys."""
+        for name, child in self.named_children():
+            start = f"{prefix}{name}."
+            held = child.state_dict(prefix=start, keep_vars=True)
+            missing = missing + [key for key in held if key not in state_dict]
+            given = {key: each for key, each in state_dict.items() if key.startswith(start)}
+            unexpected = unexpected + [key for key in given if key not in held]
+            for key in (key for key in held if key in given):
+                like = held[key]
+                if not isinstance(like, Tensor) or nn.parameter.is_lazy(like):
+                    continue
+                if getattr(given[key], "shape", None) != like.shape:
+                    raise StateDictError(
+                        f"{key} is not a tensor of shape {list(like.shape)}. {_UNCHANGED}"
+                    )
+        if strict and (missing or unexpected):
+            raise StateDictError(
+                f"Missing keys: {missing}. Unexpected keys: {unexpected}. {_UNCHANGED} "
+                "Pass strict=False to load the others."
+            )
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

@@ -33,6 +33,7 @@ def prepare(
     batch that FlashInfer tunes for, and that the self-check runs. With `batch_invariant`, a
     token's bits do not depend on its batch.
     """
+    intake.check_options(backend, routing, self_check)
     hints = intake.hints_of(enable_pdl, tune_max_num_tokens, batch_invariant)
     bound = bind_weights(weights, router, backend, routing, self_check, hints, expert_map)
     return Layer(bound, router)

@@ -11,9 +11,10 @@ import torch
 from fi_compat import routers
 from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
 from fi_compat.errors import InputError, KnownDefectError, UnsupportedError
-from fi_compat.layer import binding, intake, self_check
+from fi_compat.layer import intake, self_check
 from fi_compat.layer.binding import Binding
 from fi_compat.layer.intake import ExpertMap
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
 from fi_compat.weights import Weights, on
@@ -56,25 +57,32 @@ def update_experts(bound: Binding, experts: slice, stored: ExpertTensors) -> Non
     _overwrite(old, _load(bound, old._replace(first=stored.first, second=stored.second)))
 
 
+def is_check_due(bound: Binding, stored: ExpertTensors) -> bool:
+    """It has not yet concluded, or these values may meet a defect that the earlier ones did not."""
+    if bound.awaits_check:
+        return True
+    return bound.wants_check and bool(self_check.suspects_in(bound.executor, stored))
+
+
 def check(bound: Binding, loaded: ExpertTensors, stored: ExpertTensors) -> None:
-    """Run the self-check if it has not yet concluded. Graphs hold the plan, so that must stay."""
-    if not bound.awaits_check:
+    """Run the self-check if it is due. Graphs hold the plan, so that must stay."""
+    if not is_check_due(bound, stored):
         return
-    with on_device(stored.device), torch.no_grad():
+    with on_device(stored.device), torch.no_grad(), without_autocast():
         outcome = self_check.run(bound.executor, loaded, stored)
     if outcome.mismatch:
         choice = bound.executor.choice
         raise KnownDefectError(
             f"With these weights the {choice.backend} backend, with {choice.routing} routing, "
-            f"fails the self-check, which the earlier ones left open: {outcome.mismatch}. Prepare "
+            f"fails the self-check: {outcome.mismatch}. Prepare "
             'a new layer from them with backend="auto", and capture its graphs again.'
         )
     bound.awaits_check = not outcome.conclusive
 
 
+@without_autocast()
 def _load(bound: Binding, stored: ExpertTensors) -> ExpertTensors:
     executor = bound.executor
-    binding.review(executor.choice, executor.spec, stored)
     return executor.backend.load(executor.choice.assessment, executor.spec, stored)
 
 

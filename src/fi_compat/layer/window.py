@@ -186,9 +186,22 @@ def _span(window: Window) -> tuple[int, int]:
     return int(start), int(start + (last + 1) * view.itemsize)
 
 
+def _is_collective(operator: Any) -> bool:
+    """These fill their first argument, though their schemas do not say so, and finish later."""
+    return bool(operator.namespace == "c10d" and operator._schema.name.endswith("_"))
+
+
+def _wait_for(result: object) -> None:
+    for each in tree_leaves(result):
+        if isinstance(each, torch.ScriptObject) and (work := torch.distributed.Work.unbox(each)):
+            work.wait()
+
+
 def _written(
     operator: Any, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Iterator[Window]:
+    if _is_collective(operator):
+        yield from _windows(args[0])
     for place, formal in enumerate(operator._schema.arguments):
         if formal.alias_info is not None and formal.alias_info.is_write:
             yield from _windows(args[place] if place < len(args) else kwargs.get(formal.name))
@@ -201,6 +214,12 @@ def _run_on_values(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
         if window.numel():
             by_whole.setdefault(id(window.whole), []).append(window)
     written = {id(window.whole) for window in _written(operator, args, kwargs)}
+    if written and operator._schema.name.startswith("c10d::recv"):
+        # To wait here could hang two ranks that each post a receive before they send.
+        raise UnsupportedError(
+            "Weights that fi_compat holds cannot be the target of recv or irecv. Receive into a "
+            "tensor of your own and copy_ it in, or use broadcast."
+        )
     plain: dict[int, Tensor] = {}
     changed = []
     for key, windows in by_whole.items():
@@ -227,6 +246,8 @@ def _run_on_values(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
     given, named = tree_map_only(Window, values_of, (args, kwargs))
     result = operator(*given, **named)
+    if changed and _is_collective(operator):
+        _wait_for(result)
     for whole, rows, block in changed:
         whole.write(rows, block)
     back = {id(plain[id(each)]): each for windows in by_whole.values() for each in windows}

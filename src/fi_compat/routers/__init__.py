@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from fi_compat import checks
@@ -54,6 +55,8 @@ class _BuiltIn(Router):
         selection.check_fit(routing, logits.shape[-1])
         if bias is not None:
             checks.tensor("bias", bias, checks.FLOATS, logits.shape[-1:], "one value per expert")
+            if not logits.is_meta:
+                checks.loaded("bias is", bias)
             bias = bias.to(logits.device)
         return selection.select(routing, logits, bias)
 
@@ -160,7 +163,7 @@ class HashRouter(Router):
     """
 
     def __init__(self, table: Tensor, scale: float = 1.0) -> None:
-        if checks.tensor("table", table, checks.INTEGERS).ndim != 2:
+        if checks.tensor("table", table, checks.INTEGERS).ndim != 2 or not table.numel():
             raise checks.wrong_shape("table", table, "[vocabulary, top_k]")
         super().__init__(table.shape[1])
         self.table, self.scale = table, checks.finite("scale", scale)
@@ -172,13 +175,30 @@ class HashRouter(Router):
         )
 
     def select_by_token(self, logits: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Map logits [..., experts] and token ids [...] to `(topk_weights, topk_ids)`."""
-        checks.tensor("logits", logits, checks.FLOATS)
+        """Map logits [..., experts] and token ids [...] to `(topk_weights, topk_ids)`.
+
+        A token outside the table, or an entry outside the experts, is refused on a CPU. Elsewhere
+        that would mean waiting for the device, so such a token gets weights of NaN.
+        """
+        if not checks.tensor("logits", logits, checks.FLOATS).ndim or not logits.shape[-1]:
+            raise checks.wrong_shape("logits", logits, "[..., experts]")
         shape, meaning = logits.shape[:-1], "an id for each row of logits"
         checks.tensor("token_ids", token_ids, checks.INTEGERS, shape, meaning, logits.device)
-        ids = self.table.to(logits.device)[token_ids.long()].long()
+        if not logits.is_meta:
+            checks.loaded("table is", self.table)
+        vocabulary, experts = self.table.shape[0], logits.shape[-1]
+        rows = token_ids.long().clamp(0, vocabulary - 1)
+        listed = self.table.to(logits.device)[rows].long()
+        ids = listed.clamp(0, experts - 1)
+        is_unknown = (rows != token_ids) | (ids != listed).any(-1)
+        if logits.is_cpu and not torch.compiler.is_compiling() and is_unknown.any():
+            raise InputError(
+                f"token_ids holds {int(token_ids[is_unknown][0])}; expected ids below the table's "
+                f"{vocabulary} rows, from 0, whose rows list only the logits' {experts} experts."
+            )
         routing = Routing("sqrt-softplus", self.top_k, True, self.scale)
-        return selection.weigh(routing, logits.float(), ids), ids.int()
+        weights = selection.weigh(routing, logits.float(), ids)
+        return weights.masked_fill(is_unknown[..., None], torch.nan), ids.int()
 
 
 class Llama4Router(_BuiltIn):

@@ -3,15 +3,14 @@
 The class says which activation it is. Its fields become *terms*: tensors beside the weights.
 """
 
-import math
-import numbers
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fi_compat.errors import InputError
+from fi_compat.errors import InputError, fits_fp32, shown
 
 BIASES = "gate_up_bias", "down_bias"
 """The terms that are not an activation's."""
+_SMALLEST_FP32 = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,18 @@ class SwiGLU(Activation):
     limit: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in terms_of(self).items():
-            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if not (is_number and math.isfinite(value) and (value > 0 or name == "beta")):
+        for name in ("alpha", "beta", "limit"):
+            value = getattr(self, name)
+            if name == "limit" and value is None:
+                continue
+            if not (fits_fp32(value) and (name == "beta" or float(value) >= _SMALLEST_FP32)):
                 expected = "a finite number" + " above zero" * (name != "beta")
                 none = ", or None for no limit" * (name == "limit")
-                raise InputError(f"SwiGLU's {name} is {value!r}; expected {expected}{none}.")
+                raise InputError(
+                    f"SwiGLU's {name} is {shown(value)}; expected {expected} that fp32 can "
+                    f"hold{none}."
+                )
+            object.__setattr__(self, name, float(value))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Protocol, cast
 
 from torch import Tensor
 
+from fi_compat import failures
 from fi_compat.errors import UnsupportedError
 
 _HOMES = "fused_moe", "fused_moe.core"
@@ -66,24 +66,22 @@ def function(name: str) -> MoeFunction:
 
 def load_module() -> None:
     """Have FlashInfer compile or fetch its native module. That can take minutes to fail."""
-    if failure := _module_failure():
-        raise UnsupportedError(failure)
-
-
-@functools.cache
-def _module_failure() -> str | None:
+    if reason := failures.standing(load_module):
+        raise UnsupportedError(reason)
     load = cast(Callable[[], object] | None, _search("get_trtllm_moe_sm100_module", *_HOMES))
+    trial = failures.Trial(load_module)
     try:
         if load is not None:
-            load()
-    except (MemoryError, RecursionError):
-        raise
-    except Exception as error:  # noqa: BLE001 (compilers and downloads raise all kinds)
-        return (
-            "FlashInfer could not build or fetch its MoE module, which is tried once per process "
-            f"({type(error).__name__}: {error})"
+            load()  # FlashInfer keeps a module that it has loaded.
+    except Exception as error:  # Compilers and downloads raise all kinds.
+        if failures.is_full_gpu(error) or failures.is_full_host(error):
+            raise
+        reason = (
+            f"FlashInfer could not build or fetch its MoE module ({type(error).__name__}: {error})"
         )
-    return None
+        trial.failed(reason)
+        raise UnsupportedError(reason) from error
+    trial.succeeded()
 
 
 def exported(name: str) -> MoeFunction:

@@ -53,6 +53,10 @@ class Weights:
     """The scales that vary along the intermediate axis."""
 
     def __post_init__(self) -> None:
+        if not hasattr(self, "_format"):
+            raise InputError(
+                "Weights is only the base of the formats; expected one such as BlockFp8Weights."
+            )
         format = self._format
         types = (codecs.value_type(format),)
         _check_pair(self.gate_up, self.down, types, self.activation, format.values_per_byte)
@@ -70,6 +74,7 @@ class Weights:
                 "Set num_experts to the whole layer's count."
             )
         object.__setattr__(self, "num_experts", total)
+        object.__setattr__(self, "expert_offset", offset)
         for name, scale in scales_of(self).items():
             dtypes = codecs.accepted_scale_types(format)
             if torch.float32 in dtypes or name not in ("gate_up_scale", "down_scale"):

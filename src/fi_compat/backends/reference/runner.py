@@ -9,6 +9,7 @@ from fi_compat.backends import factors, layouts
 from fi_compat.backends.base import Extra, Runner
 from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.numerics import activations, codecs
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import halves
 
@@ -24,9 +25,11 @@ class ReferenceRunner(Runner):
     def __call__(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None
     ) -> Tensor:
-        with torch.autocast(batch.x.device.type, enabled=False):
+        with without_autocast():
             total = self._in_fp32(tensors, batch)
-        return (batch.new_output() if out is None else out).copy_(total)
+        result = batch.new_output() if out is None else out
+        result.detach().copy_(total)  # Only so can an inference tensor be written in any mode.
+        return result
 
     def _in_fp32(self, tensors: ExpertTensors, batch: Batch) -> Tensor:
         spec, format = self.spec, self.spec.format
