@@ -5,14 +5,16 @@ from torch import Tensor
 
 from fi_compat.backends import layouts
 from fi_compat.backends.factors import fp32_scales
-from fi_compat.backends.tensors import ExpertTensors, Projection, present
+from fi_compat.backends.tensors import ExpertTensors, Projection, is_capturing, present
 from fi_compat.backends.trtllm import scans
+from fi_compat.errors import InputError
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import BLOCK, LayerSpec, Layout, parts, round_up
 from fi_compat.spec.activations import halves
 from fi_compat.versions import kernels
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.remedies import Remedy
+from fi_compat.weights import calibration
 
 _LEAST_UNIT = 1e-25
 """A dead expert's scale may be zero, and its terms are divided by it."""
@@ -114,6 +116,9 @@ def _with_output_scales(
         ones = first.values.new_ones(len(first.values), dtype=torch.float32)
         first = first._replace(output_scale=ones, gate_output_scale=ones)
         return first, second._replace(output_scale=ones)
+    if not is_capturing(first.values.device):
+        _check_calibrated("input_scale", first.input_scale, spec)
+        _check_calibrated("down_input_scale", second.input_scale, spec)
     up = present(first.global_scale) * first.input_scale[0]
     gate = present(first.gate_global_scale) * first.input_scale[0]
     down = present(second.global_scale) * second.input_scale
@@ -123,6 +128,16 @@ def _with_output_scales(
     after = (up if spec.activation.gated else 1) / present(second.input_scale)
     first = first._replace(output_scale=after, gate_output_scale=gate)
     return first, second._replace(output_scale=down)
+
+
+def _check_calibrated(name: str, scale: Tensor, spec: LayerSpec) -> None:
+    """Only these kernels use the input scales, so another backend can still run the layer."""
+    if calibration.holds_nothing(scale, spec.format).any():
+        raise InputError(
+            f"{name} is {scale.min():.3g} for experts whose weights are not zero, and no other has "
+            "a scale to go by, so FlashInfer would lose their output. Calibrate them again, or "
+            'prepare the layer with backend="triton" or without input scales.'
+        )
 
 
 def _in_units(packed: Projection, gate: Tensor, up: Tensor, spec: LayerSpec) -> Projection:
