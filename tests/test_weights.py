@@ -51,7 +51,7 @@ def test_a_single_per_tensor_scale_serves_every_expert():
         (lambda: fc.BlockFp8Weights(W1, S1, W2.mT, S2), "down has shape [4, 128, 256]"),
         (lambda: fc.BlockFp8Weights(W1, S1, W2, S2.mT), "down_scale has shape [4, 1, 2]"),
         (lambda: fc.BlockFp8Weights(W1, None, W2, S2), "gate_up_scale must be a torch.Tensor"),
-        (lambda: fc.BlockFp8Weights(W1, S1.to("meta"), W2, S2), "gate_up_scale is on meta"),
+        (lambda: fc.BlockFp8Weights(W1, S1.to("meta"), W2, S2), "is on the meta device"),
         (lambda: fc.BlockFp8Weights(W1[:, :128], S1, W2[..., :64], S2), "multiples of 128"),
         (lambda: fc.BlockFp8Weights(W1, S1, W2, S2, expert_offset=2), "past num_experts=4"),
         (lambda: fc.PerTensorFp8Weights(W1, S1, W2, ONE), "a single value or [4] or [4, 2]"),
@@ -79,6 +79,14 @@ def test_nvfp4_input_scales_just_fit_the_sample():
     weights = fc.Nvfp4Weights.quantize(gate_up, torch.ones(2, 16, 16), sample=sample)
     assert weights.input_scale * 6 * 448 == pytest.approx(3)
     assert (weights.down_input_scale * 6 * 448).tolist() == pytest.approx([32 * 32, 64 * 64])
+
+
+def test_autocast_does_not_change_a_calibration():
+    floats = torch.randn(3, 2, 32, 32, generator=torch.Generator().manual_seed(0))
+    arguments = {"gate_up": floats[0], "down": floats[1, ..., :16], "sample": floats[2]}
+    with torch.autocast("cpu"):
+        got = fc.Nvfp4Weights.quantize(**arguments)
+    assert torch.equal(got.down_input_scale, fc.Nvfp4Weights.quantize(**arguments).down_input_scale)
 
 
 def test_e8m0_scales_are_kept_as_bytes():

@@ -9,6 +9,7 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.errors import InputError
 from fi_compat.numerics import activations, fp8, microscaling
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.spec.activations import SWIGLU, halves, terms_of
 from fi_compat.spec.formats import NVFP4, NVFP4_GROUP
 from fi_compat.weights.base import (
@@ -81,6 +82,7 @@ class Nvfp4Weights(Weights):
         check_scales_by_expert(self, coarse)
 
 
+@without_autocast()
 def _calibrate(gate_up: Tensor, sample: Tensor, keywords: Keywords) -> tuple[Tensor, Tensor]:
     """Run every expert on every token, since the routing is not known here."""
     hidden = gate_up.shape[2]
