@@ -11,7 +11,7 @@ import numpy as np
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
 from tests import cases, interpreter, oracle
-from tests.backends import bent_cases, repair_cases
+from tests.backends import bent_cases, extreme_cases, repair_cases
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 
 _SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
@@ -39,8 +39,10 @@ def _add_instructions():
             return tl.tensor(TensorHandle(data, scalar), tl.block_type(scalar, list(data.shape)))
 
         data = args[0].handle.data
-        if asm == "tanh.approx.f32 $0, $1;":
-            return like(np.tanh(data), dtype)
+        if "fma.rn.bf16x2" in asm:  # Each half times the factor's upper one. Its lower one is 0.
+            factor = np.int32(args[1]).view(np.float32)
+            halves = (each.view(np.float32) * factor for each in (data << 16, data & -0x10000))
+            return tuple(like(each.view(np.int32), tl.int32) for each in halves)
         assert asm == "mov.b32 {$0, $1}, $2;"
         return tuple(like(half.astype(np.uint16), tl.bfloat16) for half in (data, data >> 16))
 
@@ -62,6 +64,11 @@ def main():
     for case in bent_cases.DROP_IN_CASES:
         print(case, flush=True)
         bent_cases.check_drop_in(case, "cpu")
+    for case, size in extreme_cases.SIZES:
+        print(case, size, flush=True)
+        extreme_cases.check_input_of_size(case, size, "cpu")
+    for gate in (-16, -40):
+        extreme_cases.check_gates_near(extreme_cases.SMALL, gate, "cpu")
     for setup, case in STAGING_CASES:
         print(setup.kind, case, flush=True)
         assert_same_staging(fused_staging, staging, setup, case, "cpu")

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import cases, graphs, problems
+from tests import cases, graphs, oracle, problems, stalls
+from tests.backends import extreme_cases
 from tests.backends.hopper_cases import HOPPER_CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
@@ -40,6 +41,12 @@ def check_same_bits():
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
 def test_it_gives_the_bits_of_the_portable_kernels(case, check_same_bits):
     check_same_bits(lambda: cases.run(case, "cuda", backend="triton", self_check=False)[1])
+
+
+@pytest.mark.parametrize("gate", [-3.4, -16, -40])
+def test_it_gives_those_bits_where_gates_are_low(gate, check_same_bits):
+    case = extreme_cases.SMALL.but(tokens=300, inner=256)
+    check_same_bits(lambda: extreme_cases.check_gates_near(case, gate, "cuda"))
 
 
 def test_a_bias_after_the_second_gemm(check_same_bits):
@@ -83,6 +90,31 @@ def test_no_row_is_read_before_it_is_written(inner, check_same_bits):
         return torch.stack(sums)
 
     check_same_bits(run)
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("stage", ["compile_file", "Function", "tensor_map"])
+def test_its_failure_leaves_the_portable_kernels(stage, ahead, monkeypatch, compiling_ahead):
+    from fi_compat.backends.triton.hopper import driver, kernel
+
+    if torch.cuda.get_device_capability() != (9, 0) or driver.hindrance():
+        pytest.skip("needs Hopper, and NVRTC")
+    if not ahead:
+        monkeypatch.setattr("fi_compat.backends.ahead.compile_all", lambda *args: None)
+    monkeypatch.setattr(kernel, "loaded", kernel.Loaded)
+    monkeypatch.setattr(kernel, "compiled", kernel.compiled.__wrapped__)
+    monkeypatch.setattr(driver, stage, mock.Mock(side_effect=RuntimeError("planted")))
+
+    def prepare_and_run():
+        layer, batch = graphs.layer_for(cases.SMALL, "cuda", self_check=False)
+        inputs, expected = batch(300, 0)
+        with stalls.compilations() as late:
+            oracle.assert_right(fc.fp8_moe(layer=layer, **inputs, out=inputs["x"]), expected)
+        assert not (ahead and late)
+        return layer
+
+    with pytest.warns(fc.FiCompatWarning, match="slower kernels.*planted"):
+        assert prepare_and_run().plan.backend == "triton"
 
 
 def test_it_ends_while_other_work_holds_the_gpu(check_same_bits):

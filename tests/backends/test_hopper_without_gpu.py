@@ -52,7 +52,6 @@ def test_without_the_right_nvrtc_it_warns_and_takes_the_portable_kernels(
     is_installed, cause, monkeypatch
 ):
     from fi_compat.backends.triton import configs
-    from fi_compat.backends.triton.hopper import driver
     from fi_compat.backends.triton.runner import TritonRunner
 
     if is_installed:
@@ -60,7 +59,6 @@ def test_without_the_right_nvrtc_it_warns_and_takes_the_portable_kernels(
     else:
         monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     monkeypatch.setattr(torch.version, "cuda", "99.1")
-    monkeypatch.setattr(driver, "hindrance", driver.hindrance.__wrapped__)
     monkeypatch.setattr(errors, "_already_said", set())
     way_out = re.escape('pip install "cuda-bindings[all]==99.*"')
     with pytest.warns(fc.FiCompatWarning, match=f"slower kernels.*{cause}.*{way_out}"):

@@ -1,5 +1,9 @@
 """The triton backend on a GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -7,12 +11,13 @@ import fi_compat as fc
 from fi_compat.backends.trtllm import staging
 from fi_compat.weights import tensors_of
 from tests import cases, graphs, problems, stalls
-from tests.backends import bent_cases, repair_cases
+from tests.backends import bent_cases, extreme_cases, repair_cases
 from tests.backends.hopper_cases import HOPPER_CASES
 from tests.backends.staging_cases import STAGING_CASES, assert_same_staging
 from tests.flashinfer_calls import call_for
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
 from tests.oracle import assert_right
+from tests.rig.matrix import ROOT
 from tests.sanitizer import assert_clean
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
@@ -67,6 +72,23 @@ def test_activations_and_microscaled_formats_through_the_drop_in(case):
 @pytest.mark.parametrize("case", cases.CASES + MORE_CASES + HOPPER_CASES, ids=str)
 def test_case(case):
     assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
+
+
+@pytest.mark.parametrize(("case", "size"), extreme_cases.ALL_SIZES, ids=str)
+def test_huge_and_tiny_input(case, size):
+    extreme_cases.check_input_of_size(case, size, "cuda")
+
+
+@pytest.mark.parametrize(("case", "gate"), extreme_cases.GATES, ids=str)
+def test_a_row_whose_gates_are_all_low(case, gate):
+    extreme_cases.check_gates_near(case, gate, "cuda")
+
+
+def test_graphs_with_the_drivers_own_allocator():
+    """PyTorch picks its allocator once, so this takes a process of its own."""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    command = sys.executable, "-m", "tests.backends.async_allocator"
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 def test_random_case(seed):

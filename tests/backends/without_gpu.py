@@ -26,17 +26,27 @@ class _Driver:
 
 
 @contextlib.contextmanager
+def with_driver_for(architecture):
+    active = dict(vars(driver))
+    driver.set_active(_Driver(architecture))
+    try:
+        yield
+    finally:
+        vars(driver).update(active)
+
+
+@contextlib.contextmanager
 def compiling_for(architecture):
     """Yield a list that collects each kernel compiled meanwhile."""
-    compiled, run, active = [], JITFunction.run, dict(vars(driver))
+    compiled, run = [], JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
         compiled.append(run(self, *arguments, warmup=True, **options))
 
-    driver.set_active(_Driver(architecture))
     JITFunction.run = compile_only
     try:
         with (  # The Hopper kernel is only asked for. test_hopper_without_gpu.py compiles it.
+            with_driver_for(architecture),
             mock.patch.object(cuda, "hindrance", return_value=None),
             mock.patch.object(cuda, "tensor_map", return_value=bytes(128)),
             mock.patch.object(kernel, "loaded"),
@@ -44,4 +54,3 @@ def compiling_for(architecture):
             yield compiled
     finally:
         JITFunction.run = run
-        vars(driver).update(active)

@@ -20,8 +20,8 @@ def compile_all(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router:
         return
     from fi_compat.backends.triton import compiling
 
-    with on_device(device), compiling.instead_of_launching(device):
-        rehearse(spec, tensors, runner, router)
+    with on_device(device):
+        compiling.instead_of_launching(lambda: rehearse(spec, tensors, runner, router), device)
 
 
 def rehearse(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router: OwnRouter) -> None:

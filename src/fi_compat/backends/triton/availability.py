@@ -4,7 +4,9 @@ import functools
 
 import torch
 
+from fi_compat import failures
 from fi_compat.backends.tensors import on_device
+from fi_compat.backends.triton import full_gpu
 from fi_compat.spec import gpus
 
 
@@ -13,20 +15,29 @@ def launches_on(device: torch.device) -> bool:
 
 
 def hindrance(device: torch.device) -> str | None:
+    """A lack of memory is raised, since it says nothing about Triton."""
     gpu = gpus.of_device(device)
     if gpu is None or not gpu.triton:
         return gpu.no_triton_because if gpu else "this is a CPU"
-    return _failure_of_a_launch(device) if device.type == "cuda" else None
+    try:
+        if device.type == "cuda":
+            with full_gpu.as_out_of_memory_error():
+                _try_a_launch(device)
+    except Exception as error:  # Compilers raise all kinds.
+        if failures.is_full_gpu(error) or failures.is_full_host(error):
+            raise
+        return f"a launch raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
 
 
 @functools.cache
-def _failure_of_a_launch(device: torch.device) -> str | None:
-    """Triton also needs a C compiler, Python's headers and a cache that it can write."""
-    try:
-        from fi_compat.spec.triton_trial import fill
+def _try_a_launch(device: torch.device) -> None:
+    """Triton also needs a C compiler, Python's headers and a cache that it can write.
 
-        with on_device(device):
-            fill[1,](torch.empty(1, dtype=torch.float32, device=device))
-    except Exception as error:  # noqa: BLE001 (compilers raise all kinds)
-        return f"a launch raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return None
+    Only success is remembered. A failure may pass, as when a disk is full.
+    """
+    from fi_compat.backends.triton.language import Kernel
+    from fi_compat.spec.triton_trial import fill
+
+    with on_device(device):
+        Kernel(fill).launch((1,), torch.empty(1, dtype=torch.float32, device=device))

@@ -39,11 +39,20 @@ def tiny_pairs(words: Value, PLACE: constexpr) -> Value:
 
 
 @device_function
-def tiny_floats(words: Value) -> Value:
-    """[a, b, 2] words as [a, b, 16] fp32, each the value / 2^126."""
+def decoded_fp4(words: Value) -> Value:
+    """[a, b, 2] words as [a, b, 16] fp32."""
+    # A pair of bf16 times (2^126, 0), plus 0, is its upper one's value in fp32. Putting that factor
+    # on the input instead would overflow where the input is large.
+    widen: constexpr = (
+        "{ .reg .b16 low, high; .reg .b32 lows; mov.b32 {low, high}, $2; mov.b32 lows, {low, low};"
+        "fma.rn.bf16x2 $0, lows, $3, $4; fma.rn.bf16x2 $1, $2, $3, $4; }"
+    )
     planes: Value = ()
     for place in tl.static_range(4):
-        both = tiny_pairs(words, place)
-        planes += (tl.join(both << 16, both & -0x10000),)
+        low, high = tl.inline_asm_elementwise(
+            widen, "=&r,=r,r,r,r", [tiny_pairs(words, place), 0x7E800000, 0],
+            (tl.int32, tl.int32), True, 1,
+        )  # fmt: skip
+        planes += (tl.join(low, high),)
     bits = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
     return tl.reshape(bits, (words.shape[0], words.shape[1], 16)).to(tl.float32, bitcast=True)

@@ -9,7 +9,7 @@ share a scale in `groups`.
 import triton.language as tl
 
 from fi_compat.backends.triton.activation import activated
-from fi_compat.backends.triton.decoding import decoded_scales, scale_place, tiny_floats
+from fi_compat.backends.triton.decoding import decoded_fp4, decoded_scales, scale_place
 from fi_compat.backends.triton.language import (
     Value,
     constexpr,
@@ -23,9 +23,6 @@ from fi_compat.backends.triton.language import (
     wait_for_previous,
 )
 from fi_compat.backends.triton.untyped import store_halves
-
-# FP4 weights are decoded as their value / 2^126. The input makes up for most of that.
-_IN_THE_INPUT, _IN_THE_SUM = tl.constexpr(2.0**96), tl.constexpr(2.0**30)
 
 
 @device_function
@@ -61,12 +58,8 @@ def _load_runs(
 @device_function
 def _dots(runs: Value, vector: Value) -> Value:
     """[runs, rows, 16] by [runs, 16]."""
-    if runs.dtype == tl.int32:
-        products = tiny_floats(runs) * (vector * _IN_THE_INPUT)[:, None, :]
-        dots = tl.sum(products, 2) * _IN_THE_SUM
-    else:
-        dots = tl.sum(runs.to(tl.float32) * vector[:, None, :], 2)
-    return dots
+    weights = decoded_fp4(runs) if runs.dtype == tl.int32 else runs.to(tl.float32)
+    return tl.sum(weights * vector[:, None, :], 2)
 
 
 @device_function

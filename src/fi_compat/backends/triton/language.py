@@ -1,12 +1,15 @@
 """Triton behind typed names, and the device helpers that every kernel file shares."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+import torch
 import triton
 import triton.language as tl
 
+from fi_compat.backends.triton import full_gpu, launchers
 from fi_compat.numerics import fp8
 
 if TYPE_CHECKING:
@@ -19,6 +22,8 @@ else:
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+launchers.keep_apart()
+
 
 class Launch(NamedTuple):
     function: Any
@@ -28,11 +33,23 @@ class Launch(NamedTuple):
     def compile(self) -> Any:
         return self.function.warmup(*self.arguments, grid=(1,), **self.options)
 
+    def with_bare_addresses(self, grid: tuple[int, ...]) -> None:
+        """Launch it so. Triton asks the driver about a tensor's address, but trusts a number."""
+        later = self.function.arg_names[len(self.arguments) :]
+        defaults = self.function.signature.parameters
+        values = *self.arguments, *(self.options.get(n, defaults[n].default) for n in later)
+        bare = (each.data_ptr() if isinstance(each, torch.Tensor) else each for each in values)
+        self.compile()[(*grid, 1, 1)[:3]](*bare)
+
 
 class Rehearsal(NamedTuple):
     launches: list[Launch]
     other_kernels: dict[object, Callable[[], None]]
     """Each compiles and loads a kernel that is not Triton's. The key tells them apart."""
+
+
+class OtherKernelError(RuntimeError):
+    """A kernel that is not Triton's has failed. Asked again, its runner does without it."""
 
 
 rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
@@ -45,9 +62,31 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         if (ahead := rehearsal.get()) is None:
-            launch: Callable[..., object] = self.function[grid]
-            return launch
+            return functools.partial(self.launch, grid)
         return lambda *args, **named: ahead.launches.append(Launch(self.function, args, named))
+
+    def launch(self, grid: tuple[int, ...], /, *args: object, **named: object) -> None:
+        try:
+            self.function.run(*args, grid=grid, warmup=False, **named)
+        except RuntimeError:
+            with full_gpu.as_out_of_memory_error():
+                raise
+        except ValueError as error:
+            if not _is_about_a_graphs_memory(error, (*args, *named.values())):
+                raise
+            Launch(self.function, args, named).with_bare_addresses(grid)
+
+
+def _is_about_a_graphs_memory(error: ValueError, arguments: tuple[object, ...]) -> bool:
+    """With PyTorch's cudaMallocAsync backend, what a capture allocates exists only in a replay.
+
+    Until then the driver does not know the address, and Triton takes it for the CPU's.
+    """
+    return (
+        "cannot be accessed from Triton" in str(error)
+        and all(each.is_cuda for each in arguments if isinstance(each, torch.Tensor))
+        and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def kernel(*per_batch: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -100,10 +139,15 @@ def swiglu(gate: Value, up: Value) -> Value:
 
 @device_function
 def quick_swiglu(gate: Value, up: Value) -> Value:
-    """For a result that is rounded to FP8. Its sigmoid is off by at most 2^-12."""
-    half = 0.5 * gate
-    tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
-    return up * tl.fma(half, tanh, half)
+    """For a result that is rounded to FP8. It saves the division, and is off by at most 0.2%.
+
+    silu(g) is max(g, 0) - |g| e / (1 + e) for e = exp(-|g|), and a cubic stands for -1 / (1 + e).
+    A sigmoid made from tanh would be as quick, but has no digits left where gates are very low.
+    """
+    size = tl.abs(gate)
+    e = tl.exp2(size * -1.442695)
+    cubic = tl.fma(tl.fma(tl.fma(e, 0.221837, -0.665511), e, 0.942808), e, -0.998267)
+    return up * tl.fma(size * e, cubic, tl.maximum(gate, 0.0))
 
 
 @device_function

@@ -20,7 +20,8 @@ from fi_compat.backends.triton.language import (
     wait_for_previous,
 )
 
-# FP4 weights are decoded as their value / 2^126. Their scale makes up for most of that.
+# FP4 weights are decoded as their value / 2^126. Their scale makes up for most of that, which
+# leaves room for scales below 2^16.
 _IN_THE_SCALE, _IN_THE_SUM = tl.constexpr(2.0**112), tl.constexpr(2.0**14)
 
 

@@ -13,6 +13,7 @@ from fi_compat.backends.triton.few_tokens_path import FewTokensPath
 from fi_compat.backends.triton.grouped_path import GroupedPath
 from fi_compat.backends.triton.hopper import driver
 from fi_compat.backends.triton.hopper.path import HopperPath
+from fi_compat.backends.triton.language import OtherKernelError
 from fi_compat.backends.triton.microscaled_path import MicroscaledPath
 from fi_compat.errors import warn_once
 from fi_compat.spec import LayerSpec, parts
@@ -55,7 +56,11 @@ class TritonRunner(Runner):
             return out
         if not is_plain(batch.x):
             batch = batch._replace(x=batch.x.clone(memory_format=torch.contiguous_format))
-        return self.run(tensors, batch, out, configs.for_tokens(self._steps_for(tensors), tokens))
+        config = configs.for_tokens(self._steps_for(tensors), tokens)
+        try:
+            return self.run(tensors, batch, out, config)
+        except OtherKernelError:
+            return self(tensors, batch, out)
 
     def run(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Config) -> Tensor:
         if isinstance(config, FewTokens):
@@ -67,7 +72,10 @@ class TritonRunner(Runner):
         return out
 
     def _steps_for(self, tensors: ExpertTensors) -> list[Step]:
-        """Hopper's copy engine needs an alignment that a view of a larger buffer may lack."""
+        if self._hopper.failure:
+            _warn_of_slower_kernels(f"its own kernel failed with {self._hopper.failure}")
+            return self._portable_steps
+        # Hopper's copy engine needs an alignment that a view of a larger buffer may lack.
         is_aligned = is_plain(tensors.first.values) and is_plain(tensors.second.values)
         return self._steps if is_aligned else self._portable_steps
 
@@ -76,5 +84,9 @@ def _takes_hopper_kernel(spec: LayerSpec, gpu: Gpu) -> bool:
     if not configs.suits_hopper_kernel(spec, gpu.capability):
         return False
     if hindrance := driver.hindrance():
-        warn_once(f"Block FP8 on Hopper takes slower kernels, with the same results: {hindrance}")
+        _warn_of_slower_kernels(hindrance)
     return not hindrance
+
+
+def _warn_of_slower_kernels(reason: str) -> None:
+    warn_once(f"Block FP8 on Hopper takes slower kernels, with the same results: {reason}")

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fi_compat.backends.triton import full_gpu
+
 MAP_BYTES = 128
 
 
@@ -18,12 +20,15 @@ def _bindings(name: str) -> Any:
 
 def _checked(answer: tuple[Any, ...]) -> Any:
     status, *results = answer
-    if status:
-        raise RuntimeError(f"CUDA answered {status.name}.")
-    return results[0] if results else None
+    if not status:
+        return results[0] if results else None
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise full_gpu.error()
+    if status.name == "NVRTC_ERROR_OUT_OF_MEMORY":
+        raise MemoryError("NVRTC is out of the CPU's memory.")
+    raise RuntimeError(f"CUDA answered {status.name}.")
 
 
-@functools.cache
 def hindrance() -> str | None:
     """The driver is known to load only code for the CUDA that PyTorch was built with."""
     wanted = str(torch.version.cuda).partition(".")[0]
@@ -42,11 +47,12 @@ def compile_file(source: Path, options: Sequence[str]) -> tuple[bytes, str]:
     nvrtc, flags = _bindings("nvrtc"), [each.encode() for each in (f"-I{source.parent}", *options)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), bytes(source), 0, [], []))
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
-        if failed:
+        if status and not status.name.endswith("OUT_OF_MEMORY"):
             raise RuntimeError(f"NVRTC cannot compile {source.name}: {log.decode()}")
+        _checked((status,))
         code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, code))
         return bytes(code), log.decode()
@@ -85,8 +91,8 @@ class Function:
 def tensor_map(address: int, axes: tuple[tuple[int, int, int], ...], fetch: int) -> bytes:
     """Describe bytes to the copy engine, which swizzles them for the tensor cores.
 
-    Each axis is a size, a stride and a box's size, from the contiguous axis outwards. L2 reads
-    `fetch` bytes from memory at a time.
+    Each axis is a size, a stride and a box's size, from the contiguous axis outwards. CUDA wants
+    each stride to span the whole axis before it. L2 reads `fetch` bytes from memory at a time.
     """
     cuda, (sizes, strides, box) = _bindings("driver"), zip(*axes, strict=True)
     described = cuda.cuTensorMapEncodeTiled(

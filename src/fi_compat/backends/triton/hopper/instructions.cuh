@@ -152,29 +152,41 @@ struct RowMap : TensorMap {
   }
 };
 
-// A box is a block of weights, with its rows reordered so that a thread's products are RUN
-// neighbouring columns at a time. A quad of threads thus covers 4 x RUN rows of weights.
+// Copies a block of weights, reordered so that a thread's products are RUN neighbouring columns at
+// a time. The tensor cores deal rows to four lanes, two to each in turn. So the first box has the
+// first two rows of every run in the block, the second box the next two, and so on.
 template <int RUN>
 struct WeightMap : TensorMap {
-  static constexpr int QUADS_IN_A_BLOCK = 128 / (4 * RUN);
+  static constexpr int RUNS_IN_A_BLOCK = 128 / RUN;
 
   DEVICE void copy(Byte* to, int block, int column, Barrier& landed, Long policy) const {
-    asm volatile(COPY_BOX("5d") ".L2::cache_hint [%0], [%1, {%2, 0, 0, 0, %3}], [%4], %5;"
-                 ::"r"(address_of(to)), "l"(this), "r"(column), "r"(block * QUADS_IN_A_BLOCK),
-                 "r"(address_of(&landed)), "l"(policy) : "memory");
+    UNROLLED for (int row = 0; row < RUN; row += 2) {
+      asm volatile(COPY_BOX("3d") ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                   ::"r"(address_of(to) + row * RUNS_IN_A_BLOCK * 128), "l"(this), "r"(column),
+                   "r"(row), "r"(block * RUNS_IN_A_BLOCK), "r"(address_of(&landed)), "l"(policy)
+                   : "memory");
+    }
   }
   DEVICE void copy_to_both(Byte* to, int block, int column, Barrier& landed, Long policy) const {
-    asm volatile(COPY_BOX("5d") ".multicast::cluster.L2::cache_hint"
-                 " [%0], [%1, {%2, 0, 0, 0, %3}], [%4], %5, %6;"
-                 ::"r"(address_of(to)), "l"(this), "r"(column), "r"(block * QUADS_IN_A_BLOCK),
-                 "r"(address_of(&landed)), "h"(short{0b11}), "l"(policy) : "memory");
+    UNROLLED for (int row = 0; row < RUN; row += 2) {
+      asm volatile(COPY_BOX("3d") ".multicast::cluster.L2::cache_hint"
+                   " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                   ::"r"(address_of(to) + row * RUNS_IN_A_BLOCK * 128), "l"(this), "r"(column),
+                   "r"(row), "r"(block * RUNS_IN_A_BLOCK), "r"(address_of(&landed)),
+                   "h"(short{0b11}), "l"(policy) : "memory");
+    }
+  }
+
+  // Which of a thread's 32 products is the nth of the columns that it has.
+  DEVICE static constexpr int place_of(int n) {
+    return n % RUN / 2 * (RUNS_IN_A_BLOCK / 2) + n / RUN * 2 + n % 2;
   }
 };
 
 // Arithmetic, by the instructions that Triton uses in language.py
 
-DEVICE float quick_tanh(float value) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+DEVICE float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 

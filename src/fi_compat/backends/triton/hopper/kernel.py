@@ -83,10 +83,3 @@ class Loaded:
 
 
 loaded = functools.cache(Loaded)
-
-
-def load_ahead(sizes: Sizes, device: torch.device) -> None:
-    """For any thread. Asking about its memory makes the GPU current in a new one."""
-    with torch.cuda.device(device):
-        torch.cuda.mem_get_info()
-        loaded(sizes, device)

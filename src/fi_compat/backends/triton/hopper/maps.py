@@ -25,14 +25,7 @@ def of_down(weights: Tensor) -> bytes:
 
 
 def _of_weights(weights: Tensor, run: int, fetch: int) -> bytes:
-    """The tensor cores deal columns to four lanes, two at a time. Each lane is to get a `run`."""
+    """A box has two neighbouring rows of each `run` of rows in a block."""
     experts, rows, depth = weights.shape
-    in_a_quad = 4 * run
-    axes = (
-        (depth, 1, BLOCK),
-        (2, depth, 2),
-        (4, run * depth, 4),
-        (run // 2, 2 * depth, run // 2),
-        (experts * rows // in_a_quad, in_a_quad * depth, BLOCK // in_a_quad),
-    )
+    axes = (depth, 1, BLOCK), (run, depth, 2), (experts * rows // run, run * depth, BLOCK // run)
     return driver.tensor_map(weights.data_ptr(), axes, fetch)

@@ -1,26 +1,36 @@
 """Launches the Hopper kernel, with the router before it and the sum after it."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from fi_compat import failures
 from fi_compat.backends import factors
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import Batch, ExpertTensors, on_device
 from fi_compat.backends.triton.configs import Hopper
 from fi_compat.backends.triton.hopper import kernel, maps, sorting
-from fi_compat.backends.triton.language import rehearsal
+from fi_compat.backends.triton.language import OtherKernelError, rehearsal
 from fi_compat.backends.triton.launching import Path, Queues, broadcast_strides
 from fi_compat.backends.triton.scratch import Scratch
 from fi_compat.numerics import fp8
-from fi_compat.spec import BLOCK, parts
+from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.spec.gpus import Gpu
 
 _COUNTERS = 4
 """Room for an expert's `Counters`, in state.cuh."""
 
 
 class HopperPath(Path):
+    def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
+        super().__init__(spec, gpu)
+        self.failure: str | None = None
+        """Why this layer's kernel could not be compiled, loaded, given its maps or launched."""
+
     def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Hopper) -> None:
+        """After an OtherKernelError the batch is as it was, even if `out` is its input."""
         spec, scratch = self._spec, Scratch(out, batch)
         pairs = len(out) * spec.routing.top_k
         # Before the first launch, since later ones do not wait for work in between.
@@ -33,10 +43,9 @@ class HopperPath(Path):
         h = scratch.new(fp8.DTYPE, pairs, spec.intermediate)
         h_scale = scratch.new(torch.float32, spec.intermediate // BLOCK, pairs)
         sizes, first, second = self._sizes(config), tensors.first, tensors.second
-        if (ahead := rehearsal.get()) is not None:
-            ahead.other_kernels[sizes] = functools.partial(kernel.load_ahead, sizes, out.device)
-        else:
-            arguments = kernel.arguments(
+
+        def arguments() -> kernel.Arguments:
+            return kernel.arguments(
                 *(maps.of_gate_up(first.values), maps.of_down(second.values)),
                 *(maps.of_rows(x) if config.sorts_input else maps.UNUSED, maps.of_rows(h)),
                 *(x, x_scale),
@@ -44,8 +53,33 @@ class HopperPath(Path):
                 *(first.scale, second.scale, weights, *queues, ids),
                 *(h, h_scale, results, pairs),
             )
-            kernel.loaded(sizes, out.device).launch(arguments, self._overlap)
+
+        if (ahead := rehearsal.get()) is not None:
+            ahead.other_kernels[sizes] = functools.partial(self._load, sizes, arguments, out.device)
+        else:
+            with self._noting_failure():
+                kernel.loaded(sizes, out.device).launch(arguments(), self._overlap)
         self._sum(results, ids, weights, bias, out, in_l2=True, is_sorted=True)
+
+    def _load(
+        self, sizes: kernel.Sizes, arguments: Callable[[], kernel.Arguments], device: torch.device
+    ) -> None:
+        """Try all but the launch, on any thread."""
+        with on_device(device), self._noting_failure():
+            if device.type == "cuda":
+                torch.cuda.mem_get_info()  # This makes the GPU current in a new thread.
+            kernel.loaded(sizes, device)
+            arguments()
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The bindings raise all kinds.
+            if failures.is_full_gpu(error) or failures.is_full_host(error):
+                raise
+            self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            raise OtherKernelError(self.failure) from error
 
     def _sizes(self, config: Hopper) -> kernel.Sizes:
         spec, routing = self._spec, self._spec.routing

@@ -32,10 +32,13 @@ struct Counters {
   int claims;      // Only the first expert's is used.
 };
 
+using GateUpMap = WeightMap<16>;
+using DownMap = WeightMap<8>;
+
 // As in kernel.py.
 struct Arguments {
-  WeightMap<16> gate_up;
-  WeightMap<8> down;
+  GateUpMap gate_up;
+  DownMap down;
   RowMap x_map;  // Only with SORTED_INPUT. Then `x` and its scales are by row, not by token.
   RowMap h_map;
   const Byte* x;

@@ -5,7 +5,14 @@
 #include "state.cuh"
 #include "tensor_cores.cuh"
 
-// SwiGLU and requantisation, as `quick_swiglu` and `quantize` in language.py.
+// As in language.py, which explains it.
+DEVICE float quick_swiglu(float gate, float up) {
+  const float size = fabsf(gate), e = quick_exp2(size * -1.442695f);
+  const float cubic = fmaf(fmaf(fmaf(e, 0.221837f, -0.665511f), e, 0.942808f), e, -0.998267f);
+  return up * fmaf(size * e, cubic, fmaxf(gate, 0));
+}
+
+// SwiGLU, and then requantisation as in `quantize` in language.py.
 DEVICE void store_activated(Sums& gate, Sums& up, const Item& item, int upper_row,
                             const Arguments& arguments) {
   UNROLLED for (int which = 0; which < 2; which++) {
@@ -13,8 +20,8 @@ DEVICE void store_activated(Sums& gate, Sums& up, const Item& item, int upper_ro
     const float weight = ON_INPUT ? arguments.pair_weights[item.pairs[in_item]] : 1;
     float values[32], largest = FP8_SMALLEST;
     UNROLLED for (int column = 0; column < 32; column++) {
-      const float half = 0.5f * (gate.at(which, column) * weight);
-      values[column] = up.at(which, column) * weight * fmaf(half, quick_tanh(half), half);
+      const int place = GateUpMap::place_of(column);
+      values[column] = quick_swiglu(gate.at(which, place) * weight, up.at(which, place) * weight);
       largest = fmaxf(largest, fabsf(values[column]));
     }
     largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, 1));
@@ -47,7 +54,8 @@ DEVICE void store_results(Sums& sums, const Item& item, int upper_row, int block
     UNROLLED for (int run = 0; run < 4; run++) {
       Word words[4];
       UNROLLED for (int n = 0; n < 4; n++) {
-        words[n] = two_bf16(sums.at(which, 8 * run + 2 * n), sums.at(which, 8 * run + 2 * n + 1));
+        const int place = DownMap::place_of(8 * run + 2 * n);
+        words[n] = two_bf16(sums.at(which, place), sums.at(which, place + 1));
       }
       store_16_bytes(to + 64 * run, words, evict_last());
     }
