@@ -18,7 +18,7 @@ OUTCOMES = {
     "raises": ("#c9ccd1", "!", "raises an error"),
 }
 
-_LEFT_IN_PLACE = Action.PREFER_OUTSIDE, Action.WARN
+_LEFT_IN_PLACE = (Action.OUTSIDE_UNLESS_NAMED,)
 _B200 = gpus.named("b200")
 
 _CELL, _ROW, _LEFT, _TOP, _GAP = 50, 22, 64, 76, 30

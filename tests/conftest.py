@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     rig.addoption("--engine", metavar="NAME==VERSION", help="run tests/engines, not tests/rig")
     rig.addoption("--level", choices=("python", "launcher", "hopper"), default="python")
     rig.addoption("--random-cases", type=int, default=6, metavar="N")
+    rig.addoption("--untidy-tokens", type=int, default=24, metavar="N", help="for each model")
     rig.addoption("--trained", action="store_true", help="also serve Granite: downloads 2.7 GB")
     rig.addoption("--record", action="store_true", help="rewrite tests/rig/recorded on Hopper")
 

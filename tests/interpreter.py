@@ -11,6 +11,7 @@ def mend():
     """Triton picks its mode when it is imported, so set TRITON_INTERPRET before this."""
     _round_as_a_gpu_does()
     _compute_bf16_in_fp32()
+    _add_libdevice_exp()
     _patch_once_a_launch()
     _skip_unused_overflow_tests()
 
@@ -56,6 +57,13 @@ def _compute_bf16_in_fp32():
 
     for name, rounds in (("binary_op", True), ("unary_op", True), ("create_dot", False)):
         setattr(InterpreterBuilder, name, widened(getattr(InterpreterBuilder, name), rounds))
+
+
+def _add_libdevice_exp():
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    libdevice.exp = lambda values: tl.exp(values)  # The interpreter swaps tl.exp later.
 
 
 def _patch_once_a_launch():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 FP8 = torch.float8_e4m3fn
+ROW_TOLERANCE = 0.15
 _BY_SCORE = "DeepSeekV3", "MiniMax2", "DeepSeekV4", "Ernie"
 
 
@@ -63,10 +64,10 @@ class Bend:
 PLAIN = Bend()
 
 
-def route(rule, logits, bias=None):
+def route(rule, logits, bias=None, precision=torch.double):
     """Return weights, ids, and how far each row's choice is from a tie."""
-    logits = logits.double()
-    bias = 0 if bias is None or not rule.biased else bias.double()
+    logits = logits.to(precision)
+    bias = 0 if bias is None or not rule.biased else bias.to(precision)
     if rule.method in ("Default", "Renormalize", "RenormalizeNaive", "Ernie", "GptOss"):
         scores = (logits + bias * (rule.method == "GptOss")).softmax(-1)
     elif rule.method == "DeepSeekV4":
@@ -74,7 +75,7 @@ def route(rule, logits, bias=None):
     else:
         scores = logits if rule.method == "TopK" else logits.sigmoid()
     ranking = (scores if rule.method in _BY_SCORE else logits) + bias
-    margin = torch.full((len(logits),), torch.inf, dtype=torch.double, device=logits.device)
+    margin = torch.full((len(logits),), torch.inf, dtype=precision, device=logits.device)
 
     count, kept = rule.groups
     if kept < count:
@@ -121,15 +122,18 @@ def relative_errors(got, expected):
     """Relative L2 error overall and in the worst row. A row that should be zero must be zero."""
     if not len(expected):
         return 0.0, 0.0
+    overall = row_errors(got.flatten(), expected.flatten())
+    return overall.item(), row_errors(got, expected).max().item()
+
+
+def row_errors(got, expected):
     miss = (got.double() - expected.double()).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
-    size = expected.double().norm(dim=-1)
-    overall = miss.norm() / size.norm().clamp_min(1e-30)
-    return overall.item(), (miss / size.clamp_min(1e-30)).max().item()
+    return miss / expected.double().norm(dim=-1).clamp_min(1e-30)
 
 
 def is_right(got, expected):
     overall, row = relative_errors(got, expected)
-    return overall <= 0.08 and row <= 0.15
+    return overall <= 0.08 and row <= ROW_TOLERANCE
 
 
 def assert_right(got, expected):

@@ -13,21 +13,31 @@ from tests.builds import features_of
 from tests.test_plan import ids
 
 B200, QWEN3 = gpus.named("b200"), models.named("qwen3-30b-a3b")
+PAIRED = formats.PER_TENSOR_FP8, formats.MXFP8, formats.NVFP4, formats.MXFP4
+
+
+def is_narrowed(version, gpu, format):
+    """The price of that remedy is one that the user is warned of."""
+    spec = dataclasses.replace(QWEN3, format=format, static_scales=format.calibrated)
+    warnings = plan.choose(features_of(version), gpu, spec).assessment.warnings
+    return "narrow-tiles" in ids(map(str, warnings))
 
 
 @pytest.mark.parametrize(
     ("version", "can_hang"),
     [("0.6.7", False), ("0.6.11", True), ("0.6.12", True), ("0.6.15", False)],
 )
-def test_kernels_that_run_in_pairs_are_warned_of(version, can_hang):
-    def warned(format):
-        spec = dataclasses.replace(QWEN3, format=format, static_scales=format.calibrated)
-        return "paired-ctas-hang" in ids(
-            map(str, plan.choose(features_of(version), B200, spec).assessment.warnings)
-        )
+def test_tiles_are_narrowed_where_kernels_in_pairs_can_hang(version, can_hang):
+    narrowed = {f for f in (*PAIRED, formats.BLOCK_FP8) if is_narrowed(version, B200, f)}
+    assert narrowed == ({*PAIRED} if can_hang else set())
 
-    assert {warned(f) for f in (formats.PER_TENSOR_FP8, formats.MXFP8, formats.NVFP4)} == {can_hang}
-    assert not warned(formats.BLOCK_FP8)
+
+def test_0_6_18_has_that_hang_for_fp4_on_a_b300_alone():
+    b300 = gpus.named("b300")
+    assert is_narrowed("0.6.18", b300, formats.NVFP4)
+    assert not is_narrowed("0.6.18", b300, formats.MXFP8)
+    assert not is_narrowed("0.6.18", B200, formats.NVFP4)
+    assert not is_narrowed("0.7.8", b300, formats.NVFP4)
 
 
 @pytest.mark.parametrize(

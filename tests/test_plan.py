@@ -7,8 +7,9 @@ import fi_compat as fc
 from fi_compat import models
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.trtllm.support import recipe_of
+from fi_compat.features import Table
 from fi_compat.plan import choose, refusal
-from fi_compat.spec import Layout, gpus
+from fi_compat.spec import Layout, formats, gpus
 from fi_compat.spec.activations import Activation
 from fi_compat.spec.layer import Hints
 from fi_compat.versions.defects import DEFECTS
@@ -21,6 +22,9 @@ B200 = gpus.named("b200")
 RELEASES = [name for name, pin in PINS.items() if not pin.nightly]
 NEXT = models.named("qwen3-next-80b")
 _MXFP8 = {"options": frozenset({"fp8_quantization_type"})}
+
+_NVFP4 = {"format": formats.NVFP4, "static_scales": True}
+_PER_TOKEN = _NVFP4 | {"options": frozenset({"per_token_scale"})}
 
 
 def ids(texts):
@@ -36,7 +40,7 @@ def test_every_model_runs_on_flashinfer(version):
     plans = {name: choose(features_of(version), B200, spec) for name, spec in models.MODELS.items()}
     assert {plan.backend for plan in plans.values()} == {"trtllm"}
     assert plans["qwen3-30b-a3b"].routing == "native"
-    is_ours = version == "0.4.1" or Version("0.6.3") <= Version(version) < Version("0.6.7")
+    is_ours = Version(version) < Version("0.6.7")
     assert (plans["qwen3-next-80b"].routing == "external") == is_ours
     assert (plans["qwen3-coder-480b"].routing == "native") == (Version(version) >= Version("0.6.7"))
 
@@ -49,22 +53,11 @@ def test_the_newest_build_takes_one_call_and_leaves_no_defect():
         assert (plan.routing == "native") == (spec.routing.score == "softmax") == is_plain
 
 
-@pytest.mark.parametrize("version", RELEASES)
-@pytest.mark.parametrize("name", models.MODELS)
-def test_a_routing_defect_stays_only_where_avoiding_it_takes_a_further_call(version, name):
-    auto, external = (
-        choose(features_of(version), B200, models.named(name), routing=routing)
-        for routing in ("auto", "external")
-    )
-    staying = set(auto.assessment.warnings) - set(external.assessment.warnings)
-    assert not staying or external.assessment.from_logits.calls > 1
-    is_capped = name == "qwen3-next-80b" and Version("0.5.0") <= Version(version) <= Version(
-        "0.6.2"
-    )
-    is_split = name == "llama4-maverick" and Version(version) < Version("0.5.3")
-    expected = ["last-experts-capped"] * is_capped + ["sigmoid-through-tanh"] * is_split
-    assert [note.id for note in staying] == expected
-    assert all('routing="external" avoids it, in ' in note.text for note in staying)
+@pytest.mark.parametrize("version", ["0.4.1", "0.5.0", "0.6.2"])
+@pytest.mark.parametrize("name", ["kimi-k2", "llama4-maverick"])
+def test_a_rank_that_holds_every_expert_needs_no_spare_columns(version, name):
+    plan = choose(features_of(version), B200, models.named(name))
+    assert (plan.routing, plan.assessment.from_logits) == ("external", (1, 1))
 
 
 def test_native_routing_can_be_asked_for_and_then_warns():
@@ -74,19 +67,26 @@ def test_native_routing_can_be_asked_for_and_then_warns():
     ]
 
 
-def test_an_option_that_needs_native_routing_is_named_in_the_warning():
-    options = frozenset({"num_fused_shared_experts"})
+def test_an_option_that_rules_our_router_out_leaves_no_defect_in():
+    options = frozenset({"valid_hidden_size"})
     spec = dataclasses.replace(models.named("deepseek-v3"), options=options, given_layout=Layout())
-    plan = choose(features_of("0.7.8"), B200, spec)
-    assert plan.routing == "native"
-    assert "has no num_fused_shared_experts" in plan.assessment.warnings[0].text
+    build = features_of("0.7.8")
+    routed = "trtllm_fp8_block_scale_routed_moe"
+    older = tuple(name for name in build.parameters[routed] if name not in options)
+    build = dataclasses.replace(build, parameters=Table({**build.parameters, routed: older}))
+    message = str(refusal(choose(build, B200, spec), build, B200, spec))
+    for part in ("grouped-bias-rounded", "has no valid_hidden_size", 'routing="native" can run it'):
+        assert part in message
 
 
-def test_rounded_logits_are_declared_and_can_be_avoided():
-    assert "logits-rounded" in ids(choose(features_of("0.6.2"), B200, NEXT).caveats)
-    assert "logits-rounded" not in ids(choose(features_of("0.6.8"), B200, NEXT).caveats)
-    external = choose(features_of("0.6.3"), B200, NEXT, routing="external")
-    assert not {"logits-rounded", "last-experts-capped"} & set(ids(external.caveats))
+def test_logits_are_rounded_only_where_native_routing_is_named():
+    def notes(version, routing):
+        plan = choose(features_of(version), B200, models.named("qwen3-30b-a3b"), routing=routing)
+        return {*ids(plan.caveats + plan.workarounds)} & {"logits-rounded", "wide-logits"}
+
+    assert notes("0.6.7", "auto") == {"wide-logits"}
+    assert notes("0.6.7", "native") == {"logits-rounded"}
+    assert notes("0.6.7", "external") == notes("0.6.8", "auto") == set()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,8 @@ def test_chunks_stay_below_the_int32_limit(name):
         ("0.6.5", {}, "tuned-tile-not-found", ("0.6.6", {})),
         ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.11", _MXFP8)),
         ("0.6.7", _MXFP8, "split-k-tactics", ("0.6.7", {})),
-        ("0.5.3", {}, "activation-unset-slots", ("0.6.0", {})),
+        ("0.6.17", _PER_TOKEN, "per-token-tile-192-nan", ("0.6.18", _PER_TOKEN)),
+        ("0.6.17", _PER_TOKEN, "per-token-tile-192-nan", ("0.6.17", _NVFP4)),
     ],
 )
 def test_defects_without_a_trigger_reach_the_plan(version, changes, defect, spared):

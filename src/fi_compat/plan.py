@@ -92,9 +92,9 @@ def choose(
     wrong_if_direct = bool(failed)
     for each, who in _candidates(backend, routing):
         found = each.assess(features, gpu, spec, who)
+        if routing == who and found.if_named is not None:
+            found = found.if_named
         objections = [*_unlisted(each, spec), *found.objections]
-        if routing != who and not objections:
-            objections += found.unless_named
         if each.is_reference and gpu is not None and backend == "auto":
             objections.append("too slow to be chosen for a GPU unless it is asked for by name")
         if failed and (each.name, who) in failed:

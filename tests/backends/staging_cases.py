@@ -14,6 +14,7 @@ from tests.oracle import Rule
 
 _CASE = Case("staging", Rule("Renormalize", 5), 24, tokens=5, share=(4, 16))
 _LLAMA4 = Case("llama4", Rule("Llama4", 1), 16, tokens=3)
+_NEXT = Case("late", Rule("Renormalize", 10), 512, tokens=6, hidden=128, twists="late")
 _QUIET = (Remedy.CLEAR_ZEROS,)
 
 
@@ -22,7 +23,18 @@ def _setup(kind, columns, top_k, rows=1, size=16, kernel="block", **rest):
     return CallSetup(kind, kernel, "", columns, top_k, top_k, rows, size, 16 // size, **rest)
 
 
+def _all_local(kind, experts, columns, top_k, choices, logits="bf16"):
+    sizes = columns, top_k, choices, 1, experts
+    return CallSetup(kind, kernels.BLOCK_FP8, "", *sizes, logits=logits, all_local=True)
+
+
 STAGING_CASES = [
+    (_all_local("topk-logits", 512, 512, 10, 10), _NEXT),
+    (_all_local("topk-logits", 24, 28, 7, 5), _CASE.but(share=None)),
+    (
+        _all_local("sigmoid-logits", 24, 24, 5, 5, "fp32"),
+        _CASE.but("underflow", rule=Rule("Sigmoid", 5), share=None),
+    ),
     (_setup("native", 24, 5, logits="bf16-in-fp32", remedies=_QUIET), _CASE),
     (_setup("native", 24, 5, logits="bf16"), _CASE.but("quantized")),
     (_setup("native", 24, 5, kernel="per-tensor"), _CASE.but(format="static")),
@@ -65,6 +77,10 @@ def staging_input(case, device):
     x = problems.activations(case.tokens, case.hidden, device)
     x[1] = 0
     batch = Batch(x, None, problems.logits_for(case.rule, case.tokens, case.experts, None, device))
+    if "late" in case.twists:  # From none to all of a token's choices.
+        batch.logits[:, 384:] += torch.arange(case.tokens, device=device)[:, None] * 0.6
+    if "underflow" in case.twists:
+        batch.logits[0] -= 200
     if "quantized" in case.twists:
         values, scale, _ = problems.quantized(x, case.format)
         batch = batch._replace(x=values, x_scale=scale.T)
@@ -100,6 +116,10 @@ def assert_same_staging(fused, plain, setup, case, device):
         torch.testing.assert_close(got.x_scale, expected.x_scale, rtol=1e-5, atol=0)
     assert got.x_scale is None or got.x_scale.is_contiguous()
     torch.testing.assert_close(got.factors, expected.factors)
+    assert (got.left_out is None) == (expected.left_out is None) == ("late" not in case.twists)
+    if got.left_out is not None:
+        assert set(expected.left_out.count_nonzero(1).tolist()) == {0, 1, 2}
+        assert (got.left_out - expected.left_out).abs().max() <= 1  # A weight's last digit.
     assert (got.quiet is None) == (expected.quiet is None)
     assert got.quiet is None or got.quiet.bool().tolist() == expected.quiet.tolist()
     for ours, theirs in zip(got.tables, expected.tables, strict=True):

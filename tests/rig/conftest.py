@@ -36,3 +36,23 @@ def sampled_rig(computing_rig):
     if computing_rig.level == "python" and computing_rig.version not in ("0.4.1", str(NEWEST)):
         pytest.skip("run on the oldest and the newest build")
     return computing_rig
+
+
+@pytest.fixture
+def gemms(rig):
+    """A record of each GEMM that the launcher starts."""
+    from tests.rig import descriptors
+    from tests.rig.native.headers import has_kernel_table
+
+    if rig.level != "launcher" or not has_kernel_table(rig.version):
+        pytest.skip("needs the launcher level, and the release's kernel table")
+    with descriptors.recording(rig) as recorded:
+        yield recorded
+
+
+@pytest.fixture
+def tuner(rig):
+    from flashinfer.autotuner import AutoTuner
+
+    yield AutoTuner.get()
+    AutoTuner.get().clear_cache()

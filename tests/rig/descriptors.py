@@ -74,6 +74,7 @@ def recording(rig):
                 with _Allocations(tensors):
                     result = getattr(module, name)(*arguments)
                 for gemm in gemms[before:]:
+                    gemm.route_map = _holder(gemm.row_to_token, tensors)
                     for address in (getattr(gemm, each) for each in _OPERANDS):
                         gemm.held[address] = _holder(address, tensors)
                 return result

@@ -1,6 +1,7 @@
 """Puts one FlashInfer build into this process, with its native module replaced."""
 
 import ctypes
+import itertools
 import os
 import sys
 import types
@@ -36,6 +37,7 @@ class Spy:
 
     def __init__(self, module):
         self.module, self.calls, self.tactics_tried = module, 0, 0
+        self.lists_every_tactic = False
 
     def __getattr__(self, name):
         def call(*arguments):
@@ -47,10 +49,17 @@ class Spy:
                     pytest.skip("this launcher takes that argument only on a GPU")
                 raise
             if name == "trtllm_get_valid_moe_configs":
-                return [result[0], result[-1]]  # Tuning hundreds on a stand-in shows nothing more.
+                return self._sampled(result)
             return result
 
         return call
+
+    def _sampled(self, tactics):
+        """Each tile size's first and last. Tuning hundreds on a stand-in shows little more."""
+        if self.lists_every_tactic:
+            return tactics
+        by_tile = (list(each) for _, each in itertools.groupby(tactics, key=lambda pair: pair[0]))
+        return [each for some in by_tile for each in some[:1] + some[1:][-1:]]
 
 
 def keep_offline():

@@ -12,14 +12,6 @@ from tests.rig.direct import call_directly
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 
 
-@pytest.fixture
-def tuner(rig):
-    from flashinfer.autotuner import AutoTuner
-
-    yield AutoTuner.get()
-    AutoTuner.get().clear_cache()
-
-
 @pytest.mark.parametrize(
     "case",
     [

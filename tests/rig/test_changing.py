@@ -1,5 +1,7 @@
 """Weights that change and experts that move, over a real build."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -7,8 +9,10 @@ import fi_compat as fc
 from fi_compat import fused_moe
 from fi_compat.backends.trtllm import mending
 from fi_compat.backends.trtllm.repair import Repair
+from fi_compat.versions.defects import DEFECTS
 from tests import cases, oracle, placements, problems, stateful
 from tests.flashinfer_calls import call_for
+from tests.rig.alarms import planted
 from tests.rig.matrix import PINS
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
@@ -129,13 +133,28 @@ def test_weights_of_zeros_do_not_lose_a_layer_to_triton(nan_rig):
         assert nan_rig.native.calls > before
 
 
-def test_tiny_scales_are_warned_of_when_they_arrive_and_are_in_no_plan(rig):
-    stored = problems.experts(8, 256, 128, "block", rig.device)
-    tiny = stored.changed(lambda gate_up, scale, *rest: scale.fill_(1e-8)).weights()
-    layer = fc.prepare(stored.weights(), fc.SoftmaxRouter(2))
-    with pytest.warns(fc.FiCompatWarning, match="tiny-scales"):
+def test_tiny_scales_are_checked_when_they_arrive(computing_rig, monkeypatch):
+    """The planted defect is the reported one: such blocks alone are inaccurate."""
+
+    def inaccurate_when_tiny(value):
+        is_scale = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+        return (
+            torch.where(value < 1e-7, 2 * value, value) if is_scale and value.ndim == 3 else value
+        )
+
+    rig, router = computing_rig, fc.SoftmaxRouter(2)
+    stored = problems.experts(32, 256, 128, "block", rig.device)
+    tiny = stored.changed(lambda gate_up, _, down, down_scale: down_scale[21].fill_(1e-8)).weights()
+    assert fc.prepare(tiny, router, self_check=True).plan.backend == "trtllm"
+    monkeypatch.setattr(rig.native, "module", planted(rig.native.module, inaccurate_when_tiny))
+    layer = fc.prepare(stored.weights(), router, self_check=True)
+    with pytest.raises(fc.FiCompatError, match="expert 21 of this rank, which has very small"):
         layer.update(tiny)
-    assert fc.prepare(tiny, fc.SoftmaxRouter(2)).plan == layer.plan
+    with pytest.raises(fc.FiCompatError, match="expert 21 of this rank"):
+        fc.prepare(tiny, router, "trtllm", self_check=True)
+    unaimed = dataclasses.replace(DEFECTS["tiny-scales"], spoils=lambda call: False)
+    monkeypatch.setitem(DEFECTS, "tiny-scales", unaimed)
+    assert fc.prepare(tiny, router, "trtllm", self_check=True).plan.backend == "trtllm"
 
 
 @pytest.mark.parametrize("format", ["block", *OTHER_FORMATS])

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from packaging.version import Version
 
 import fi_compat as fc
 from fi_compat import features
@@ -93,12 +92,11 @@ def test_flashinfer_alone_fails_where_the_probe_says_so(computing_rig, outcomes,
 def through_us(rig, name):
     trigger = TRIGGERS[name]
     call, case = trigger.make(rig.device), trigger.case
-    call_stays_native = name == "last-experts-capped" and Version(rig.version) < Version("0.6.3")
-    if not call_stays_native and name != "scale-ignored":
+    if name != "scale-ignored":
         return direct.judge(call, call.through_drop_in, rig.computes)
-    # The drop-in keeps FlashInfer's meaning of the scale, and one call. These ask for the remedy.
+    # The drop-in keeps FlashInfer's meaning of the scale. A router applies it.
     router = problems.router_for(case.rule, call.arguments["routing_bias"])
-    layer = fc.prepare(call.stored.weights(), router, routing="external")
+    layer = fc.prepare(call.stored.weights(), router)
     arguments = {
         "x_scale": call.arguments["hidden_states_scale"].T,
         "router_logits": call.arguments["routing_logits"],
@@ -124,7 +122,7 @@ def test_underflowing_sigmoids_never_give_nan(computing_rig, name):
     assert TRIGGERS[name].make(computing_rig.device).through_drop_in().isfinite().all()
 
 
-_OUTSIDE = (Action.ROUTE_OUTSIDE, Action.PREFER_OUTSIDE)
+_OUTSIDE = (Action.ROUTE_OUTSIDE, Action.OUTSIDE_UNLESS_NAMED)
 _REMEDIED = (*_OUTSIDE, Action.AVOID_KERNEL, Action.MEND)
 
 

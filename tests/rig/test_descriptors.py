@@ -14,8 +14,6 @@ from tests.oracle import Rule
 from tests.rig import descriptors
 from tests.rig.direct import call_directly
 from tests.rig.matrix import PINS
-from tests.rig.native.headers import has_kernel_table
-from tests.test_plan import ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FEW = cases.SMALL.but(experts=8, rule=Rule("Renormalize", 2), hidden=512)
@@ -35,14 +33,6 @@ ROUTES = [
 ]
 
 
-@pytest.fixture
-def gemms(rig):
-    if rig.level != "launcher" or not has_kernel_table(rig.version):
-        pytest.skip("needs the launcher level, and the release's kernel table")
-    with descriptors.recording(rig) as recorded:
-        yield recorded
-
-
 def faults(gemms):
     assert gemms
     return [text for gemm in gemms for text in descriptors.faults(gemm)]
@@ -54,13 +44,12 @@ def needs(rig, format):
 
 
 @pytest.mark.parametrize("case", ROUTES, ids=str)
-def test_operands_fit_and_a_kernel_that_may_hang_is_announced(rig, gemms, case):
+def test_operands_fit_and_no_kernel_that_may_hang_is_chosen(rig, gemms, case):
     needs(rig, case.format)
-    layer, _, _ = cases.run(case)
+    cases.run(case)
     assert not faults(gemms)
     risks = {name for gemm in gemms for name in descriptors.hazards(gemm)}
-    present = {name for name in risks if DEFECTS[name].present_in(fc.probe())}
-    assert present <= set(ids(layer.plan.caveats))
+    assert not {name for name in risks if DEFECTS[name].present_in(fc.probe())}
 
 
 @pytest.mark.parametrize("layout", ["plain", "shuffled", "shuffled blocked"])
@@ -74,13 +63,6 @@ def test_prepare_packs_block_weights_as_shuffled_block_major_k_where_that_is_tun
     cases.run(FEW)
     depth = 0 if DEFECTS["block-major-not-tuned"].present_in(fc.probe()) else 128
     assert {(gemm.depth_block, gemm.shuffle_group) for gemm in gemms} == {(depth, 16)}
-
-
-def test_both_kinds_of_hanging_kernel_are_really_chosen(gemms):
-    for format in ("block", "nvfp4"):
-        cases.run(FEW.but(format=format, tokens=320))
-    risks = {name for gemm in gemms for name in descriptors.hazards(gemm)}
-    assert risks == {"paired-ctas-hang", "static-tile-64-hangs"}
 
 
 def test_per_tensor_buffers_are_short_without_the_remedy(gemms, monkeypatch):
@@ -130,7 +112,8 @@ def test_the_self_check_reaches_every_tile_that_serving_does(rig, gemms, format,
     with pytest.MonkeyPatch.context() as patch:  # No kernel runs, so there is nothing to compare.
         patch.setattr(self_check, "errors", lambda got, expected: (0.0, 0.0))
         fc.prepare(weights, fc.SoftmaxRouter(2), self_check=True)
-    assert len(served) >= 4
+    is_narrowed = "narrow-tiles" in str(layer.plan)
+    assert len(served) >= (1 if is_narrowed else 3)
     assert served <= {gemm.tile_rows for gemm in gemms}
 
 

@@ -1,7 +1,6 @@
 """The remedies for what only Blackwell would show, as far as FlashInfer's Python shows them."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -78,20 +77,29 @@ def test_on_sm107_dependent_launch_is_off_where_flashinfer_would_leave_it_on(
     assert [each["enable_pdl"] for each in keywords] == [True, False]
 
 
-def test_tuning_is_warned_of_where_it_can_pick_a_kernel_that_hangs(rig, weights):
-    from flashinfer.autotuner import AutoTuner, autotune
+def test_per_token_nvfp4_takes_no_tile_of_192(rig, monkeypatch):
+    """0.6.18 has the launcher's Python that matters here, so it stands in for 0.6.17."""
+    if (rig.version, rig.level) != ("0.6.18", "python"):
+        pytest.skip("needs a build with per_token_scale and tiles of 192")
+    tactics = []
 
-    layer = fc.prepare(weights, ROUTER)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run(layer, 2, rig.device)
-        assert not [each for each in caught if "static-tile" in str(each.message)]
-        with autotune(True):
-            run(layer, 2, rig.device)
-    AutoTuner.get().clear_cache()
-    is_tuned = not any("autotuning" in each for each in layer.plan.workarounds)
-    is_warned = any("static-tile-64-hangs" in str(each.message) for each in caught)
-    assert is_warned == (is_tuned and rig.version != "0.7.8")
+    class Launcher:
+        def trtllm_get_valid_moe_configs(self, *sizes):
+            return [[128, 3], [192, 1], [256, 0]]
+
+        def trtllm_fp4_block_scale_moe(self, *arguments):
+            tactics.extend(each for each in arguments if type(each) is list and len(each) == 2)
+            return [call.values]
+
+    monkeypatch.setattr(rig.native, "module", Launcher())
+    name = "per-token-tile-192-nan"
+    for defect in (DEFECTS[name], dataclasses.replace(DEFECTS[name], provided=lambda build: True)):
+        monkeypatch.setitem(DEFECTS, name, defect)
+        call = call_for(
+            cases.SMALL.but(format="nvfp4", hidden=512, inner=512, experts=8, tokens=600)
+        )
+        call.through_drop_in(per_token_scale=torch.ones(600))
+    assert tactics == [[-1, -1], [128, 3]]
 
 
 @pytest.mark.parametrize("twists", ["", "fp16 out", "quantized strided", "pre-routed odd-ids"])
@@ -105,29 +113,35 @@ def test_a_short_per_tensor_batch_is_right_when_repeated(computing_rig, twists, 
     assert ("short-intermediates" in ids(layer.plan.workarounds)) == uses_it
 
 
-def test_a_module_that_cannot_be_built_is_tried_once(rig, weights, monkeypatch):
+@pytest.fixture
+def slow_failures(monkeypatch):
+    """Only a failure that took time is remembered. Each try at the native code takes a minute."""
+    tries = []
+    monkeypatch.setattr("fi_compat.failures.monotonic", lambda: 60 * len(tries))
+    return tries
+
+
+def test_a_module_that_cannot_be_built_is_tried_twice(rig, weights, monkeypatch, slow_failures):
     from flashinfer.fused_moe import core
 
     def offline():
-        attempts.append(1)
+        slow_failures.append(1)
         raise RuntimeError("no route to the artifact server")
 
-    attempts = []
     monkeypatch.setattr(core, "get_trtllm_moe_sm100_module", offline)
     monkeypatch.delattr("flashinfer.fused_moe.get_trtllm_moe_sm100_module", raising=False)
-    library._module_failure.cache_clear()
-    try:
-        for top_k in (1, 2, 3):
-            with pytest.raises(fc.UnsupportedError, match=r"once per process.*no route"):
-                fc.prepare(weights, fc.SoftmaxRouter(top_k), "trtllm")
-    finally:
-        library._module_failure.cache_clear()
-    assert len(attempts) == 1
+    for top_k in (1, 2, 3):
+        with pytest.raises(fc.UnsupportedError, match=r"build or fetch.*no route"):
+            fc.prepare(weights, fc.SoftmaxRouter(top_k), "trtllm")
+    assert len(slow_failures) == 2
 
 
-def test_a_binary_that_cannot_be_loaded_is_not_tried_for_every_layer(rig, weights, monkeypatch):
+def test_a_binary_that_cannot_be_loaded_is_not_tried_for_every_layer(
+    rig, weights, monkeypatch, slow_failures
+):
     class Failing:
         def __getattr__(self, name):
+            slow_failures.append(1)
             raise RuntimeError("Error occurred when running GEMM")
 
     monkeypatch.setattr(rig.native, "module", Failing())
@@ -135,7 +149,7 @@ def test_a_binary_that_cannot_be_loaded_is_not_tried_for_every_layer(rig, weight
     for _ in range(3):
         with pytest.raises(fc.UnsupportedError, match="when running GEMM"):
             fc.prepare(weights, ROUTER, "trtllm", self_check=True)
-    assert rig.native.calls == before + 1
+    assert rig.native.calls == before + 2
 
 
 @pytest.mark.parametrize("lack", ["architecture", "compiler"])

@@ -47,8 +47,6 @@ class Assessment:
     """A backend's answer to the planner. It can run the layer exactly when it has no objections."""
 
     objections: tuple[str, ...] = ()
-    unless_named: tuple[str, ...] = ()
-    """Further objections, which fall away when this routing is asked for by name."""
     workarounds: tuple[Note, ...] = ()
     caveats: tuple[Note, ...] = ()
     warnings: tuple[Note, ...] = ()
@@ -61,12 +59,13 @@ class Assessment:
     pre_routed: Cost | None = None
     instructions: object = None
     """What the backend tells its own `runner`, `load` and `unload`."""
+    if_named: "Assessment | None" = None
+    """The answer where this routing is asked for by name, which alone may keep a defect."""
 
 
 class Review(NamedTuple):
     """What a backend sees in the weights' values. The result is right whatever they are."""
 
-    warnings: tuple[str, ...] = ()
     slow_because: str | None = None
     """Why another backend should run these values, if one can."""
 
@@ -88,8 +87,8 @@ class Runner(ABC):
     """Runs batches. It holds no weights, so it serves every layer of one description."""
 
     shortcut: Shortcut | None = None
-    unaltered_sizes = range(0)
-    """The numbers of tokens that `unaltered` takes."""
+    logits_types: tuple[str, ...] = ("float32",)
+    """Those that reach different kernels, and that the self-check therefore tries."""
 
     @abstractmethod
     def __call__(
@@ -99,6 +98,9 @@ class Runner(ABC):
 
         The plan has made sure that `extra` holds only hints about speed, or what this can honour.
         """
+
+    def takes_unaltered(self, batch: "Batch") -> bool:
+        return False
 
     def unaltered(
         self, tensors: "ExpertTensors", batch: "Batch", out: "Tensor | None", extra: Extra
@@ -162,6 +164,12 @@ class Backend(ABC):
     def review(self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors") -> Review:
         """Read the weights' values, stored or as a drop-in call gives them."""
         return Review()
+
+    def suspect_experts(
+        self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors"
+    ) -> list[int]:
+        """Name the local experts whose values may meet a defect, the likeliest first."""
+        return []
 
     def load(
         self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"

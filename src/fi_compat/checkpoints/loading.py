@@ -13,6 +13,7 @@ from fi_compat.checkpoints.tensors import Tensors
 from fi_compat.errors import InputError, warn_once
 from fi_compat.models import files
 from fi_compat.models.description import in_folder
+from fi_compat.numerics.precision import without_autocast
 from fi_compat.routers import Router
 from fi_compat.spec import formats
 from fi_compat.spec.formats import FormatName
@@ -20,6 +21,7 @@ from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import Weights
 
 
+@without_autocast()
 def load_layer(
     source: str | os.PathLike[str],
     layer: int,

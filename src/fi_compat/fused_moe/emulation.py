@@ -13,7 +13,8 @@ def write_replay(replay: Tensor, ids: Tensor) -> None:
     checks.tensor("routing_replay_out", replay, (torch.int16,), device=ids.device)
     if replay.ndim != 2 or len(replay) < tokens or replay.shape[1] != top_k:
         raise checks.wrong_shape("routing_replay_out", replay, f"at least {tokens} rows of {top_k}")
-    replay[:tokens] = ids
+    checks.writable("routing_replay_out", replay)
+    replay.detach()[:tokens] = ids
 
 
 def row_per_choice(spec: LayerSpec, batch: Batch, ids: Tensor, weights: Tensor) -> Batch:

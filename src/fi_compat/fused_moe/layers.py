@@ -16,20 +16,22 @@ from fi_compat.backends.base import Shortcut
 from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
 from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import absorbing, describe, emulation
+from fi_compat.fused_moe import absorbing, describe, emulation, shared_experts
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
 from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
 from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.layer import binding
 from fi_compat.layer.executor import Executor, is_writable
 from fi_compat.spec import LayerSpec, Routing
-from fi_compat.versions import library
-from fi_compat.versions.kernels import EMULATED
+from fi_compat.versions import kernels, library
+from fi_compat.versions.kernels import EMULATED, RESHAPING
 
 Result = Tensor | list[Tensor]
 
 # These hold something for each token, so the batch must reach FlashInfer as it is.
 _BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "routing_metadata"})
+_ROUTED_HERE = EMULATED | {shared_experts.OPTION}
+"""The options that we can honour on every backend, by routing here."""
 # By the weights' address. Comparing the rest of a key costs less than hashing it.
 _layers: dict[int, list[tuple[object, "CachedLayer"]]] = {}
 # Under rebind() a refused layer is called again and again, and must not be planned each time.
@@ -166,7 +168,7 @@ class CachedLayer:
         if not options:
             assert executor is not None
             return executor.launch(tensors, batch, output, hints)
-        fits = executor is not None and tokens in executor.runner.unaltered_sizes
+        fits = executor is not None and executor.runner.takes_unaltered(batch)
         if executor is None or not (fits or EMULATED.isdisjoint(options)):
             return self._emulate(tensors, batch, output, hints, options)
         if not tokens:
@@ -205,7 +207,9 @@ class CachedLayer:
     ) -> Result:
         """Route here, so that the choice can be reported, and run the experts pre-routed."""
         spec, finalize = self.spec, "do_finalize" not in options
-        rest = {name: value for name, value in options.items() if name not in EMULATED}
+        rest = {name: value for name, value in options.items() if name not in _ROUTED_HERE}
+        if shared_experts.OPTION in options:
+            spec = shared_experts.as_routed(spec, options[shared_experts.OPTION])
         stand_in = self._stand_in
         if stand_in is None:
             if not finalize and not (
@@ -215,6 +219,8 @@ class CachedLayer:
                     f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
                     "Upgrade FlashInfer, or finalize."
                 )
+            if spec is not self.spec and RESHAPING.isdisjoint(rest):
+                describe.check_weights(spec, kernels.for_layer(spec), tensors)
             top_k, on_input = spec.routing.top_k, spec.routing.weight_on_input
             routing = Routing("custom", top_k if finalize else 1, weight_on_input=on_input)
             pre_routed = dataclasses.replace(spec, routing=routing, options=frozenset(rest))
@@ -224,11 +230,14 @@ class CachedLayer:
 
         batch = batch.detached()
         if batch.logits is None:
-            weights, ids = batch.choice(spec, None)
+            weights, ids = batch.choice(self.spec, None)
         else:
             weights, ids = self._own_router(tensors, batch.logits)
         if (replay := options.get("routing_replay_out")) is not None:
             emulation.write_replay(replay, ids)
+        if spec is not self.spec:
+            routed = self.spec.num_experts
+            weights, ids = shared_experts.chosen_too(weights, ids, routed, spec.num_experts)
         if finalize:
             return stand_in.run(tensors, Batch(*batch[:2], None, ids, weights), output, hints, rest)
         by_choice = emulation.row_per_choice(spec, batch, ids, weights)
@@ -246,7 +255,9 @@ def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
     try:
         return binding.bind(spec, tensors, backend, routing, None).executor
     except UnsupportedError as refusal:
-        if not EMULATED.isdisjoint(spec.options) and routing != "native":  # We would route.
+        can_route = spec.routing.score != "custom"
+        ours = _ROUTED_HERE if can_route else EMULATED
+        if not ours.isdisjoint(spec.options) and routing != "native":
             return None
         if not isinstance(refusal, WrongIfDirect):
             _passed_on[asked] = str(refusal)

@@ -1,7 +1,7 @@
 """Inputs that are built to expose the known kinds of defect. They leave torch's own seed alone."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,14 +16,20 @@ PATTERN = 6
 
 
 def batches(
-    spec: LayerSpec, tensors: ExpertTensors, pre_routed: bool, tokens: int = PATTERN
+    spec: LayerSpec,
+    tensors: ExpertTensors,
+    logits_types: Sequence[str],
+    pre_routed: bool,
+    tokens: int = PATTERN,
 ) -> Iterator[tuple[str, Batch]]:
     generator, device = torch.Generator().manual_seed(0), tensors.device
     x, x_scale = activations(spec, tensors, tokens, generator)
     top_k, first = spec.routing.top_k, spec.expert_offset
     if spec.routing.score != "custom":
         logits = _logits(spec, tensors, tokens, generator)
-        yield "from logits", Batch(x, x_scale, logits)
+        for name in logits_types:
+            label = "from bf16 logits" if name == "bfloat16" else "from logits"
+            yield label, Batch(x, x_scale, logits.to(getattr(torch, name)))
     if pre_routed:
         shape = (tokens, top_k)
         ids = first + torch.randint(spec.local_experts, shape, generator=generator, device="cpu")
@@ -31,6 +37,27 @@ def batches(
         ids[3::PATTERN, -1], ids[4::PATTERN, 0] = -1, spec.num_experts
         weights = uniform(generator, *shape) + 0.1
         yield "pre-routed", Batch(x, x_scale, None, ids.int().to(device), weights.to(device))
+
+
+def aimed_at(
+    spec: LayerSpec, tensors: ExpertTensors, experts: Sequence[int]
+) -> Iterator[tuple[str, Batch]]:
+    """Give each of these local experts a token of its own, so that nothing drowns its error."""
+    generator, device = torch.Generator().manual_seed(0), tensors.device
+    for expert in experts:
+        x, x_scale = activations(spec, tensors, PATTERN, generator)
+        # `with_own_routing` maps the experts backwards.
+        number = spec.local_experts - 1 - expert if spec.mapped else spec.expert_offset + expert
+        if spec.routing.score == "custom":
+            ids = torch.full((PATTERN, spec.routing.top_k), -1, dtype=torch.int32, device=device)
+            ids[:, 0] = number
+            batch = Batch(x, x_scale, None, ids, (ids >= 0).float())
+        else:
+            others = 0 if spec.routing.score == "raw" else -60
+            logits = x.new_full((PATTERN, spec.num_experts), others, dtype=torch.bfloat16)
+            logits[:, number] = 2
+            batch = Batch(x, x_scale, logits)
+        yield f"for expert {expert} of this rank, which has very small scales", batch
 
 
 def with_own_routing(spec: LayerSpec, tensors: ExpertTensors) -> ExpertTensors:
@@ -78,9 +105,9 @@ def falling_logits(spec: LayerSpec, order: Tensor) -> Tensor:
 def _logits(
     spec: LayerSpec, tensors: ExpertTensors, tokens: int, generator: torch.Generator
 ) -> Tensor:
-    """Rows with no choice near a tie, and that meet no defect which a plan may leave in place.
+    """Rows with no choice near a tie, and that meet no defect which a named routing keeps.
 
-    Such a defect is warned of, and `verify` has inputs of its own for each.
+    The user is warned of such a defect, and `verify` has inputs of its own for each.
     """
     routing = spec.routing
     order = uniform(generator, 40 * tokens, spec.num_experts)

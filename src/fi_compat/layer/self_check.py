@@ -6,6 +6,7 @@ counts only if it comes back with other activations, and if rounding does not ex
 
 import dataclasses
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from fi_compat.numerics import codecs
 # reaches the larger ones without giving the reference more experts to dequantise.
 _BATCH_SIZES = (2, PATTERN, 50 * PATTERN)
 _SECOND_LOOKS = 15
+_MOST_SUSPECTS = 4
 _ROWS_AT_ONCE = 1024
 _FP8_NOISE = 0.046
 """Uniform noise of this relative size has the variance of rounding to FP8."""
@@ -60,9 +62,16 @@ def reference_for(executor: Executor) -> ReferenceRunner:
 def run(executor: Executor, loaded: ExpertTensors, stored: ExpertTensors) -> Outcome:
     """Compare the executor on `loaded` with the reference on `stored`, the same weights."""
     spec, runner = executor.spec, executor.runner
+    suspects = suspects_in(executor, stored)
     loaded, stored = (hard_inputs.with_own_routing(spec, each) for each in (loaded, stored))
     with runner.untuned():
-        return Comparison(runner, loaded, reference_for(executor), stored).outcome()
+        return Comparison(runner, loaded, reference_for(executor), stored).outcome(suspects)
+
+
+def suspects_in(executor: Executor, stored: ExpertTensors) -> list[int]:
+    """The experts whose values call for a look of their own."""
+    found = executor.backend.suspect_experts(executor.choice.assessment, executor.spec, stored)
+    return found[:_MOST_SUSPECTS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +81,17 @@ class Comparison:
     reference: ReferenceRunner
     stored: ExpertTensors
 
-    def outcome(self) -> Outcome:
+    def outcome(self, suspects: Sequence[int] = ()) -> Outcome:
         spec = self.reference.spec
         # A drop-in call from logits is never given a choice instead.
         pre_routed = spec.given_layout is None or spec.routing.score == "custom"
-        batches = dict(hard_inputs.batches(spec, self.stored, pre_routed))
+        general = dict(hard_inputs.batches(spec, self.stored, self.runner.logits_types, pre_routed))
+        batches = general | dict(hard_inputs.aimed_at(spec, self.stored, suspects))
         answers = [self.reference(self.stored, batch, None) for batch in batches.values()]
-        conclusive = is_telling = _is_telling(torch.cat(answers))
+        conclusive = is_telling = _is_telling(torch.cat(answers[: len(general)]))
         for (label, batch), expected in zip(batches.items(), answers, strict=True):
-            for size in sorted({*_BATCH_SIZES, *self.runner.sizes_to_check(batch.logits is None)}):
+            sizes = {*_BATCH_SIZES, *self.runner.sizes_to_check(batch.logits is None)}
+            for size in sorted(sizes) if label in general else [PATTERN]:
                 # Placeholders are run too: that compiles the kernels, and shows what raises.
                 tokens = torch.arange(size, device=expected.device) % PATTERN
                 got = self.runner(self.loaded, batch.take(tokens), None)

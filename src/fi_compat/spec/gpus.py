@@ -112,7 +112,9 @@ def with_installed_triton(gpu: Gpu) -> Gpu:
 def _triton_compiles_for(architecture: str) -> bool:
     command = sys.executable, "-m", "fi_compat.spec.triton_trial", architecture.removeprefix("sm_")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run(command, env=environment, capture_output=True).returncode == 0
+    # The answer is kept, so a trial that was killed or met a full disk gets a second chance.
+    trials = (subprocess.run(command, env=environment, capture_output=True) for _ in range(2))
+    return any(each.returncode == 0 for each in trials)
 
 
 def current() -> Gpu | None:

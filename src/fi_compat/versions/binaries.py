@@ -23,6 +23,8 @@ _FIRST_RELEASE = {
     "batched_gemm-91e0ba0-896b90b": "0.6.13",
     "batched_gemm-dd6d23e-721ae60": "0.6.14",
     "batched_gemm-da58956-b4ac80e": "0.6.15",
+    "batched_gemm-3d40263-3e19f0a": "0.6.16",
+    "batched_gemm-fa419f4-31ee4e5": "0.6.18",
 }
 
 

@@ -8,6 +8,8 @@ from fi_compat.versions.kernels import Kernel
 from fi_compat.versions.remedies import Remedy
 
 LogitsType = Literal["fp32", "bf16", "either", "bf16-in-fp32"]
+FIRST_LATE, KEPT_LATE = 384, 8
+"""last-experts-capped: of its ten picks, the kernel keeps at most eight from this column on."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,18 @@ class CallSetup:
     """What the backend must do around this call."""
     padded_hidden: int = 0
     """The hidden size that FlashInfer sees, where that is more than the layer's."""
+    all_local: bool = False
+    """Every choice is one of this call's experts, and no weight is negative. An expert that is not
+    chosen then has a weight of zero, and only the picks beyond `choices` need spare columns."""
+
+    @property
+    def most_late(self) -> int | None:
+        """How many of a row's choices may lie from `FIRST_LATE` on, where the kernel loses more.
+
+        The others are left out of the logits, and computed by us.
+        """
+        is_capped = self.all_local and self.top_k == 10 and self.columns > FIRST_LATE + KEPT_LATE
+        return KEPT_LATE - (self.top_k - self.choices) if is_capped else None
 
     @property
     def function(self) -> str:
@@ -63,7 +77,12 @@ class CallSetup:
     def direct(self) -> bool:
         """FlashInfer's result is the layer's result, with nothing to add up, rescale or trim."""
         whole = self.calls == 1 and self.rows == 1 and not self.padded_hidden
+        whole &= self.most_late is None
         return whole and self.kind != "sigmoid-logits" and Remedy.CLEAR_ZEROS not in self.remedies
+
+    @property
+    def rounds_logits(self) -> bool:
+        return self.kind == "native" and self.logits in ("bf16", "bf16-in-fp32")
 
     def repairs(self, spec: LayerSpec) -> bool:
         """Are rows of NaN computed again? A drop-in call's dead blocks cannot be muted."""
@@ -80,3 +99,6 @@ class Recipe:
     from_logits: CallSetup
     pre_routed: CallSetup | None
     """None only where a drop-in call's options rule it out."""
+    wide_logits: CallSetup | str | None = None
+    """For logits that are not bf16, where `from_logits` would round them: our router's setup, or
+    why there is none."""

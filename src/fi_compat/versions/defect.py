@@ -36,7 +36,7 @@ class Effect(enum.Enum):
     RARE = enum.auto()
     """A wrong result or a fault, for rare input only."""
     NONE = enum.auto()
-    """The result is right."""
+    """The result is right, and comes: it costs only time or host memory."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,5 @@ class Defect:
         return features.markers.get(self.marker) if self.marker else True
 
     def affects(self, call: Call) -> bool:
-        present = self.present_in(call.features)
-        if present is None:
-            # A remedy is safe on any build. A warning about a defect that we cannot see is noise.
-            present = self.action not in (Action.WARN, Action.WARN_IF_TUNED)
-        return present and bool(self.spoils(call))
+        """A remedy is safe on any build, so it is applied where the source does not say."""
+        return self.present_in(call.features) is not False and bool(self.spoils(call))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import Routing
-from fi_compat.versions.call_setup import LogitsType
+from fi_compat.versions.call_setup import FIRST_LATE, LogitsType
 from fi_compat.versions.kernels import BLOCK_FP8, Kernel
 from fi_compat.versions.silence import holds
 
@@ -44,13 +44,13 @@ class Bf16Era:
     def shapes(self, method: str) -> list[Shape]:
         return [Shape(*tier) for tier in self.features.limits.get(method, [_EVERY_BUILD])]
 
-    def top_k_shapes(self) -> list[Shape]:
-        """What TopK can take as synthetic logits."""
+    def top_k_shapes(self, most_columns: int = FIRST_LATE) -> list[Shape]:
+        """What TopK can take as synthetic logits. `most_columns` bounds the two-stage kernel."""
         shapes = self.shapes("TopK")
         if not holds(self.features, "two-stage-top-k"):
             return shapes
         # Beyond 128 columns this kernel needs all ten picks; beyond 384 it can lose two of them.
-        ten = [Shape(384, 10, exact=True) for shape in shapes if shape[:2] == (512, 10)]
+        ten = [Shape(most_columns, 10, exact=True) for shape in shapes if shape[:2] == (512, 10)]
         return [*(Shape(128, shape.top_k) for shape in shapes), *ten]
 
 

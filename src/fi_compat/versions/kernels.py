@@ -59,6 +59,8 @@ class Kernel:
     """What the intermediate size must be a multiple of."""
     widest_tile: int = 128
     """The most rows in a GEMM's tile, on any build. Each tile size has binaries of its own."""
+    widest_unpaired_tile: int = 8
+    """Up to this size no published table has a kernel that runs in pairs of thread blocks."""
     members: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """Arguments that get an enum's member, on the builds that have them."""
     weights_the_input: bool = False
@@ -160,6 +162,7 @@ PER_TENSOR_FP8 = Kernel(
     {name.replace("_scale_", "_scales_"): place for name, place in _OUTPUT_SCALES.items()},
     ("use_routing_scales_on_input",),
     widest_tile=256,
+    widest_unpaired_tile=32,
     weights_the_input=True,
     activations={ReLU2: "0.6.3"},
 )

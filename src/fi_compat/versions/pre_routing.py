@@ -1,10 +1,11 @@
 """Finds the cheapest way to give a build a choice of experts that is already made."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, round_up
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.call_setup import FIRST_LATE, KEPT_LATE, CallSetup
 from fi_compat.versions.eras import Era, Shape, era_of, reads_logits_as_known
 from fi_compat.versions.kernels import Kernel, takes_choices
 from fi_compat.versions.silence import holds
@@ -31,12 +32,23 @@ def _setups(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iter
         return
     # These builds scale each input row by a routing weight, so a row may carry only one choice.
     one_per_row = kernel.weights_the_input and holds(features, "per-tensor-weights-on-input")
-    for shape in era.top_k_shapes():
-        if not (shape.exact and one_per_row):
-            yield _synthetic(era, spec, kernel, shape, "TopK")
     positive = own_router and routing.score not in ("raw", "custom") and routing.scale > 0
-    if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
-        yield _synthetic(era, spec, kernel, _SIGMOID_SHAPE, "DeepSeekV3")
+
+    def shapes(most_columns: int) -> Iterator[tuple[Shape, str]]:
+        for shape in era.top_k_shapes(most_columns):
+            if not (shape.exact and one_per_row):
+                yield shape, "TopK"
+        if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
+            yield _SIGMOID_SHAPE, "DeepSeekV3"
+
+    yield from (_synthetic(era, spec, kernel, *each) for each in shapes(FIRST_LATE))
+    if positive and spec.local_experts == spec.num_experts and not spec.mapped:
+        # What the kernel would lose of the late experts we can compute for block FP8 alone.
+        can_add = kernel.block_scaled and not (spec.options or routing.weight_on_input)
+        for shape, method in shapes(512 if can_add else FIRST_LATE + KEPT_LATE):
+            setup = _all_local(_synthetic(era, spec, kernel, shape, method), spec)
+            if setup.columns <= shape.columns and (setup.most_late is None or setup.rows == 1):
+                yield setup
 
 
 def _split(total: int, most: int, multiple: int = 1) -> tuple[int, int]:
@@ -82,4 +94,13 @@ def _synthetic(era: Era, spec: LayerSpec, kernel: Kernel, shape: Shape, method: 
         calls=calls,
         logits="bf16" if era.logits_type(method) == "either" else era.logits_type(method),
         groups=era.groups(method, None),
+    )
+
+
+def _all_local(setup: CallSetup, spec: LayerSpec) -> CallSetup:
+    """Put all experts in one call, without the spare columns for other ranks' choices."""
+    least = _SIGMOID_COLUMNS if setup.kind == "sigmoid-logits" else setup.top_k + 1
+    columns = round_up(max(spec.num_experts + setup.top_k - setup.choices, least), 4)
+    return dataclasses.replace(
+        setup, columns=columns, slice_size=spec.num_experts, calls=1, all_local=True
     )

@@ -8,20 +8,16 @@ class Action(enum.Enum):
 
     ROUTE_OUTSIDE = enum.auto()
     """Rules out native routing."""
-    PREFER_OUTSIDE = enum.auto()
-    """`auto` leaves native routing if that takes no further call. Otherwise as WARN."""
+    OUTSIDE_UNLESS_NAMED = enum.auto()
+    """`auto` leaves native routing. Where that is asked for by name, it runs with a warning."""
     AVOID_KERNEL = enum.auto()
     """Rules out the kernel, whoever routes."""
     MEND = enum.auto()
     """The backend changes the call, and the plan lists a workaround."""
     ROUTINE = enum.auto()
     """Handled on every build at no cost, so plans do not mention it."""
-    WARN = enum.auto()
-    """No remedy is applied. The plan lists a caveat, and the user is warned once."""
-    WARN_IF_TUNED = enum.auto()
-    """As WARN, but the warning waits for a call inside FlashInfer's `autotune()`."""
-    WATCH = enum.auto()
-    """It depends on the weights' values, so no plan lists it. The user is warned on sight."""
+    CHECK = enum.auto()
+    """It depends on the weights' values, so no plan lists it. The self-check looks for it."""
 
 
 @enum.unique
@@ -29,10 +25,7 @@ class Remedy(enum.Enum):
     OUR_ROUTER = Action.ROUTE_OUTSIDE, "our router selects the experts"
     OUR_SCALING = Action.ROUTE_OUTSIDE, "our router selects the experts and scales their weights"
     OUR_INPUT_WEIGHT = Action.ROUTE_OUTSIDE, "our router selects the expert and scales its input"
-    OUR_ROUTER_IF_FREE = (
-        Action.PREFER_OUTSIDE,
-        "our router selects the experts, where that takes no further FlashInfer call",
-    )
+    OUR_ROUTER_BY_DEFAULT = Action.OUTSIDE_UNLESS_NAMED, "our router selects the experts"
     BLOCK_KERNEL = (
         Action.AVOID_KERNEL,
         "the block kernel runs these weights, with each block given its tensor's scale",
@@ -56,6 +49,13 @@ class Remedy(enum.Enum):
     NO_PDL = Action.MEND, "it is turned off, whatever enable_pdl says"
     REPEAT_TOKENS = Action.MEND, "a short batch's tokens are repeated until the buffers are larger"
     TRIM_CACHE = Action.MEND, "that cache is emptied at intervals"
+    NO_TILE_64 = Action.MEND, "tiles of 64 rows are not tuned, and a small layer takes another size"
+    NO_TILE_192 = Action.MEND, "tiles of 192 rows are not used"
+    UNPAIRED_TILES = (
+        Action.MEND,
+        "only tile sizes without such a kernel are used: 8 rows, or up to 32 for per-tensor FP8",
+    )
+    SPARE_ELEMENT = Action.MEND, "the map gets a spare element wherever it could end a page"
 
     MERGE_DUPLICATES = Action.ROUTINE, "duplicates are merged before the call"
     ZERO_BIAS = Action.ROUTINE, "a bias of zeros is passed"
@@ -64,10 +64,12 @@ class Remedy(enum.Enum):
     COPY_INPUT = Action.ROUTINE, "such tensors are copied first"
     NO_PDL_WHEN_LONG = Action.ROUTINE, "it is off above 8192 tokens, unless enable_pdl is given"
     REACH_EVERY_TILE = Action.ROUTINE, "the self-check runs a batch for each tile size, at load"
+    NOT_NEEDED = Action.ROUTINE, "none is needed"
 
-    ASK_FOR_TRITON = Action.WATCH, 'none; backend="triton" is not affected'
-    NONE = Action.WARN, "none"
-    NONE_UNLESS_TUNED = Action.WARN_IF_TUNED, "none; if autotuning hangs, serve without it"
+    AIM_SELF_CHECK = (
+        Action.CHECK,
+        "the self-check runs those experts on your GPU, and Triton takes a layer that fails it",
+    )
 
     def __init__(self, action: Action, text: str, what_is_bounded: str = "") -> None:
         self.action, self.text = action, text

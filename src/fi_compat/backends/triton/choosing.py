@@ -1,6 +1,7 @@
 """One token's choice of experts, on the device. `selection.select` defines the arithmetic."""
 
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.backends.triton.language import Value, constexpr, device_function, power_of_two
@@ -74,7 +75,8 @@ def _scores(logits: Value, SCORE: constexpr) -> Value:
         tail = tl.where(rest < 0.05, series, tl.log(1 + rest))
         scores = tl.sqrt(tl.where(logits < 0, 0.0, logits) + tail)
     else:
-        scores = 1 / (1 + tl.exp(-logits))
+        # Bit for bit as PyTorch, since the last digit of a score can decide the last place.
+        scores = tl.div_rn(tl.full(logits.shape, 1.0, tl.float32), 1 + libdevice.exp(-logits))
     return scores
 
 

@@ -6,7 +6,8 @@ function's go by position, as far as the probe has seen them in an order that we
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 
 import torch
@@ -20,12 +21,14 @@ from fi_compat.features import Features
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.spec.activations import SwiGLU
-from fi_compat.versions import kernels, library, methods
+from fi_compat.versions import kernels, library, methods, route_map
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call
 from fi_compat.versions.kernels import ACTIVATION_TYPES
 from fi_compat.versions.remedies import Remedy
 from fi_compat.versions.silence import holds
+from fi_compat.versions.tactics import Guard
+from fi_compat.versions.tiles import ANY_TILE, TileRule, Work
 
 # In synthetic logits, spare columns and unchosen experts both have a sigmoid of zero. This bias
 # makes the spare columns win.
@@ -66,10 +69,15 @@ class Caller:
         self._writes_output = "output" in self._parameters
         self._untuned = Remedy.NO_TUNING in setup.remedies
         self._trims = Remedy.TRIM_CACHE in setup.remedies
-        self._load = None
+        self._rule, self._setup = TileRule.of(setup.remedies, setup.kernel), setup
+        self._lengthens_map = Remedy.SPARE_ELEMENT in setup.remedies
+        self._weight_rows = min(spec.hidden, spec.intermediate)
+        self._load = self._guard = None
         if holds(features, "tile-argument-used"):
             self._load = spec.routing.top_k / setup.rows / spec.num_experts
-        elif "tile_tokens_dim" in self._parameters:
+        elif self._lengthens_map or self._rule != ANY_TILE:
+            self._guard = Guard(self._rule, self._lengthens_map)
+        if self._load is None and "tile_tokens_dim" in self._parameters:
             self._fixed["tile_tokens_dim"] = None  # It is ignored, and any other value warns.
             self._parameters -= {"tile_tokens_dim"}
         self._never_pdl = Remedy.NO_PDL in setup.remedies
@@ -114,7 +122,11 @@ class Caller:
                 columns, top_k, groups, kept, inner, offset, experts, scale, *self._then,
             )  # fmt: skip
             if self._is_plain and out is None and not extra and not is_long:
-                return self._function(*leading, **arguments)
+                if self._guard is None:
+                    return self._function(*leading, **arguments)
+                return self._guard.run(
+                    self._setup.columns, partial(self._function, *leading, **arguments)
+                )
         arguments = arguments.copy()
         if not leading:
             arguments[self._first] = table
@@ -136,8 +148,6 @@ class Caller:
             arguments[name] = find(tensors)
         if out is not None and self._writes_output:
             arguments["output"] = out
-        if self._load is not None:
-            arguments["tile_tokens_dim"] = _tile(self._load * len(x))
         if extra:
             for name, value in extra.items():
                 if name in self._parameters:
@@ -146,10 +156,25 @@ class Caller:
             arguments["enable_pdl"] = False
         if self._trims:
             library.trim_tuner_cache()
+        call = partial(self._function, *leading, **arguments)
+        if self._load is not None:
+            call = partial(self._with_tile_argument, call, len(x), experts, self._load)
+        elif self._guard is not None:
+            call = partial(self._guard.run, self._setup.columns, call)
         if self._untuned:
             with library.untuned():
-                return self._function(*leading, **arguments)
-        return self._function(*leading, **arguments)
+                return call()
+        return call()
+
+    def _with_tile_argument(
+        self, call: Callable[..., Tensor | Sequence[Tensor]], rows: int, experts: int, load: float
+    ) -> Tensor | Sequence[Tensor]:
+        """0.4.1 has kernels for tiles of 8 to 64 rows. Leave room for uneven routing."""
+        work = Work(rows * self._setup.top_k, self._setup.columns, experts, self._weight_rows)
+        tile = next((tile for tile in (8, 16, 32) if 1.3 * load * rows <= tile), 64)
+        tile = tile if self._rule.allows_untuned(tile, work) else 32
+        with route_map.lengthened(self._lengthens_map and route_map.may_end_a_page(work, [tile])):
+            return call(tile_tokens_dim=tile)
 
 
 def sizes_for_every_tile(features: Features, spec: LayerSpec, setup: CallSetup) -> list[int]:
@@ -163,11 +188,6 @@ def sizes_for_every_tile(features: Features, spec: LayerSpec, setup: CallSetup) 
     longest = min(spec.hints.longest_batch, setup.max_tokens)
     tiles = (tile for tile in _TILES if tile < setup.kernel.widest_tile)
     return sorted({min(math.ceil(1.25 * tile / load), longest) for tile in tiles})
-
-
-def _tile(tokens_per_expert: float) -> int:
-    """0.4.1 has kernels for tiles of 8 to 64 rows. Leave room for uneven routing."""
-    return next((tile for tile in (8, 16, 32) if 1.3 * tokens_per_expert <= tile), 64)
 
 
 def _fixed_arguments(

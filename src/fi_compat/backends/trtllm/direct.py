@@ -13,10 +13,7 @@ from fi_compat.versions.defects import affecting
 from fi_compat.versions.remedies import Action
 
 # The other actions are for defects of input that a plain call need not have.
-_MET = (
-    *(Action.ROUTE_OUTSIDE, Action.PREFER_OUTSIDE, Action.AVOID_KERNEL),
-    *(Action.MEND, Action.WARN, Action.WARN_IF_TUNED),
-)
+_MET = Action.ROUTE_OUTSIDE, Action.OUTSIDE_UNLESS_NAMED, Action.AVOID_KERNEL, Action.MEND
 _WORST_FIRST = {
     Effect.RAISES: "raises",
     Effect.WRONG: "wrong",

@@ -1,4 +1,4 @@
-"""`repair` in one launch. A sound row costs one load; a spoiled one runs alone, and slowly."""
+"""`repair`, in one launch each. A sound row costs one load; any other runs alone, and slowly."""
 
 import triton.language as tl
 from torch import Tensor
@@ -20,13 +20,13 @@ from fi_compat.backends.triton.language import (
     swiglu,
 )
 from fi_compat.backends.triton.launching import broadcast_strides
+from fi_compat.backends.trtllm.staging import Staged
 from fi_compat.spec import BLOCK, LayerSpec
 
 
 def repair(
     spec: LayerSpec, tensors: ExpertTensors, batch: Batch, out: Tensor, was_needed: Tensor | None
 ) -> None:
-    gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
     x_scale_step, x_scale_stride = broadcast_strides(batch.x_scale)
     _repair[len(out),](
         *choosing.inputs(spec, tensors, batch),
@@ -36,23 +36,36 @@ def repair(
         x_scale=batch.x_scale,
         x_scale_step=x_scale_step,
         x_scale_stride=x_scale_stride,
-        gate_up=tensors.first.values,
-        gate_scale=gate_scale,
-        up_scale=up_scale,
-        down=tensors.second.values,
-        down_scale=down_scale,
         out=out,
         was_needed=was_needed,
-        HIDDEN=spec.hidden,
-        INNER=spec.intermediate,
-        BLOCKS_WIDE=power_of_two(spec.hidden // BLOCK),
-        UP_FIRST=spec.layout.up_first,
-        SHUFFLE=spec.layout.shuffle,
-        BLOCKED=spec.layout.blocked,
-        num_warps=8,
-        num_stages=1,
-        **FUSED,
+        **_experts(spec, tensors),
     )
+
+
+def add_left_out(spec: LayerSpec, tensors: ExpertTensors, staged: Staged, out: Tensor) -> None:
+    _add_left_out[len(out),](
+        staged.left_out, staged.x, staged.x_scale, len(out), out, **_experts(spec, tensors)
+    )
+
+
+def _experts(spec: LayerSpec, tensors: ExpertTensors) -> dict[str, object]:
+    gate_scale, up_scale, down_scale = fp32_scales(tensors, spec)
+    return {
+        "gate_up": tensors.first.values,
+        "gate_scale": gate_scale,
+        "up_scale": up_scale,
+        "down": tensors.second.values,
+        "down_scale": down_scale,
+        "HIDDEN": spec.hidden,
+        "INNER": spec.intermediate,
+        "BLOCKS_WIDE": power_of_two(spec.hidden // BLOCK),
+        "UP_FIRST": spec.layout.up_first,
+        "SHUFFLE": spec.layout.shuffle,
+        "BLOCKED": spec.layout.blocked,
+        "num_warps": 8,
+        "num_stages": 1,
+        **FUSED,
+    }
 
 
 @device_function
@@ -69,6 +82,52 @@ def _block_times(
     starts = (step * HEIGHT + rows) * 128 if BLOCKED else rows * WIDTH + step * 128
     block = tl.load(matrix + starts[:, None] + tl.arange(0, 128)[None, :])
     return tl.sum(block.to(tl.float32) * vector[None, :], 1)
+
+
+@device_function
+def _through_expert(
+    expert: Value,
+    weight: Value,
+    token: Value,
+    weights: Value,
+    HIDDEN: constexpr,
+    INNER: constexpr,
+    BLOCKS_WIDE: constexpr,
+    UP_FIRST: constexpr,
+    SHUFFLE: constexpr,
+    BLOCKED: constexpr,
+) -> Value:
+    """One expert's weighted result, as [BLOCKS_WIDE, 128]."""
+    STEPS: constexpr = HIDDEN // 128
+    PARTS: constexpr = INNER // 128
+    x, x_step, x_scale, x_scale_step = token
+    gate_up, gate_scale, up_scale, down, down_scale = weights
+    matrix = gate_up + expert * (2 * INNER * HIDDEN)
+    second = down + expert * (HIDDEN * INNER)
+    block, lane = tl.arange(0, BLOCKS_WIDE), tl.arange(0, 128)
+    total = tl.zeros((BLOCKS_WIDE, 128), tl.float32)
+    for part in range(PARTS):
+        gate_rows, up_rows = gate_and_up_rows(
+            part * 128 + lane, INNER, True, UP_FIRST, False, SHUFFLE
+        )
+        gate, up = tl.zeros((128,), tl.float32), tl.zeros((128,), tl.float32)
+        for step in range(STEPS):
+            vector = tl.load(x + (step * 128 + lane) * x_step).to(tl.float32)
+            vector *= tl.load(x_scale + step * x_scale_step)
+            at = (expert * 2 * PARTS + part) * STEPS + step
+            gate += tl.load(gate_scale + at) * _block_times(
+                vector, matrix, gate_rows, step, 2 * INNER, HIDDEN, BLOCKED
+            )
+            up += tl.load(up_scale + at) * _block_times(
+                vector, matrix, up_rows, step, 2 * INNER, HIDDEN, BLOCKED
+            )
+        hidden = swiglu(gate, weight * up)
+        for step in range(STEPS):
+            rows = shuffled(step * 128 + lane, SHUFFLE)
+            piece = _block_times(hidden, second, rows, part, HIDDEN, INNER, BLOCKED)
+            piece *= tl.load(down_scale + (expert * STEPS + step) * PARTS + part)
+            total += tl.where(block[:, None] == step, piece[None, :], 0.0)
+    return total
 
 
 @device_function
@@ -115,7 +174,6 @@ def _repair(
     BLOCKED: constexpr,
 ) -> None:
     STEPS: constexpr = HIDDEN // 128
-    PARTS: constexpr = INNER // 128
     token = tl.program_id(0).to(tl.int64)
     first = tl.load(out + token * HIDDEN).to(tl.float32)  # NaN in a block reaches every column.
     if first == first:
@@ -144,27 +202,46 @@ def _repair(
         expert = tl.sum(tl.where(is_this, local, 0), 0).to(tl.int64)
         weight = tl.sum(tl.where(is_this, weights, 0.0), 0)
         if expert >= 0:
-            matrix = gate_up + expert * (2 * INNER * HIDDEN)
-            second = down + expert * (HIDDEN * INNER)
-            for part in range(PARTS):
-                gate_rows, up_rows = gate_and_up_rows(
-                    part * 128 + lane, INNER, True, UP_FIRST, False, SHUFFLE
-                )
-                gate, up = tl.zeros((128,), tl.float32), tl.zeros((128,), tl.float32)
-                for step in range(STEPS):
-                    vector = tl.load(x + (step * 128 + lane) * x_strides[1]).to(tl.float32)
-                    vector *= tl.load(x_scale + step * x_scale_step)
-                    at = (expert * 2 * PARTS + part) * STEPS + step
-                    gate += tl.load(gate_scale + at) * _block_times(
-                        vector, matrix, gate_rows, step, 2 * INNER, HIDDEN, BLOCKED
-                    )
-                    up += tl.load(up_scale + at) * _block_times(
-                        vector, matrix, up_rows, step, 2 * INNER, HIDDEN, BLOCKED
-                    )
-                hidden = swiglu(gate, weight * up)
-                for step in range(STEPS):
-                    rows = shuffled(step * 128 + lane, SHUFFLE)
-                    piece = _block_times(hidden, second, rows, part, HIDDEN, INNER, BLOCKED)
-                    piece *= tl.load(down_scale + (expert * STEPS + step) * PARTS + part)
-                    total += tl.where(block[:, None] == step, piece[None, :], 0.0)
+            total += _through_expert(
+                expert, weight, (x, x_strides[1], x_scale, x_scale_step),
+                (gate_up, gate_scale, up_scale, down, down_scale),
+                HIDDEN, INNER, BLOCKS_WIDE, UP_FIRST, SHUFFLE, BLOCKED,
+            )  # fmt: skip
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+
+
+@kernel("x_scale", "tokens")
+def _add_left_out(
+    left_out: Value,
+    x: Value,
+    x_scale: Value,
+    tokens: Value,
+    out: Value,
+    gate_up: Value,
+    gate_scale: Value,
+    up_scale: Value,
+    down: Value,
+    down_scale: Value,
+    HIDDEN: constexpr,
+    INNER: constexpr,
+    BLOCKS_WIDE: constexpr,
+    UP_FIRST: constexpr,
+    SHUFFLE: constexpr,
+    BLOCKED: constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    if tl.load(left_out + 2 * token) == 0:
+        return
+    column = tl.arange(0, BLOCKS_WIDE)[:, None] * 128 + tl.arange(0, 128)[None, :]
+    total = tl.load(out + token * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+    for place in range(2):
+        packed = tl.load(left_out + 2 * token + place)
+        if packed != 0:
+            weight = (packed << 16).to(tl.float32, bitcast=True)
+            total += _through_expert(
+                (packed >> 16).to(tl.int64), weight,
+                (x + token * HIDDEN, 1, x_scale + token, tokens),
+                (gate_up, gate_scale, up_scale, down, down_scale),
+                HIDDEN, INNER, BLOCKS_WIDE, UP_FIRST, SHUFFLE, BLOCKED,
+            )  # fmt: skip
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)

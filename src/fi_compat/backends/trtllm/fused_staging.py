@@ -26,12 +26,14 @@ from fi_compat.backends.trtllm.fused_row_scaled import write_part
 from fi_compat.backends.trtllm.staging import Staged
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.call_setup import FIRST_LATE, CallSetup
 from fi_compat.versions.remedies import Remedy
 
 _QUIET = tl.constexpr(staging.QUIET)
 _SPARE = tl.constexpr(staging.SPARE)
 _NEVER = tl.constexpr(staging.NEVER)
+_LEAST_SUM = tl.constexpr(staging.LEAST_SUM)
+_FIRST_LATE = tl.constexpr(FIRST_LATE)
 
 
 def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batch) -> Staged:
@@ -39,7 +41,7 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
     tokens, block = x.shape[0], setup.kernel.block_scaled
     rows = tokens * setup.rows
     weighted = spec.routing.weight_on_input and setup.kind != "native"
-    x_out = scale_out = quiet = factors = table = None
+    x_out = scale_out = quiet = factors = table = left_out = None
 
     if staging.is_foreign(spec) and x_scale is not None:
         x, x_scale = x.contiguous(), x_scale.contiguous()
@@ -59,6 +61,8 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
         quiet = torch.empty(rows, dtype=torch.int8, device=device)
     if setup.kind == "sigmoid-logits":
         factors = torch.empty((setup.calls, rows), dtype=torch.float32, device=device)
+    if setup.most_late is not None:
+        left_out = torch.empty((rows, 2), dtype=torch.int32, device=device)
 
     given = logits.dtype if logits is not None and setup.kind == "native" else torch.bfloat16
     dtype = staging.logits_dtype(setup, given)
@@ -84,6 +88,7 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
             table=table,
             table_stride=0 if table is None else table.stride(0),
             factors=factors,
+            left_out=left_out,
             rows=rows,
             x=x,
             x_strides=x.stride(),
@@ -101,6 +106,8 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
                 setup.choices,
                 setup.columns,
                 width,
+                setup.top_k - setup.choices if setup.all_local else -1,
+                setup.most_late or 0,
             ),
             COLUMNS_WIDE=power_of_two(setup.columns),
             ROWS=setup.rows,
@@ -114,7 +121,7 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
             **FUSED,
         )
     x_scale = None if setup.kernel.static_input else x_scale if scale_out is None else scale_out
-    return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet)
+    return Staged(x if x_out is None else x_out, x_scale, tables, factors, quiet, left_out)
 
 
 @kernel(*choosing.PER_BATCH, "scale_in", "table_stride", "rows", "scale_step", "scale_stride")
@@ -134,6 +141,7 @@ def _stage(
     table: Value,
     table_stride: Value,
     factors: Value,
+    left_out: Value,
     rows: Value,
     x: Value,
     x_strides: Value,
@@ -176,6 +184,8 @@ def _stage(
             )  # fmt: skip
             if WEIGHTED:
                 weights = tl.full((K_WIDE,), 1.0, tl.float32)
+            if left_out is not None:
+                local = _leave_out(local, weights, left_out + 2 * token, SHAPE[7])
             _encode(
                 local,
                 weights,
@@ -270,6 +280,20 @@ def _write_fp8(
 
 
 @device_function
+def _pack(ids: Value, weights: Value) -> Value:
+    return ids << 16 | weights.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@device_function
+def _leave_out(local: Value, weights: Value, left_out: Value, MOST_LATE: constexpr) -> Value:
+    is_late = local >= _FIRST_LATE
+    beyond = tl.where(is_late, tl.cumsum(is_late.to(tl.int32), 0) - MOST_LATE, 0)
+    for place in tl.static_range(2):
+        tl.store(left_out + place, tl.sum(tl.where(beyond == place + 1, _pack(local, weights), 0)))
+    return tl.where(beyond > 0, -1, local)
+
+
+@device_function
 def _encode(
     local: Value,
     weights: Value,
@@ -288,14 +312,14 @@ def _encode(
     OFFSET: constexpr = SHAPE[2]
     CHOICES: constexpr = SHAPE[3]
     COLUMNS: constexpr = SHAPE[4]
+    EXTRA_PICKS: constexpr = SHAPE[6]  # Or -1, unless the setup is `all_local`.
     place = tl.arange(0, local.shape[0])
     for call in range(CALLS):
         base = table + call * table_stride.to(tl.int64)
         column = local - call * SLICE
         mine = (column >= 0) & (column < SLICE)
         if KIND == "packed":
-            bits = tl.where(mine, weights, 0.0).to(tl.bfloat16).to(tl.uint16, bitcast=True)
-            packed = tl.where(mine, column + OFFSET, -1) << 16 | bits.to(tl.int32)
+            packed = _pack(tl.where(mine, column + OFFSET, -1), tl.where(mine, weights, 0.0))
             first = base + token * (ROWS * CHOICES)
             tl.store(first + place, packed, place < ROWS * CHOICES)
             if local.shape[0] < ROWS * CHOICES:
@@ -309,9 +333,14 @@ def _encode(
                 if KIND == "sigmoid-logits":
                     total = tl.sum(tl.where(here, weights, 0.0), 0)
                     tl.store(factors + call * rows + row, total)
-                    share = weights / tl.maximum(2 * total, 1e-30)
+                    share = tl.where(total > _LEAST_SUM, weights / (2 * total), 0.25)
                     values = tl.maximum(tl.log(share / (1 - share)), _NEVER)
                     background = tl.full((COLUMNS_WIDE,), _NEVER, tl.float32)
+                elif EXTRA_PICKS >= 0:
+                    values = weights
+                    background = tl.where(
+                        (every >= SLICE) & (every < SLICE + EXTRA_PICKS), 1.0, 0.0
+                    )
                 else:
                     values = weights
                     background = tl.where(every < SLICE, -float("inf"), _SPARE)

@@ -26,6 +26,11 @@ def mended(call: Call) -> CallSetup:
     padded = padded_hidden(features, spec, setup.kernel)
     if Remedy.CHUNK_BY_INPUT in remedies:
         max_tokens = min(max_tokens, (2**31 - 1) // ((padded or spec.hidden) * setup.rows))
+    if Remedy.UNPAIRED_TILES in remedies and not _lists_tactics(call):
+        # Up to this load the launcher takes a narrow tile by itself.
+        fewest = min(part.stop - part.start for part in setup.slices(spec))
+        choices = 2 * setup.kernel.widest_unpaired_tile * fewest
+        max_tokens = min(max_tokens, max(1, choices // (setup.top_k * setup.rows)))
     return dataclasses.replace(
         setup,
         remedies=remedies,
@@ -33,6 +38,12 @@ def mended(call: Call) -> CallSetup:
         max_tokens=max_tokens,
         padded_hidden=padded,
     )
+
+
+def _lists_tactics(call: Call) -> bool:
+    """The per-tensor launcher cannot with llama4-no-kernel, nor on some builds without a gate."""
+    is_sound = call.features.markers.get("llama4-no-kernel") is False and call.spec.activation.gated
+    return is_sound or not call.setup.kernel.static_input
 
 
 def padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:

@@ -1,35 +1,32 @@
 """What a plan says of a call setup: its workarounds, its caveats and its warnings."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from fi_compat import versions
 from fi_compat.backends.base import Note
 from fi_compat.spec import BLOCK, round_up
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.call_setup import CallSetup, Recipe
 from fi_compat.versions.defect import Call, Defect
 from fi_compat.versions.defects import affecting
 from fi_compat.versions.remedies import Action, Remedy
 from fi_compat.versions.silence import holds
 
 
-class Price(NamedTuple):
-    """What our router would take of FlashInfer, in place of its own."""
-
-    calls: int
-    hindrance: str
-    """Why it cannot be used at all, if so."""
-
-
-def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
+def workarounds(call: Call, recipe: Recipe, avoided: Iterable[Defect]) -> Iterator[Note]:
     """`avoided` are the defects that ruled out a more direct way."""
     _, spec, setup, _ = call
     for defect in (*avoided, *affecting(call, Action.MEND)):
         yield Note(defect.id, defect.remedy.text)
+    if isinstance(wide := recipe.wide_logits, CallSetup):
+        calls = f", in {wide.calls} calls" * (wide.calls > 1)
+        yield Note("wide-logits", f"our router takes logits that are not bf16{calls}")
     if setup.kind in ("topk-logits", "sigmoid-logits"):
         yield Note(
             "synthetic-logits", f"the choice is written as logits for {setup.method} routing"
         )
+    if setup.most_late is not None:
+        text = "the rare choices that FlashInfer would lose are computed by us, and added"
+        yield Note("late-experts-added", text)
     if setup.calls > 1:
         text = f"{setup.calls} calls of up to {setup.slice_size} experts are summed"
         yield Note("expert-slices", text)
@@ -46,13 +43,15 @@ def workarounds(call: Call, avoided: Iterable[Defect]) -> Iterator[Note]:
         yield Note("padding", f"the hidden size is padded {sizes}")
 
 
-def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
-    features, spec, setup, _ = call
-    if call.native() and setup.logits in ("bf16", "bf16-in-fp32"):
+def caveats(call: Call, recipe: Recipe) -> Iterator[Note]:
+    (features, spec, setup, _), pre_routed = call, recipe.pre_routed
+    if isinstance(recipe.wide_logits, str):
+        yield Note("bf16-logits-only", f"other logits are refused, since {recipe.wide_logits}")
+    elif setup.rounds_logits and recipe.wide_logits is None:
         yield Note(
             "logits-rounded",
-            "logits are rounded to bf16, which can change a near-tied choice; "
-            'routing="external" keeps fp32',
+            "logits are rounded to bf16, which gives some tokens other experts; "
+            f"{_leave_it_to_us(call)}",
         )
     if pre_routed and pre_routed.calls > setup.calls:
         yield Note("pre-routed-calls", f"topk_ids input takes {pre_routed.calls} FlashInfer calls")
@@ -72,14 +71,18 @@ def caveats(call: Call, pre_routed: CallSetup | None) -> Iterator[Note]:
         )
 
 
-def warnings(call: Call) -> Iterator[Note]:
-    for defect in affecting(call, Action.WARN):
-        yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
+def slowdowns(call: Call) -> Iterator[Note]:
+    for defect in affecting(call, Action.MEND):
+        if defect.remedy is Remedy.UNPAIRED_TILES:
+            yield Note(
+                "narrow-tiles",
+                f"to avoid {defect.id}, tiles are held to "
+                f"{call.setup.kernel.widest_unpaired_tile} rows, so long batches are "
+                f"slower. FlashInfer {defect.first_good} needs no such limit.",
+            )
 
 
 def tuning_warnings(call: Call) -> Iterator[Note]:
-    for defect in affecting(call, Action.WARN_IF_TUNED):
-        yield warning(call, defect, f"Remedy: {defect.remedy.text}.")
     if call.spec.given_layout is None:
         return
     for defect in affecting(call, Action.MEND):  # A drop-in call's weights cannot be repacked.
@@ -87,13 +90,15 @@ def tuning_warnings(call: Call) -> Iterator[Note]:
             yield warning(call, defect, "Pass weights in MajorK, or use fi_compat.prepare.")
 
 
-def left_in_place(call: Call, defects: Iterable[Defect], price: Price) -> Iterator[Note]:
-    """Warn of the defects of FlashInfer's routing that our router would have avoided."""
-    choice = "FI_COMPAT_ROUTING=external" if call.spec.given_layout else 'routing="external"'
-    way_out = f"{choice} avoids it{f', in {price.calls} FlashInfer calls' * (price.calls > 1)}."
-    if price.hindrance:
-        way_out = f"Our router would avoid it, but {price.hindrance}."
-    return (warning(call, defect, way_out) for defect in defects)
+def left_in_place(call: Call, defects: Iterable[Defect]) -> Iterator[Note]:
+    """Warn of the defects of FlashInfer's routing, which the user has asked for by name."""
+    way_out = _leave_it_to_us(call)
+    return (warning(call, each, f"{way_out[0].upper()}{way_out[1:]}.") for each in defects)
+
+
+def _leave_it_to_us(call: Call) -> str:
+    setting = "FI_COMPAT_ROUTING=native" if call.spec.given_layout else 'routing="native"'
+    return f"without {setting}, that does not happen"
 
 
 def warning(call: Call, defect: Defect, way_out: str) -> Note:

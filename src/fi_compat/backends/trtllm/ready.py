@@ -66,5 +66,5 @@ class Readiness:
                 )
                 and (not self._one_of_several or torch.cuda.current_device() == device.index)
             )
-        except (AttributeError, ValueError):  # Not tensors, or not two-dimensional.
+        except (AttributeError, ValueError, RuntimeError):  # Not dense, two-dimensional tensors.
             return False

@@ -12,12 +12,16 @@ from fi_compat.backends.triton import availability
 from fi_compat.backends.trtllm import staging
 from fi_compat.backends.trtllm.caller import Caller, sizes_for_every_tile
 from fi_compat.backends.trtllm.ready import Readiness
-from fi_compat.backends.trtllm.repair import Repair
-from fi_compat.errors import warn_once
+from fi_compat.backends.trtllm.repair import LeftOut, Repair
+from fi_compat.backends.trtllm.staging import Staged
+from fi_compat.errors import KnownDefectError, warn_once
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.versions import library, tuner
 from fi_compat.versions.call_setup import CallSetup, Recipe
+
+_WIDE = torch.float32, torch.float16
+"""Types of logits that bf16 cannot hold."""
 
 
 class TrtllmRunner(Runner):
@@ -31,14 +35,23 @@ class TrtllmRunner(Runner):
                 "Triton cannot run here, so quantising and routing for FlashInfer take several "
                 f"PyTorch launches in place of one: {availability.hindrance(device)}"
             )
-        self._from_logits = self._pre_routed = _Path(
-            features, spec, recipe.from_logits, device, fused
-        )
-        if recipe.pre_routed is not None and recipe.pre_routed != recipe.from_logits:
-            self._pre_routed = _Path(features, spec, recipe.pre_routed, device, fused)
+        paths: dict[CallSetup, _Path] = {}
+
+        def path_for(setup: CallSetup) -> _Path:
+            if setup.most_late is not None and device.type == "cuda" and not fused:
+                setup = recipe.pre_routed or setup  # Its further call need not wait for the GPU.
+            if setup not in paths:
+                paths[setup] = _Path(features, spec, setup, device, fused)
+            return paths[setup]
+
+        self._from_logits = path_for(recipe.from_logits)
+        self._pre_routed = path_for(recipe.pre_routed or recipe.from_logits)
+        wide = recipe.wide_logits or recipe.from_logits
+        self._wide_logits = wide if isinstance(wide, str) else path_for(wide)
+        if self._wide_logits is not self._from_logits:
+            self.logits_types = ("bfloat16",) if isinstance(wide, str) else ("bfloat16", "float32")
         self._is_prepared = spec.given_layout is None
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
-        self.unaltered_sizes = range(self._from_logits.min_tokens, self._from_logits.max_tokens + 1)
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
         if as_given and self._from_logits.readiness.is_possible:
@@ -47,7 +60,7 @@ class TrtllmRunner(Runner):
     def __call__(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None
     ) -> Tensor:
-        path = self._pre_routed if batch.logits is None else self._from_logits
+        path = self._path_of(batch)
         tokens, most = batch.x.shape[0], path.max_tokens
         if tokens <= most:
             out = path.run(tensors, batch, out, extra)
@@ -59,6 +72,25 @@ class TrtllmRunner(Runner):
         if self._repair is not None:
             self._repair(tensors, batch, out)
         return out
+
+    def _path_of(self, batch: Batch) -> "_Path":
+        if batch.logits is None:
+            return self._pre_routed
+        if batch.logits.dtype is torch.bfloat16:
+            return self._from_logits
+        if isinstance(self._wide_logits, str):
+            raise KnownDefectError(
+                f"routing_logits is {batch.logits.dtype}, which this FlashInfer would round to "
+                "bf16, giving some tokens other experts. Our router would not, but "
+                f"{self._wide_logits}. Upgrade to FlashInfer 0.6.8, or pass bf16 logits."
+            )
+        return self._wide_logits
+
+    def takes_unaltered(self, batch: Batch) -> bool:
+        path, is_wide = self._from_logits, getattr(batch.logits, "dtype", None) in _WIDE
+        if is_wide and self._wide_logits is not path:
+            return False
+        return path.min_tokens <= len(batch.x) <= path.max_tokens
 
     def unaltered(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
@@ -72,8 +104,7 @@ class TrtllmRunner(Runner):
         # Staging depends on types and not on sizes, and a drop-in's first call brings its types.
         if self._is_prepared:
             for batch in batches:
-                path = self._pre_routed if batch.logits is None else self._from_logits
-                path.rehearse(tensors, batch)
+                self._path_of(batch).rehearse(tensors, batch)
 
     def has_met_slow_values(self) -> bool:
         return self._repair is not None and self._repair.was_needed()
@@ -106,6 +137,7 @@ class _Path:
         self._call = Caller(features, spec, setup, device).__call__
         self._accepts = self.readiness.accepts
         self._static_input = setup.kernel.static_input
+        self._add_left_out = None if setup.most_late is None else LeftOut(spec, setup, fused)
         self._stage, self._combine = staging.stage, staging.combine
         if fused:
             from fi_compat.backends.trtllm import fused_staging
@@ -144,7 +176,7 @@ class _Path:
             result = self._call(part, count, staged.x, staged.x_scale, table, None, extra)
             partials.append(_delivered(result, None))
         out = batch.new_output() if out is None else out
-        self._combine(partials, staged, out)
+        self._finish(tensors, partials, staged, out)
         return out
 
     def rehearse(self, tensors: ExpertTensors, batch: Batch) -> None:
@@ -155,7 +187,14 @@ class _Path:
         shape = len(batch.x) * self._setup.rows, self._setup.padded_hidden or self._spec.hidden
         partials = [batch.x.new_empty(shape, dtype=torch.bfloat16)] * len(self._slices)
         for dtype in (torch.float16,) if self._direct else (torch.float16, torch.bfloat16):
-            self._combine(partials, staged, torch.empty_like(batch.x, dtype=dtype))
+            self._finish(tensors, partials, staged, torch.empty_like(batch.x, dtype=dtype))
+
+    def _finish(
+        self, tensors: ExpertTensors, partials: Sequence[Tensor], staged: Staged, out: Tensor
+    ) -> None:
+        self._combine(partials, staged, out)
+        if self._add_left_out is not None:
+            self._add_left_out(tensors, staged, out)
 
     def _run_repeated(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra

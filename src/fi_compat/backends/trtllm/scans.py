@@ -7,7 +7,6 @@ from fi_compat.backends import layouts
 from fi_compat.backends.base import Review
 from fi_compat.backends.factors import fp32_scales
 from fi_compat.backends.tensors import ExpertTensors
-from fi_compat.backends.trtllm import notes
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec
 from fi_compat.versions.defect import Call
@@ -18,19 +17,15 @@ _DEAD = 1e-22
 
 
 def review(call: Call, tensors: ExpertTensors) -> Review:
-    warnings, tiny = tuple[str, ...](), DEFECTS["tiny-scales"]
-    if tiny.affects(call) and _has_tiny_scales(tensors):
-        warnings = (str(notes.warning(call, tiny, f"Remedy: {tiny.remedy.text}.")),)
     if call.setup.repairs(call.spec):
         dead = dead_blocks(tensors, call.spec)
         # Weights that are dead throughout only hold the place of those to come.
         if dead.any() and not dead.all():
             return Review(
-                warnings,
                 "zero-block-nan: these weights have all-zero blocks, which give NaN before 0.6.2, "
-                "and computing those rows again is slow",
+                "and computing those rows again is slow"
             )
-    return Review(warnings)
+    return Review()
 
 
 def dead_blocks(tensors: ExpertTensors, spec: LayerSpec) -> Tensor:
@@ -55,8 +50,14 @@ def _largest_in_blocks(stored: Tensor, spec: LayerSpec) -> Tensor:
     return magnitudes.view(len(magnitudes), -1, BLOCK).amax(-1)
 
 
-def _has_tiny_scales(tensors: ExpertTensors) -> bool:
-    """Are there scales in the range reported to cost accuracy? Far smaller ones are dead."""
-    scales = (each.global_scale if each.scale is None else each.scale for each in tensors[:2])
-    floats = (scale for scale in scales if scale is not None and scale.dtype == torch.float32)
-    return any(bool(((scale > 1e-12) & (scale < 1e-7)).any()) for scale in floats)
+def with_tiny_scales(call: Call, tensors: ExpertTensors) -> list[int]:
+    """The experts with scales in the range that is reported to cost accuracy, most such first.
+
+    Far smaller scales belong to dead blocks.
+    """
+    if not DEFECTS["tiny-scales"].affects(call):
+        return []
+    scales = torch.cat([each.flatten(1) for each in fp32_scales(tensors, call.spec)], dim=1)
+    counts, experts = ((scales > 1e-12) & (scales < 1e-7)).sum(1).sort(descending=True, stable=True)
+    flagged: list[int] = experts[counts > 0].tolist()
+    return flagged

@@ -14,7 +14,7 @@ from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain, present
 from fi_compat.backends.trtllm import row_scaled
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.versions.call_setup import FIRST_LATE, CallSetup
 from fi_compat.versions.remedies import Remedy
 
 QUIET = 1e-6
@@ -23,6 +23,8 @@ SPARE = torch.finfo(torch.bfloat16).min
 """A spare column's TopK logit: below every weight, above the -inf of an expert not chosen."""
 NEVER = -80.0
 """A logit whose sigmoid the kernel rounds to exactly zero."""
+LEAST_SUM = 1e-30
+"""Weights that sum to no more get equal sigmoids, so that the kernel does not divide 0 by 0."""
 
 
 class Staged(NamedTuple):
@@ -36,6 +38,8 @@ class Staged(NamedTuple):
     """[calls, rows]: what each partial result is to be multiplied by."""
     quiet: Tensor | None = None
     """[rows]: NaN in these rows comes from dividing zero by zero, and stands for zero."""
+    left_out: Tensor | None = None
+    """[rows, 2]: packed choices that the tables lack, since the kernel would lose them. Or 0."""
 
 
 def logits_dtype(setup: CallSetup, given: torch.dtype) -> torch.dtype:
@@ -99,6 +103,11 @@ def stage(setup: CallSetup, spec: LayerSpec, tensors: ExpertTensors, batch: Batc
     column = local - starts
     mine = (column >= 0) & (column < setup.slice_size)
     weights = weights * torch.ones_like(mine)
+    if setup.most_late is not None:
+        late = (local >= FIRST_LATE) * (local >= FIRST_LATE).cumsum(-1) - setup.most_late
+        left_out = [torch.where(late == place, _pack(local, weights[0]), 0) for place in (1, 2)]
+        staged = staged._replace(left_out=torch.stack(left_out, 1).sum(-1, dtype=torch.int32))
+        mine &= late <= 0
     encode = _packed if setup.kind == "packed" else _synthetic
     tables, factors = encode(setup, column, weights.masked_fill(~mine, 0), mine)
     return staged._replace(tables=tables, factors=factors)
@@ -151,8 +160,11 @@ def _repeat(rows: Tensor, times: int) -> Tensor:
 def _packed(
     setup: CallSetup, column: Tensor, weights: Tensor, mine: Tensor
 ) -> tuple[Sequence[Tensor], None]:
-    ids = torch.where(mine, column + setup.offset, -1).int()
-    return (ids << 16 | weights.bfloat16().view(torch.int16).int() & 0xFFFF).unbind(), None
+    return _pack(torch.where(mine, column + setup.offset, -1), weights).unbind(), None
+
+
+def _pack(ids: Tensor, weights: Tensor) -> Tensor:
+    return ids.int() << 16 | weights.bfloat16().view(torch.int16).int() & 0xFFFF
 
 
 def _synthetic(
@@ -162,12 +174,18 @@ def _synthetic(
     if setup.kind == "sigmoid-logits":
         # The kernel divides by the row's sum of sigmoids; `factors` multiplies it back.
         factors, unchosen, spare = weights.sum(-1), NEVER, NEVER
-        values = torch.logit(weights / (2 * factors[..., None]).clamp_min(1e-30)).clamp_min(NEVER)
+        total = factors[..., None]
+        shares = torch.where(total > LEAST_SUM, weights / (2 * total), 0.25)
+        values = torch.logit(shares).clamp_min(NEVER)
+    elif setup.all_local:
+        factors, unchosen, spare, values = None, 0.0, 0.0, weights
     else:
         factors, unchosen, spare, values = None, -torch.inf, SPARE, weights
-    logits = weights.new_full((calls, rows, setup.columns), unchosen)
-    logits.scatter_(-1, torch.where(mine, column, setup.slice_size), values)
+    logits = weights.new_full((calls, rows, setup.columns + 1), unchosen)
     logits[..., setup.slice_size :] = spare
+    if setup.all_local:  # These take the picks beyond `choices`.
+        logits[..., setup.slice_size : setup.slice_size + setup.top_k - setup.choices] = 1
+    logits = logits.scatter(-1, torch.where(mine, column, setup.columns), values)[..., :-1]
     view, tables = new_tables(setup, rows, logits_dtype(setup, torch.bfloat16), logits.device)
     view.copy_(logits)
     return tables, factors

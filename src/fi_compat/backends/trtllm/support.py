@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import fi_compat.features
 from fi_compat import versions
-from fi_compat.backends.base import Assessment, Backend, Cost, Review, Runner
+from fi_compat.backends.base import Assessment, Backend, Cost, Note, Review, Runner
 from fi_compat.backends.trtllm import mending, notes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
@@ -66,6 +66,14 @@ class TrtllmBackend(Backend):
         setup = recipe_of(assessment).from_logits
         return scans.review(Call(fi_compat.features.probe(), spec, setup), tensors)
 
+    def suspect_experts(
+        self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors"
+    ) -> list[int]:
+        from fi_compat.backends.trtllm import scans
+
+        setup = recipe_of(assessment).from_logits
+        return scans.with_tiny_scales(Call(fi_compat.features.probe(), spec, setup), tensors)
+
     def altered_by_load(
         self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
     ) -> list[int]:
@@ -109,41 +117,54 @@ def _assess(
     if objections or way.setup is None:
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
 
-    first = mending.mended(Call(features, spec, way.setup, gpu))
-    call = Call(features, spec, first, gpu)
-    warnings, unless_named = tuple(notes.warnings(call)), tuple[str, ...]()
-    if native:
-        staying = affecting(call, Action.PREFER_OUTSIDE)
-        price = _price_of_our_router(features, spec, kernel)
-        warnings += tuple(notes.left_in_place(call, staying, price))
-        if not price.hindrance and price.calls == 1:
-            unless_named = tuple(map(_objection, staying))
-            if spec.routing.bias and not staying:
-                unless_named = ("routing with a bias is ours by default",)
-    else:
-        avoided += inside.avoided
-        if inside.setup is not None:
-            avoided += affecting(Call(features, spec, inside.setup), Action.PREFER_OUTSIDE)
+    call = Call(features, spec, mending.mended(Call(features, spec, way.setup, gpu)), gpu)
     second = None
     if pre_routed.setup is not None and not pre_routed.objections:
         second = mending.mended(call._replace(setup=pre_routed.setup))
+    if native:
+        return _with_native_routing(call, Recipe(call.setup, second), avoided)
+    avoided += inside.avoided
+    if inside.setup is not None:
+        avoided += affecting(Call(features, spec, inside.setup), Action.OUTSIDE_UNLESS_NAMED)
+    return _accepted(call, Recipe(call.setup, second), avoided)
+
+
+def _with_native_routing(call: Call, recipe: Recipe, avoided: list[Defect]) -> Assessment:
+    """FlashInfer routes by default only where that loses nothing, and by name wherever it can."""
+    features, spec, setup, _ = call
+    # The drop-in does without the options that it can emulate, so those stand in no way.
+    bare = dataclasses.replace(spec, options=spec.options - kernels.EMULATED)
+    ours, hindrances, _ = _external(features, bare, setup.kernel, own_router=True)
+    staying = affecting(call, Action.OUTSIDE_UNLESS_NAMED)
+    named = _accepted(call, recipe, avoided, notes.left_in_place(call, staying))
+    if staying:
+        is_wrong = any(each.effect is Effect.WRONG for each in staying)
+        return Assessment(tuple(map(_objection, staying)), wrong_if_direct=is_wrong, if_named=named)
+    if spec.routing.bias and ours is not None and ours.calls == 1 and not hindrances:
+        return Assessment(("routing with a bias is ours by default",), if_named=named)
+    if not setup.rounds_logits:
+        return named
+    wide = "; ".join(hindrances) or ours
+    if isinstance(wide, CallSetup):
+        wide = mending.mended(call._replace(spec=bare, setup=wide))
+    found = _accepted(call, dataclasses.replace(recipe, wide_logits=wide), avoided)
+    return dataclasses.replace(found, if_named=named)
+
+
+def _accepted(
+    call: Call, recipe: Recipe, avoided: list[Defect], left_in_place: Iterable[Note] = ()
+) -> Assessment:
+    first, second = recipe.from_logits, recipe.pre_routed
+    warnings = *notes.slowdowns(call), *left_in_place
     return Assessment(
-        unless_named=unless_named,
-        workarounds=tuple(notes.workarounds(call, avoided)),
-        caveats=(*notes.caveats(call, pre_routed.setup), *warnings),
+        workarounds=tuple(notes.workarounds(call, recipe, avoided)),
+        caveats=(*notes.caveats(call, recipe), *warnings),
         warnings=warnings,
-        rounds_statically=kernel.format.calibrated,
+        rounds_statically=first.kernel.format.calibrated,
         from_logits=Cost(first.calls, first.rows),
         pre_routed=None if second is None else Cost(second.calls, second.rows),
-        instructions=Recipe(first, second),
+        instructions=recipe,
     )
-
-
-def _price_of_our_router(features: Features, spec: LayerSpec, kernel: Kernel) -> notes.Price:
-    """The drop-in does without the options that it can emulate, so those stand in no way."""
-    spec = dataclasses.replace(spec, options=spec.options - kernels.EMULATED)
-    setup, objections, _ = _external(features, spec, kernel, own_router=True)
-    return notes.Price(setup.calls if setup else 0, "; ".join(objections))
 
 
 def plain_setup(features: Features, spec: LayerSpec) -> CallSetup | None:

@@ -16,7 +16,6 @@ from fi_compat.cli.sources import remembered
 from fi_compat.plan import Choice
 from fi_compat.spec import gpus
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.defects import DEFECTS
 
 SCHEMA = 1
 _COLUMNS_IN_A_TERMINAL = 3
@@ -93,9 +92,8 @@ class _Advice:
         yield from self._engine_grids()
         yield self._asked.refusals()
         plans = [chosen for each in self._contenders for chosen in each.plans.values()]
-        harmful = dict.fromkeys(name for p in plans for name in ranking.harmful_defects_left(p))
-        yield Section("Marked with !", [f"{name}: {DEFECTS[name].symptom}" for name in harmful])
-        yield builds.defect_links("Defects", harmful)
+        slowdowns = dict.fromkeys(str(note) for each in plans for note in each.assessment.warnings)
+        yield Section("Marked with !", [*slowdowns])
         yield Section(
             "Problems",
             [f"{_name(each)}: {text}" for each in self._contenders for text in each.build.problems],
@@ -135,4 +133,4 @@ def _name(each: Contender) -> str:
 
 
 def _cell(chosen: Choice) -> str:
-    return way(chosen) + " !" * bool(ranking.harmful_defects_left(chosen))
+    return way(chosen) + " !" * ranking.is_slowed(chosen)

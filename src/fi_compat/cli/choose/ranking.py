@@ -12,7 +12,6 @@ from fi_compat.plan import Choice
 from fi_compat.probing.identity import parse_version
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.defect import Effect
 from fi_compat.versions.defects import DEFECTS
 
 
@@ -30,27 +29,23 @@ class Contender(NamedTuple):
     def costs(self) -> dict[str, int]:
         """By what it is to have less of them. Each outweighs all those after it."""
         plans = self.plans.values()
-        staying = [name for each in plans for name in defects_left(each)]
-        harmful = [name for each in plans for name in harmful_defects_left(each)]
+        worked_around = [name for each in plans for name in ids(each.assessment.workarounds)]
         costs = [each.assessment.from_logits for each in plans]
         order = *BACKENDS, None
         return {
             "has a faster backend": sum(order.index(each.backend) for each in plans),
-            "leaves fewer defects that can give a wrong result or hang": len(harmful),
+            "needs fewer remedies that slow long batches": sum(map(is_slowed, plans)),
             "leaves the engine fewer fallbacks": sum(len(each.fallbacks) for each in self.engines),
             "takes fewer FlashInfer calls": sum(c.calls * c.rows_per_token for c in costs if c),
             "is no newer than the releases that fi_compat knows": versions.is_newer(self.build),
-            "leaves fewer known defects": len(staying),
+            "has fewer defects to work around": sum(name in DEFECTS for name in worked_around),
             "routes more of the models itself": sum(each.routing != "native" for each in plans),
         }
 
 
-def defects_left(chosen: Choice) -> list[str]:
-    return [name for name in ids(chosen.assessment.caveats) if name in DEFECTS]
-
-
-def harmful_defects_left(chosen: Choice) -> list[str]:
-    return [name for name in defects_left(chosen) if DEFECTS[name].effect is not Effect.NONE]
+def is_slowed(chosen: Choice) -> bool:
+    """A default plan keeps no defect, so all that it can warn of is a remedy's price."""
+    return bool(chosen.assessment.warnings)
 
 
 def contender(

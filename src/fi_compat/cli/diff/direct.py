@@ -10,7 +10,7 @@ from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.call_setup import CallSetup
-from fi_compat.versions.defect import Defect
+from fi_compat.versions.defect import Defect, Effect
 
 # What a call may spell as a number, beside its routing method: any member of these enums,
 _PASSED_ENUMS = "WeightLayout", "Fp8QuantizationType"
@@ -53,6 +53,13 @@ def assess(
         worse += [f"gains {each.id}: {each.symptom}" for each in _gained(before, after)]
         better += [f"is rid of {each.id}" for each in _gained(after, before)]
         better += ["the call is accepted"] * bool(before.objections)
+        if before.outcome == "raises" != after.outcome:  # An error is better than what it hid.
+            hidden = (each for each in after.defects if each in before.defects)
+            worse += [
+                f"now runs, and meets {each.id}: {each.symptom}"
+                for each in hidden
+                if each.effect is not Effect.NONE
+            ]
     edits: tuple[str, ...] = ()
     if before.setup and after.setup and not (before.objections or after.objections):
         edits = tuple(_edits_needed(changes, before.setup, after.setup))

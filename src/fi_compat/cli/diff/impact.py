@@ -13,8 +13,6 @@ from fi_compat.features import Features
 from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.defect import Effect
-from fi_compat.versions.defects import DEFECTS
 
 # Caveats that are no loss: newer-build is about our knowledge, and `_calls` counts the calls.
 _NO_LOSS = {"newer-build", "pre-routed-calls"}
@@ -41,34 +39,19 @@ class Impact:
 
 def assess(old: Features, new: Features, gpu: Gpu | None, spec: LayerSpec) -> Impact:
     before, after = plan.choose(old, gpu, spec), plan.choose(new, gpu, spec)
-    worse = [*_slower(before, after, new, gpu, spec), *_calls(before, after, operator.gt)]
-    gained = _caveats_gained(before, after, new, gpu, spec)
-    worse += [f"gains {note}" for note in gained if not _is_undecided(note, old)]
-    is_faster = any(_slower(after, before, old, gpu, spec))
-    better = [f"{way(after)} in place of {way(before)}"] * is_faster
+    worse = [*_slower(before, after), *_calls(before, after, operator.gt)]
+    worse += [f"gains {note}" for note in _caveats_gained(before, after, new, gpu, spec)]
+    better = [f"{way(after)} in place of {way(before)}"] * any(_slower(after, before))
     better += _calls(before, after, operator.lt)
-    lost = _caveats_gained(after, before, old, gpu, spec)
-    better += [
-        f"is rid of {name}" for name in ids(note for note in lost if not _is_undecided(note, new))
-    ]
+    better += [f"is rid of {name}" for name in ids(_caveats_gained(after, before, old, gpu, spec))]
     return Impact(before, after, tuple(worse), tuple(better))
 
 
-def _slower(
-    before: Choice, after: Choice, build: Features, gpu: Gpu | None, spec: LayerSpec
-) -> Iterator[str]:
-    """A way is not lost if `auto` leaves it to be rid of a defect, and it can still be named."""
-
+def _slower(before: Choice, after: Choice) -> Iterator[str]:
     def place(chosen: Choice) -> tuple[int, bool]:
         return (*BACKENDS, None).index(chosen.backend), chosen.routing != "native"
 
     if place(after) > place(before):
-        assert before.backend is not None
-        assert before.routing is not None
-        is_mended = set(ids(before.assessment.warnings)) - set(ids(after.assessment.warnings))
-        alike = plan.choose(build, gpu, spec, before.backend, before.routing)
-        if is_mended & set(ids(alike.assessment.warnings)):
-            return
         lost = (
             r for r in after.rejected if (r.backend, r.routing) == (before.backend, before.routing)
         )
@@ -100,9 +83,3 @@ def _caveats_gained(
     unavoidable = set(ids((alike if alike.backend else after).assessment.caveats))
     gained = unavoidable - {*ids(before.assessment.caveats), *_NO_LOSS}
     return [note for note in after.assessment.caveats if note.id in gained]
-
-
-def _is_undecided(note: Note, build: Features) -> bool:
-    """A report saved before a defect was known is silent on it. Only a harmless one is let pass."""
-    defect = DEFECTS.get(note.id)
-    return defect is not None and defect.effect is Effect.NONE and defect.present_in(build) is None

@@ -62,6 +62,7 @@ def _files() -> list[str]:
     done = subprocess.run(
         [sys.executable, "-m", "pip", "config", "debug"],
         env=os.environ | {"PIP_CONFIG_FILE": named, "PIP_QUIET": "0", "PIP_ISOLATED": "0"},
+        errors="surrogateescape",
         cwd=sys.prefix,  # Python would prefer a pip.py in the user's folder.
         capture_output=True,
         text=True,

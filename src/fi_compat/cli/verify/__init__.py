@@ -29,8 +29,8 @@ def add_to(add_parser: flags.AddParser) -> None:
         "verify",
         help="compare each usable backend with the reference, on this machine's GPU",
         description="Run one layer of each model on each usable backend and through the drop-in "
-        "functions, and compare it with the reference. Exits 1 if one is wrong, fails or crashes, "
-        "or if no backend could run.",
+        "functions, and compare it with the reference. Exits 1 if any row is wrong, if a backend "
+        "fails or crashes, or if none could run.",
     )
     flags.add_models(parser, "all of those names")
     parser.add_argument(
@@ -82,7 +82,9 @@ def run(options: argparse.Namespace) -> int:
     ranks = [Ranks(t, tp, e, ep) for e in range(ep) for t in range(tp)]
     with contextlib.closing(Supervisor(options.timeout)) as supervisor:
         machine = supervisor.start()
-        found = rows.gather(supervisor, chosen, ranks, tokens, options.direct, options.autotune)
+        found = rows.gather(
+            supervisor, chosen, ranks, tokens, options.direct, options.autotune, options.require
+        )
 
     by_name = {model.name: [row for row in found if row.model == model] for model in chosen}
     texts = {name: [*_failures(machine, own, options.require)] for name, own in by_name.items()}
@@ -215,14 +217,7 @@ def _parts(
         ways = {row.way: VERIFIED.get(row.backend) for row in tried if row.backend != DIRECT}
         in_flashinfer = any(each and each.calls_flashinfer for each in ways.values())
         alone = "" if in_flashinfer else " FlashInfer did not run."
-        known = {
-            each.way: None
-            for row in tried
-            for each in row.by_defect.values()
-            if row.backend != DIRECT and each.verdict != "ok"
-        }
-        but = f", except for the known defects ({'; '.join(known)})" * bool(known)
-        yield Sentence(f"PASSED on {', '.join(ways)}{but}.{alone}")
+        yield Sentence(f"PASSED on {', '.join(ways)}.{alone}")
 
 
 def _cells(row: Row, tokens: Sequence[int]) -> list[str]:

@@ -29,6 +29,8 @@ class Task(NamedTuple):
     routing: str
     tokens: tuple[int, ...]
     autotune: bool
+    is_named: bool = False
+    """The user asked for this routing, so it runs even where the default would leave it."""
 
 
 class Machine(NamedTuple):
@@ -50,7 +52,7 @@ class Measure(NamedTuple):
     ok: bool
     seconds: float | None
     defect: str | None = None
-    """The known defect that this input sets off, where the plan leaves it in place."""
+    """The known defect that this input sets off, where a named routing keeps it."""
 
 
 class End(NamedTuple):

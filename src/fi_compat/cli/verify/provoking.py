@@ -1,4 +1,4 @@
-"""Logits that set off the routing defects which a plan may leave in place."""
+"""Logits that set off the routing defects of FlashInfer's own routing."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from torch import Tensor
 from fi_compat.layer import hard_inputs
 from fi_compat.routers import selection
 from fi_compat.spec import LayerSpec
+from fi_compat.versions.call_setup import FIRST_LATE, KEPT_LATE
 
 _CANDIDATES_PER_TOKEN = 40
-_FIRST_CAPPED = 384
 
 
 class Provocation(NamedTuple):
@@ -29,13 +29,18 @@ def for_layer(
     order = hard_inputs.uniform(generator, _CANDIDATES_PER_TOKEN * tokens, spec.num_experts)
 
     def made(defect: str, name: str, logits: Tensor, bias: Tensor | None) -> Provocation:
-        candidates = logits.bfloat16().float().to(device)
+        candidates = logits.bfloat16().to(device)
         return Provocation(
             defect, name, _clearest(spec, candidates, bias, generator)[:tokens], bias
         )
 
-    if routing.top_k > 8 and spec.num_experts > _FIRST_CAPPED + 8:
-        last_first = order - (torch.arange(spec.num_experts) >= _FIRST_CAPPED).float()
+    if not routing.ranks_by_score:  # A score's last digit may differ between two right answers.
+        raw = (torch.special.ndtri(order.clamp_min(1e-9)) - 5).to(device)
+        spoiled = _differs(spec, (raw, bias), (raw.bfloat16(), bias))
+        nearest = raw[spoiled.argsort(descending=True, stable=True)[:tokens]]
+        yield Provocation("logits-rounded", "near ties in fp32", nearest, bias)
+    if routing.top_k > KEPT_LATE and spec.num_experts > FIRST_LATE + KEPT_LATE:
+        last_first = order - (torch.arange(spec.num_experts) >= FIRST_LATE).float()
         logits = hard_inputs.falling_logits(spec, last_first)
         yield made("last-experts-capped", "the last experts", logits, bias)
     if routing.score == "sigmoid":
@@ -50,17 +55,19 @@ def for_layer(
             yield made("grouped-bias-rounded", "a bias near 0.8", ordinary, centred + 0.8)
 
 
+def _differs(spec: LayerSpec, *inputs: tuple[Tensor, Tensor | None]) -> Tensor:
+    """1 for each row where the two pairs of logits and bias choose other experts."""
+    first, second = (selection.select(spec.routing, *each)[1].sort().values for each in inputs)
+    return (first != second).any(-1).int()
+
+
 def _clearest(
     spec: LayerSpec, logits: Tensor, bias: Tensor | None, generator: torch.Generator
 ) -> Tensor:
     """Order rows by how far from a tie they are, and then first those that a bf16 bias spoils."""
 
     def differs(other: Tensor, other_bias: Tensor | None) -> Tensor:
-        first, second = (
-            selection.select(spec.routing, *each)[1].sort().values
-            for each in ((logits, bias), (other, other_bias))
-        )
-        return (first != second).any(-1).int()
+        return _differs(spec, (logits, bias), (other, other_bias))
 
     doubts = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
     for _ in range(2):

@@ -32,7 +32,7 @@ class Row:
     defect: str | None = None
     """Set in a row that holds only the inputs for one known defect."""
     by_defect: dict[str, "Row"] = field(default_factory=dict)
-    """A row for each defect that the plan leaves in place."""
+    """A row for each defect that a named routing keeps."""
     chosen: tuple[str, str] | None = None
     """The backend and routing that the drop-in functions took, on the first rank."""
 
@@ -47,7 +47,10 @@ class Row:
     def verdict(self) -> str:
         if self.stopped == "unusable" and self.measures:
             return "error"  # A backend that only some ranks can use does not run the layer.
-        return self.stopped or ("ok" if all(each.ok for _, each in self.measures) else "wrong")
+        is_right = all(
+            each.ok for row in (self, *self.by_defect.values()) for _, each in row.measures
+        )
+        return self.stopped or ("ok" if is_right else "wrong")
 
     @property
     def way(self) -> str:
@@ -66,7 +69,8 @@ class Row:
         return max(filter(None, times), default=None)
 
     def findings(self) -> list[str]:
-        wrong = dict.fromkeys(each.input for _, each in self.measures if not each.ok)
+        rows = self, *self.by_defect.values()
+        wrong = dict.fromkeys(each.input for row in rows for _, each in row.measures if not each.ok)
         return [f"wrong on {', '.join(wrong)}"] * bool(wrong) + [*self.details]
 
     def to_dict(self) -> dict[str, Any]:
@@ -102,6 +106,7 @@ def gather(
     tokens: tuple[int, ...],
     direct: bool,
     autotune: bool,
+    required: str | None,
 ) -> list[Row]:
     groups = [[Row(model, *way) for way in (*_WAYS, (DROP_IN, "auto"))] for model in models]
     # Direct calls come last, so that what they may overwrite cannot spoil another row.
@@ -110,8 +115,10 @@ def gather(
         for group in groups:
             for rank in ranks:
                 for row in (row for row in group if not row.stopped):
-                    task = Task(row.model, rank, row.backend, row.routing, tokens, autotune)
-                    _extend(row, supervisor, task)
+                    way, is_named = (row.backend, row.routing), row.routing == required
+                    _extend(
+                        row, supervisor, Task(row.model, rank, *way, tokens, autotune, is_named)
+                    )
     finally:
         _show_progress(())
     return sorted((row for group in groups for row in group), key=lambda r: models.index(r.model))

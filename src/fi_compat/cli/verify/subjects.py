@@ -46,13 +46,19 @@ def objections(machine: Machine, task: Task, spec: LayerSpec) -> tuple[str, ...]
     if task.backend == DROP_IN:
         return _drop_in_objections(machine, spec)
     if task.backend != DIRECT:
-        rejected = plan.choose(*machine, spec, task.backend, task.routing).rejected
-        return tuple(text for each in rejected for text in each.objections)
+        rejected = plan.choose(*machine, spec, task.backend, _asked_for(task)).rejected
+        own = (each for each in rejected if each.routing == task.routing)
+        return tuple(text for each in own for text in each.objections)
     if unfit := tuple(support.machine_objections(*machine)):
         return unfit
     if support.plain_setup(machine.build, spec) is None:
         return ("this build has no kernel for these weights, or no method for this router",)
     return ()
+
+
+def _asked_for(task: Task) -> str:
+    """FlashInfer's routing is verified as the default uses it, unless the user has named it."""
+    return "auto" if task.routing == "native" and not task.is_named else task.routing
 
 
 def _drop_in_objections(machine: Machine, spec: LayerSpec) -> tuple[str, ...]:
@@ -90,7 +96,7 @@ def through_drop_in(task: Task, spec: LayerSpec, stored: ExpertTensors, first: B
 def backend(task: Task, weights: Weights, router: Router) -> Subject:
     """As `fp8_moe` runs it, but without the self-check, which would hide the numbers."""
     hints = Hints(tune_max_num_tokens=max(*task.tokens, NO_HINTS.longest_batch))
-    bound = bind_weights(weights, router, task.backend, task.routing, False, hints)
+    bound = bind_weights(weights, router, task.backend, _asked_for(task), False, hints)
     layer = Layer(bound, router)
     return Subject(
         lambda batch: fp8_moe(
@@ -119,7 +125,7 @@ def direct(machine: Machine, spec: LayerSpec, stored: ExpertTensors) -> Subject:
     reference = ReferenceRunner(spec, rounds, native=rounds)
     bias = None if stored.router_bias is None else stored.router_bias.clone()
     loaded = loaded._replace(router_bias=bias)
-    known = affecting(defect.Call(machine.build, spec, setup), Action.PREFER_OUTSIDE)
+    known = affecting(defect.Call(machine.build, spec, setup), Action.OUTSIDE_UNLESS_NAMED)
     return Subject(
         lambda batch: runner(loaded, batch, None),
         reference,

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     """[calls, tokens]: places in the pool."""
     twist: Twist
     defect: str | None = None
-    """The defect that it sets off, if a plan may leave that in place."""
+    """The defect that it sets off, if a named routing may keep that."""
     bias: Tensor | None = None
     """Takes the place of the router's."""
 
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 
 def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> Iterator[Trial]:
-    pools = dict(hard_inputs.batches(spec, stored, True, _DISTINCT_TOKENS))
+    pools = dict(hard_inputs.batches(spec, stored, ("float32",), True, _DISTINCT_TOKENS))
     hard, pre_routed = pools["from logits"], pools["pre-routed"]
     assert hard.logits is not None
     everyone = torch.arange(_DISTINCT_TOKENS, device=hard.x.device)
@@ -56,14 +56,14 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
         return Trial(name, pool, _calls(among, size), twist)
 
     if spec.routing.score == "softmax":  # A shift changes neither its choice nor its weights.
-        plain = hard._replace(logits=(hard.logits + 3).bfloat16().float())
+        plain = hard._replace(logits=(hard.logits + 3).bfloat16())
         low = trial("negative logits", hard, _MANY)
     else:
         # Shift each token's logits, so that their weights differ, unless that changes the choice.
         shift = 0 if spec.routing.ranks_by_score else everyone[:, None] % 17 / 16
-        plain = hard._replace(logits=(hard.logits + shift).bfloat16().float())
+        plain = hard._replace(logits=(hard.logits + shift).bfloat16())
         assert plain.logits is not None
-        sunk = plain._replace(logits=plain.logits - 200 * (everyone[:, None] % 6 == 1))
+        sunk = plain._replace(logits=plain.logits.float() - 200 * (everyone[:, None] % 6 == 1))
         low = trial("sigmoids of zero", sunk, _MANY)
 
     for size in sizes:

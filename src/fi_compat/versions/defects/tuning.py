@@ -42,7 +42,7 @@ TUNING = (
         trigger="after autotuning, some token counts that are not powers of two",
         symptom="the tuned tile size has no launcher: a C++ lookup fails",
         remedy=Remedy.NO_TUNING,
-        upstream=2701, evidence="launcher", effect=Effect.NONE,
+        upstream=2701, evidence="launcher", effect=Effect.RAISES,
         marker="tuned-tile-not-found",
     ),
     Defect(
@@ -50,7 +50,7 @@ TUNING = (
         trigger="autotuning MXFP8 or NVFP4 (the kernel table has no split-K kernel for plain FP8)",
         symptom="a split-K tactic gives wrong values",
         remedy=Remedy.NO_TUNING,
-        upstream=3227, evidence="source", effect=Effect.RARE,
+        upstream=3227, evidence="source", effect=Effect.WRONG,
         spoils=is_microscaled, marker="split-k-unfiltered",
         provided=lambda features: binaries.are_from(features, "0.6.4", "0.7.0") is not False,
     ),
