@@ -8,13 +8,11 @@ from typing import Any
 
 import wrapt
 
-from fi_compat.errors import warn_once
-
 _log = logging.getLogger(__name__)
 
 
 def rebind() -> None:
-    """Make `flashinfer.fused_moe`'s FP8 and FP4 functions ours, in this process.
+    """Make FlashInfer's FP8 and FP4 MoE functions ours, in every module of this process.
 
     The functions and enums that the build lacks are added. This does not import FlashInfer, which
     would start CUDA: it takes effect at that import, or at once if that is past. A second call
@@ -39,14 +37,9 @@ def rebind_now() -> None:
     _log.info(
         "FlashInfer %s's FP8 and FP4 MoE calls go through fi_compat.", features.probe().version
     )
-    for module, name in exports.early_importers():
-        warn_once(
-            f"{module} imported {name} before fi_compat.rebind(), and still calls FlashInfer "
-            "directly. Call rebind() before that import."
-        )
 
 
-def _replacement(ours: Callable[..., Any], original: Any) -> object:
+def _replacement(ours: Callable[..., Any], original: Any) -> Any:
     from fi_compat.fused_moe import rebound
 
     return ours if original is None else rebound.standing_in(ours, original)

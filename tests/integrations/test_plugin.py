@@ -101,7 +101,8 @@ fc.rebind()
 assert importlib.util.find_spec("flashinfer") and fc.probe().version == "0.4.1"
 assert not {"torch", "flashinfer"} & set(sys.modules)
 from flashinfer.fused_moe import core, trtllm_fp8_block_scale_moe, trtllm_fp8_block_scale_routed_moe
-assert trtllm_fp8_block_scale_moe.__wrapped__ is core.trtllm_fp8_block_scale_moe
+assert trtllm_fp8_block_scale_moe is core.trtllm_fp8_block_scale_moe
+assert trtllm_fp8_block_scale_moe.__wrapped__.__module__ == core.__name__
 assert trtllm_fp8_block_scale_routed_moe is fc.fused_moe.trtllm_fp8_block_scale_routed_moe
 """
     done = run(program, release("0.4.1"))

@@ -1,14 +1,12 @@
-"""Changes what an imported FlashInfer exports, for `rebind()`.
-
-`fused_moe.core` keeps its own functions, since the rest of FlashInfer is built on them.
-"""
+"""Changes what an imported FlashInfer exports, for `rebind()`."""
 
 import enum
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from torch import Tensor
@@ -21,12 +19,58 @@ def _module(name: str = "") -> ModuleType:
     return importlib.import_module(f"flashinfer.{name}".rstrip("."))
 
 
-def replace_function(name: str, make: Callable[[MoeFunction | None], object]) -> None:
-    """Export `make(original)` under this name. The original is None where the build has none."""
-    original = library.keep_original(name)
-    replacement = make(original)
+def replace_function(name: str, make: Callable[[MoeFunction | None], MoeFunction]) -> None:
+    """Put `make(original)` wherever a module holds the function, under whatever name.
+
+    The original is None where the build has none.
+    """
+    original, core = library.keep_original(name), _module("fused_moe.core")
+    own = getattr(core, name, None)
+    if original is None:
+        replacement = make(None)
+        setattr(core, name, replacement)
+    elif own is None or own is original or own.__module__.startswith("fi_compat."):
+        replacement = make(original)
+        _replace_everywhere(original, replacement)
+    else:
+        replacement = _replace_with_its_wrapper(name, own, original, make)
     for module in (_module("fused_moe"), _module()):
         setattr(module, name, replacement)
+
+
+def _replace_with_its_wrapper(
+    name: str, own: MoeFunction, wrapper: MoeFunction, make: Callable[[MoeFunction], MoeFunction]
+) -> MoeFunction:
+    """Someone, such as a profiler, has exported a wrapper of FlashInfer's own function.
+
+    We go on calling the wrapper. It may look the function up in any module, and must not find us.
+    """
+    thread = threading.local()
+
+    @functools.wraps(wrapper)
+    def entered(*args: object, **kwargs: object) -> Tensor | Sequence[Tensor]:
+        thread.is_in_wrapper = True
+        try:
+            return wrapper(*args, **kwargs)
+        finally:
+            thread.is_in_wrapper = False
+
+    @functools.wraps(own)
+    def ours_unless_in_wrapper(*args: object, **kwargs: object) -> object:
+        return (own if getattr(thread, "is_in_wrapper", False) else replacement)(*args, **kwargs)
+
+    library.originals[name] = entered
+    replacement = make(entered)
+    _replace_everywhere(wrapper, replacement)
+    _replace_everywhere(own, ours_unless_in_wrapper)
+    return replacement
+
+
+def _replace_everywhere(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            held = object.__getattribute__(module, "__dict__")  # Wakes no lazy module.
+            held.update({name: new for name, value in list(held.items()) if value is old})
 
 
 def add_enum(ours: type[enum.IntEnum]) -> None:
@@ -59,13 +103,3 @@ def add_layout_helpers() -> None:
         setattr(core, name, indices)
     if not hasattr(_module("quantization"), "__path__"):  # It became a package in 0.6.7.
         sys.modules["flashinfer.quantization.fp4_quantization"] = _module("fp4_quantization")
-
-
-def early_importers() -> Iterator[tuple[str, str]]:
-    """Name each module outside FlashInfer that holds an original function, and the function."""
-    for module_name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and module_name.partition(".")[0] != "flashinfer":
-            held = object.__getattribute__(module, "__dict__")  # Wakes no lazy module.
-            for name, original in library.originals.items():
-                if original is not None and held.get(name) is original:
-                    yield module_name, name
