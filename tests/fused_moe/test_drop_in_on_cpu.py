@@ -53,7 +53,7 @@ def test_an_enum_member_is_read_by_name_not_by_number():
         ({"hidden_states_scale": torch.ones(7, 2)}, "expected [2, 7]"),
         ({"hidden_states": torch.ones(7, 256)}, "hidden_states has dtype"),
         ({"output": torch.ones(7, 256)}, "output has dtype"),
-        ({"gemm2_weights_scale": None}, "must be tensors"),
+        ({"gemm2_weights_scale": None}, "gemm2_weights_scale must be a torch.Tensor"),
     ],
 )
 def test_refusals_name_the_argument(changes, message):

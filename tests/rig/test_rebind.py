@@ -17,12 +17,14 @@ from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.versions import library
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import FP8, assert_right
+from tests import cases, problems
+from tests.flashinfer_calls import call_for, packed
+from tests.oracle import FP8, Rule, assert_right
+from tests.rig import test_tactics
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 BLOCK, FP4 = "trtllm_fp8_block_scale_moe", "trtllm_fp4_block_scale_moe"
+ROUTED = "trtllm_fp8_block_scale_routed_moe"
 NVFP4 = cases.SMALL.but("bf16-logits", format="nvfp4", experts=8, hidden=512)
 REBOUND = [name for name in fused_moe.__all__ if name != "replan"]
 
@@ -103,12 +105,27 @@ def test_a_recursion_is_not_taken_for_a_backend_s_failure(rig, theirs, monkeypat
         call_for(cases.SMALL.but(experts=12), rig.device).through_drop_in()
 
 
-def test_an_earlier_import_by_name_is_reported(theirs, monkeypatch):
-    early = types.ModuleType("my_layer")
-    setattr(early, BLOCK, getattr(theirs, BLOCK))
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_core_and_earlier_imports_are_rebound(computing_rig, theirs, is_wrapped, monkeypatch):
+    """No build takes both of these keywords, and 0.4.1 would not take the logits."""
+    early, wrapped = types.ModuleType("my_layer"), []
+    early.experts = getattr(theirs, BLOCK)
     monkeypatch.setitem(sys.modules, "my_layer", early)
-    with pytest.warns(fc.FiCompatWarning, match=f"my_layer imported {BLOCK} before"):
-        fc.rebind()
+
+    @functools.wraps(early.experts)
+    def profiled(*args, **kwargs):
+        wrapped.append(None)
+        return (early.experts if len(wrapped) % 2 else getattr(theirs.core, BLOCK))(*args, **kwargs)
+
+    if is_wrapped:
+        setattr(theirs, BLOCK, profiled)
+    fc.rebind()
+    call = call_for(cases.SMALL.but("bf16-logits"), computing_rig.device)
+    for function in (early.experts, getattr(theirs.core, BLOCK), getattr(theirs, BLOCK)):
+        got = function(**call.arguments, tile_tokens_dim=8, workspace_buffer=None)
+        assert_right(got, call.expected)
+    assert len(wrapped) == 3 * is_wrapped
+    assert all(hasattr(theirs.core, name) for name in REBOUND)
 
 
 @pytest.mark.parametrize("case", [cases.SMALL, cases.SMALL.but("pre-routed"), NVFP4], ids=str)
@@ -142,12 +159,12 @@ def test_an_activation_s_number_is_this_build_s(rig, theirs):
     assert received[-1]["activation_type"] is identity
 
 
-def test_what_we_refuse_goes_to_flashinfer_as_it_is_with_one_warning(rig, theirs, recwarn):
+def test_what_we_refuse_and_meets_no_defect_is_passed_on_with_one_warning(rig, theirs, recwarn):
     call, result = call_for(NVFP4, rig.device), [torch.zeros(1)]
     received = spy_on(theirs, FP4, result)
     fc.rebind()
     for tokens in (3, 4):
-        given = {"hidden_states": call.values[:tokens].view(FP8), "hidden_states_scale": None}
+        given = {"hidden_states": call.values[:tokens].to(FP8), "hidden_states_scale": None}
         arguments = as_the_build_takes_it(call, **given)
         assert getattr(theirs, FP4)(**arguments) is result
         assert all(received[-1][name] is value for name, value in arguments.items())
@@ -174,24 +191,125 @@ def test_a_layer_that_is_passed_on_is_planned_once(rig, theirs, monkeypatch):
     assert all(each["routing_logits"] is arguments["routing_logits"] for each in received)
 
 
-def test_an_argument_of_a_future_release_is_passed_on(computing_rig, theirs):
-    real, received = getattr(theirs, BLOCK), []
+def add_argument(theirs, name, argument="novelty"):
+    """Make the build's function one of a later release, in which `argument` scales the result."""
+    real, received = getattr(theirs, name), []
 
-    def newer(*args, novelty=None, **kwargs):
-        received.append(novelty)
-        return real(*args, **kwargs) if novelty is None else "its own result"
+    def newer(*args, **kwargs):
+        factor = kwargs.pop(argument, None)
+        received.append(kwargs)
+        result = real(*args, **kwargs)
+        return result if factor is None else result * factor
 
     signature = inspect.signature(real)
-    novelty = inspect.Parameter("novelty", inspect.Parameter.KEYWORD_ONLY, default=None)
-    newer.__signature__ = signature.replace(parameters=[*signature.parameters.values(), novelty])
-    setattr(theirs, BLOCK, newer)
+    added = inspect.Parameter(argument, inspect.Parameter.KEYWORD_ONLY, default=None)
+    newer.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])
+    setattr(theirs, name, newer)
+    return received
+
+
+@pytest.fixture
+def _with_a_pre_routed_function(rig):
+    if ROUTED not in fc.probe().parameters:
+        pytest.skip("this build has none")
+
+
+@pytest.mark.usefixtures("_with_a_pre_routed_function")
+def test_an_argument_of_a_future_release_is_passed_on(computing_rig, theirs):
+    received = add_argument(theirs, BLOCK)
     fc.rebind()
-    call = call_for(cases.SMALL, computing_rig.device)
+    call = call_for(cases.SMALL.but("bf16-logits"), computing_rig.device)
     arguments = as_the_build_takes_it(call)
     assert_right(getattr(theirs, BLOCK)(**arguments, novelty=None), call.expected)
+    strided = {"hidden_states_scale": arguments["hidden_states_scale"].T.contiguous().T}
     with pytest.warns(fc.FiCompatWarning, match="novelty is new to fi_compat"):
-        assert getattr(theirs, BLOCK)(**arguments, novelty=2) == "its own result"
-    assert received[-1] == 2
+        got = getattr(theirs, BLOCK)(**arguments | strided, novelty=2)
+    assert_right(got, 2 * call.expected)
+    assert received[-1]["routing_logits"] is arguments["routing_logits"]
+
+
+def misrouted_call(device):
+    """Every build rounds this bias or these sigmoids, or misreads them."""
+    case = cases.SMALL.but(rule=Rule("DeepSeekV3", 4, (4, 2), 2.5), tokens=40)
+    bias = 7 + problems.bias_for(case.rule, case.experts, device)
+    return call_for(case, device, bias=bias)
+
+
+@pytest.mark.usefixtures("_with_a_pre_routed_function")
+def test_an_unknown_argument_is_carried_past_a_routing_defect(computing_rig, theirs):
+    add_argument(theirs, BLOCK)
+    add_argument(theirs, ROUTED)
+    fc.rebind()
+    call = misrouted_call(computing_rig.device)
+    with pytest.warns(fc.FiCompatWarning, match="with our router"):
+        got = getattr(theirs, BLOCK)(**as_the_build_takes_it(call), novelty=2)
+    assert_right(got, 2 * call.expected)
+
+
+@pytest.mark.parametrize(
+    ("argument", "functions"), [("novelty", [BLOCK]), ("routing_novelty", [BLOCK, ROUTED])]
+)
+def test_a_call_that_would_meet_a_defect_is_refused(rig, theirs, argument, functions):
+    for name in fc.probe().parameters.keys() & functions:
+        add_argument(theirs, name, argument)
+    fc.rebind()
+    arguments, before = as_the_build_takes_it(misrouted_call(rig.device)), rig.native.calls
+    with pytest.raises(fc.FiCompatError, match=f"(?s){argument} is new.*large-bias"):
+        getattr(theirs, BLOCK)(**arguments, **{argument: 2})
+    assert rig.native.calls == before
+
+
+def test_flashinfer_s_routing_is_kept_where_it_is_named(rig, theirs, monkeypatch):
+    if not fc.probe().markers["logits-read-as-given"]:
+        pytest.skip("this build's sigmoid routing has worse defects")
+    monkeypatch.setenv("FI_COMPAT_ROUTING", "native")
+    received = add_argument(theirs, BLOCK)
+    fc.rebind()
+    call = call_for(cases.LLAMA4.but(format="block"), rig.device)
+    method = theirs.RoutingMethodType.SigmoidRenorm
+    with pytest.warns(fc.FiCompatWarning, match="native keeps sigmoid-through-tanh"):
+        getattr(theirs, BLOCK)(**as_the_build_takes_it(call, routing_method_type=method), novelty=2)
+    assert len(received) == 1
+
+
+@pytest.mark.usefixtures("_with_a_pre_routed_function")
+def test_an_expert_that_a_passed_on_row_names_twice_counts_twice(computing_rig, theirs):
+    add_argument(theirs, ROUTED)
+    fc.rebind()
+    call = call_for(cases.SMALL.but("pre-routed"), computing_rig.device)
+    call.ids[:, 1] = call.ids[:, 0]
+    arguments = as_the_build_takes_it(call, topk_ids=packed(call.ids, call.weights))
+    assert_right(getattr(theirs, ROUTED)(**arguments, novelty=2), 2 * call.expected)
+
+
+def test_a_passed_on_call_is_kept_from_kernels_that_may_hang(rig, theirs, gemms):
+    if fc.probe().markers["zero-block-nan"]:
+        pytest.skip("this build is not passed a block call")
+    add_argument(theirs, BLOCK)
+    fc.rebind()
+    for tokens in test_tactics.SIZES:
+        call = call_for(test_tactics.FEW.but("bf16-logits", inner=512, tokens=tokens), rig.device)
+        getattr(theirs, BLOCK)(**as_the_build_takes_it(call), novelty=1)
+    assert not test_tactics.risks(gemms)
+
+
+def test_a_batch_too_short_for_flashinfer_s_buffers_is_not_passed_on(rig, theirs):
+    if fc.probe().markers["per-tensor-weights-on-input"]:
+        pytest.skip("this build gets every batch wrong")
+    call = call_for(cases.SMALL.but("bf16-logits", format="static", tokens=1), rig.device)
+    add_argument(theirs, call.name)
+    fc.rebind()
+    with pytest.raises(fc.FiCompatError, match=r"can fault on 1 tokens|per-tensor-arity"):
+        getattr(theirs, call.name)(**as_the_build_takes_it(call), novelty=2)
+
+
+def test_llama4_routing_with_the_weight_on_the_output_is_not_guessed_at(rig, theirs):
+    """SGLang's call. FlashInfer hands the weight to the first GEMM and to the final sum."""
+    fc.rebind()
+    call, before = call_for(cases.LLAMA4.but("bf16-logits"), rig.device), rig.native.calls
+    with pytest.raises(fc.FiCompatError, match="Pass True for Llama 4"):
+        getattr(theirs, call.name)(**as_the_build_takes_it(call, use_routing_scales_on_input=False))
+    assert rig.native.calls == before
 
 
 def test_what_flashinfer_would_get_wrong_is_not_passed_on(rig, theirs, monkeypatch):

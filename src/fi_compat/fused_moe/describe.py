@@ -1,6 +1,7 @@
 """Reads a drop-in call's arguments into the planner's description, and checks them."""
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fi_compat import checks
 from fi_compat.backends.tensors import Batch, ExpertTensors
-from fi_compat.errors import InputError, UnsupportedError, warn_once
+from fi_compat.errors import InputError, MisreadInputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
 from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
@@ -18,6 +19,7 @@ from fi_compat.versions import kernels, methods
 from fi_compat.versions.kernels import RESHAPING, Kernel
 
 _FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
+_LLAMA4 = RoutingMethodType.Llama4.value
 
 
 class Settings(NamedTuple):
@@ -75,7 +77,7 @@ def layer_spec(
         offset,
         hidden,
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
-        _routing(settings, has_bias=tensors.router_bias is not None),
+        routing_of(settings, has_bias=tensors.router_bias is not None),
         static_scales=kernel.format.calibrated,
         given_layout=_block_layout(settings) if kernel.block_scaled else kernel.layout,
         options=options,
@@ -88,7 +90,7 @@ def layer_spec(
         bias, device = tensors.router_bias, tensors.device
         checks.tensor("routing_bias", bias, checks.FLOATS, (experts,), "[num_experts]", device)
     if RESHAPING.isdisjoint(options):
-        _check_weights(spec, kernel, tensors)
+        check_weights(spec, kernel, tensors)
     return spec
 
 
@@ -111,6 +113,8 @@ def check_batch(spec: LayerSpec, batch: Batch, output: Tensor | None, device: to
         checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
     if output is not None and has_known_output(spec) and "do_finalize" not in spec.options:
         checks.tensor("output", output, _BF16, (tokens, spec.hidden), "[tokens, hidden]", device)
+    if isinstance(output, Tensor):
+        checks.writable("output", output)
 
 
 def has_known_output(spec: LayerSpec) -> bool:
@@ -129,7 +133,9 @@ def _block_layout(settings: Settings) -> Layout:
     return Layout(up_first=True, shuffle=shuffle, blocked=layout is WeightLayout.BlockMajorK)
 
 
-def _routing(settings: Settings, has_bias: bool) -> Routing:
+def routing_of(settings: Settings, has_bias: bool) -> Routing:
+    _check_llama4(settings)
+    on_input = bool(settings.weight_on_input)
     top_k = checks.integer("top_k", settings.top_k, least=1)
     factor = settings.routed_scaling_factor
     scale = 1.0 if factor is None else checks.finite("routed_scaling_factor", factor)
@@ -139,7 +145,7 @@ def _routing(settings: Settings, has_bias: bool) -> Routing:
                 f"routed_scaling_factor={scale} is not applied to pre-routed weights, here as in "
                 "FlashInfer. Multiply the weights by it, if they do not include it yet."
             )
-        return Routing("custom", top_k, weight_on_input=settings.weight_on_input)
+        return Routing("custom", top_k, weight_on_input=on_input)
 
     method = by_name(RoutingMethodType, "routing_method_type", settings.routing_method_type).name
     normalize = bool(settings.norm_topk_prob)
@@ -161,7 +167,20 @@ def _routing(settings: Settings, has_bias: bool) -> Routing:
             f"{argument} has no effect on {method} routing, here as in FlashInfer. "
             "The routers of fi_compat.prepare can express it."
         )
-    return dataclasses.replace(routing, weight_on_input=settings.weight_on_input)
+    return dataclasses.replace(routing, weight_on_input=on_input)
+
+
+def _check_llama4(settings: Settings) -> None:
+    """The per-tensor launcher goes by the method for the input, and by the flag for the output."""
+    method = settings.routing_method_type
+    is_llama4 = method.name == "Llama4" if isinstance(method, enum.Enum) else method == _LLAMA4
+    if is_llama4 and settings.kernel.weights_the_input and not settings.weight_on_input:
+        raise MisreadInputError(
+            "routing_method_type is Llama4, which weights the expert's input, but "
+            "use_routing_scales_on_input is False, which weights its output. Pass True for "
+            "Llama 4, or Sigmoid routing to weight the output. In SGLang, set "
+            "FI_COMPAT_PLUGIN=rebind, which reads the answer from the layer."
+        )
 
 
 def _groups(settings: Settings, method: str) -> tuple[int, int]:
@@ -179,7 +198,7 @@ def _groups(settings: Settings, method: str) -> tuple[int, int]:
     return n_group, topk_group
 
 
-def _check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> None:
+def check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> None:
     experts, hidden, inner, format = spec.local_experts, spec.hidden, spec.intermediate, spec.format
     across, within = kernel.layout_multiples
     if not spec.activation.gated:  # The first matrix is then half as tall.

@@ -1,21 +1,21 @@
 """What `rebind()` puts in the place of a function that the installed build has.
 
 It takes calls as that build did, and as the drop-in does. A call that fi_compat cannot run goes to
-the build's own function with a warning, unless the result is known to be wrong.
+the build's own function, if `passing_on` can keep it clear of the known defects.
 """
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Sequence
 
 from torch.compiler import is_compiling
 
 from fi_compat import features
 from fi_compat.backends import registry
-from fi_compat.errors import FiCompatError, InputError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import compiled, layers, positional
+from fi_compat.errors import FiCompatError, InputError, WrongIfDirect
+from fi_compat.fused_moe import compiled, layers, overrides, positional
 from fi_compat.fused_moe.enums import ActivationType
+from fi_compat.fused_moe.passing_on import PassingOn
 from fi_compat.fused_moe.positional import Named
 from fi_compat.versions import kernels
 from fi_compat.versions.library import MoeFunction
@@ -23,7 +23,7 @@ from fi_compat.versions.library import MoeFunction
 
 def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Callable[..., object]:
     """The result shows the signature of `theirs`, from which engines learn what a build can do."""
-    build = _Build(ours, theirs)
+    build, passing_on = _Build(ours, theirs), PassingOn(ours.__name__, theirs)
 
     @functools.wraps(theirs)
     def rebound(*args: object, **kwargs: object) -> object:
@@ -31,6 +31,8 @@ def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Call
             arguments = build.named(args, kwargs)
             if compiled.can_trace(arguments):
                 return compiled.call(ours.__name__, arguments, rebound=True)
+        elif known := overrides.current():
+            args, kwargs = (), {**build.named(args, kwargs), **known}
         try:
             return build.run(args, kwargs)
         except FiCompatError as refusal:
@@ -40,12 +42,7 @@ def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Call
                 raise
             if not build.takes(args, kwargs):
                 raise
-            message = (
-                f"{ours.__name__} is passed on to FlashInfer {features.probe().version} unchecked "
-                f"and with no workaround, since fi_compat cannot run the call: {refusal}"
-            )
-            warn_once(message, kind=re.sub(r"\d+", "", message))  # Token counts vary.
-            return theirs(*args, **kwargs)
+            return passing_on(build.as_it_reads(args, kwargs), refusal)
 
     return rebound
 
@@ -76,6 +73,9 @@ class _Build:
         except TypeError:
             return False
         return True
+
+    def as_it_reads(self, args: Sequence[object], kwargs: Named) -> Named:
+        return {**dict(zip(self._order, args, strict=False)), **kwargs}
 
     def run(self, args: Sequence[object], kwargs: Named) -> layers.Result:
         leading, call = (
