@@ -12,10 +12,11 @@ from unittest import mock
 
 import torch
 
-from tests import oracle, problems
+from fi_compat import FiCompatError
+from tests import cases, microscales, oracle, problems
 from tests.engines import machine
 from tests.engines.models import MODELS
-from tests.flashinfer_calls import finalized
+from tests.flashinfer_calls import call_for, finalized
 
 _TOKENS = 40
 
@@ -78,6 +79,101 @@ def _run_layer(model, way):
     return x, logits, y
 
 
+def _quant_info(runner, case, method):
+    """SGLang's record of a layer's weights, which lie as FlashInfer takes them."""
+    call = call_for(case)
+    given, static = call.arguments, call.stored.static
+    fields = {
+        "w13_weight": given["gemm1_weights"],
+        "w2_weight": given["gemm2_weights"],
+        "global_num_experts": case.experts,
+        "local_expert_offset": 0,
+        "local_num_experts": case.experts,
+        "routing_method_type": int(method),
+    }
+    if case.format == "nvfp4":
+        return call.stored, runner.FlashInferTrtllmFp4MoeQuantInfo(
+            w13_weight_scale=given["gemm1_weights_scale"],
+            w2_weight_scale=given["gemm2_weights_scale"],
+            g1_scale_c=given["output1_scale_scalar"],
+            g1_alphas=given["output1_scale_gate_scalar"],
+            g2_alphas=given["output2_scale_scalar"],
+            w13_input_scale_quant=1 / static["input_scale"],
+            intermediate_size_per_partition=case.inner,
+            **fields,
+        )
+    if case.format == "block":
+        fields["weight_block_k"] = 128
+        fields["w13_weight_scale_inv"] = given["gemm1_weights_scale"]
+        fields["w2_weight_scale_inv"] = given["gemm2_weights_scale"]
+    else:
+        fields |= {name: each for name, each in given.items() if name.startswith("output")}
+        fields["w13_input_scale"] = static["input_scale"]
+    return call.stored, runner.FlashInferTrtllmFp8MoeQuantInfo(
+        intermediate_size=case.inner, block_quant=case.format == "block", **fields
+    )
+
+
+def _quantize_static(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(oracle.FP8), scale
+
+
+def _quantize_fp4(x, factor, *layout, **options):
+    return microscales.encoded(x.float() * factor, "nvfp4")
+
+
+def _run_routing(case, way, on_input):
+    """Return the errors of a layer whose routing SGLang's own call would not compute."""
+    from sglang.srt.layers.moe import topk
+    from sglang.srt.layers.moe.moe_runner import flashinfer_trtllm as runner
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+    from sglang.srt.layers.moe.utils import RoutingMethodType
+
+    rule = case.rule
+    stored, layer = _quant_info(runner, case, RoutingMethodType[rule.method])
+    x = problems.activations(_TOKENS, case.hidden)
+    # bf16 cannot tell these apart.
+    logits = 0.004 * torch.randn(_TOKENS, case.experts, generator=problems.generator(0)) - 1
+    logits = logits if way == "fp32 logits" else problems.logits_for(rule, _TOKENS, case.experts)
+    weights, ids, _ = oracle.route(rule, logits)
+    config = topk.TopKConfig(rule.top_k, torch_native=True)
+    if on_input:
+        logits = logits.bfloat16()
+        config.custom_routing_function = lambda **given: (weights.bfloat16(), ids.int())
+    choice = topk.BypassedTopKOutput(x, logits, config)
+    run = runner.fused_experts_none_to_flashinfer_trtllm
+    if way == "pre-routed":
+        choice = topk.StandardTopKOutput(weights, ids.int(), logits)
+        run = runner.fused_experts_none_to_flashinfer_trtllm_routed
+    stand_ins = {
+        "per_token_group_quant_fp8": _quantize_groups,
+        "scaled_fp8_quant": _quantize_static,
+        "fp4_quantize": _quantize_fp4,
+        "use_symmetric_memory": mock.MagicMock(),
+    }
+    with mock.patch.dict(vars(runner), stand_ins):
+        settings = runner.MoeRunnerConfig(activation="silu", apply_router_weight_on_input=on_input)
+        try:
+            y = run(StandardDispatchOutput(x, None, choice), layer, settings).hidden_states
+        except FiCompatError as error:
+            return str(error)
+    expected = oracle.experts(x, *stored.dense, ids, weights, 0, on_input, stored.rounding)
+    return oracle.relative_errors(y, expected)
+
+
+def _run_routings():
+    llama4 = cases.LLAMA4.but(experts=8, hidden=512)
+    softmax = cases.SMALL.but(format="static", experts=8, hidden=512)
+    outcomes = {
+        (format, way): _run_routing(llama4.but(format=format), way, on_input=True)
+        for format in ("static", "block", "nvfp4")
+        for way in ("from logits", "pre-routed")
+    }
+    outcomes["static", "fp32 logits"] = _run_routing(softmax, "fp32 logits", on_input=False)
+    outcomes["static", "top-4"] = _run_routing(softmax, "pre-routed", on_input=True)
+    return outcomes
+
+
 @contextlib.contextmanager
 def _start_up_tuning():
     """SGLang's own context. Only CUDA's streams, and the model that owns them, stand in."""
@@ -125,6 +221,7 @@ def main(job):
             for way in ("from logits", "pre-routed", "deferred", "pre-routed and deferred"):
                 before = rigs[0].native.calls
                 results[name, way] = _run_layer(MODELS[name], way), rigs[0].native.calls - before
+        torch.save(_run_routings(), Path(job["folder"], "routings.pt"))
     torch.save(results, Path(job["folder"], "results.pt"))
 
 

@@ -7,6 +7,7 @@ from fi_compat.integrations.engines.sglang import (
     autotuning,
     children,
     placeholders,
+    routing,
     start_up,
 )
 from fi_compat.integrations.engines.steering import Steering
@@ -18,5 +19,6 @@ def install() -> None:
     children.install()
     placeholders.install(steering)
     activations.install()
+    routing.install()
     autotuning.install(steering)
     start_up.install(steering)

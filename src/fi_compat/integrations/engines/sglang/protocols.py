@@ -1,7 +1,11 @@
 """What the plug-in reads of SGLang's objects."""
 
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import Field
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class ServerArgs(Protocol):
@@ -30,3 +34,28 @@ class ModelConfig(Protocol):
 class Scheduler(Protocol):
     server_args: ServerArgs
     run_batch: Callable[..., object]
+
+
+class Choice(Protocol):
+    topk_weights: "Tensor"
+
+    def _replace(self, **changes: object) -> "Choice": ...
+
+
+class Dispatched(Protocol):
+    """A batch as a MoE runner gets it. `topk_output` is a `Choice`, or holds only logits."""
+
+    hidden_states: "Tensor"
+    hidden_states_scale: "Tensor | None"
+    topk_output: object
+
+    def _replace(self, **changes: object) -> "Dispatched": ...
+
+
+class QuantInfo(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    routing_method_type: int
+
+
+class RunnerConfig(Protocol):
+    apply_router_weight_on_input: bool

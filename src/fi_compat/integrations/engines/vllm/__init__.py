@@ -4,7 +4,13 @@ from types import ModuleType
 
 from fi_compat.integrations.engines import hooks, vllm_backend
 from fi_compat.integrations.engines.steering import Steering
-from fi_compat.integrations.engines.vllm import moe_gate, start_up, vetoes
+from fi_compat.integrations.engines.vllm import (
+    layer_values,
+    moe_gate,
+    quantiser_calls,
+    start_up,
+    vetoes,
+)
 
 
 def install(mode: str, has_flashinfer: bool) -> None:
@@ -17,6 +23,8 @@ def install(mode: str, has_flashinfer: bool) -> None:
         steering.hide_if_unimportable("flashinfer.comm")
         hooks.after_import("flashinfer", _complete_the_tuner)
         vetoes.install(steering)
+        layer_values.install()
+        quantiser_calls.install()
     start_up.install(mode, steering)
 
 

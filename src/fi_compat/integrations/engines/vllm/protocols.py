@@ -1,5 +1,6 @@
 """The parts of vLLM's configuration and workers that steering reads and sets."""
 
+import enum
 from collections.abc import Callable
 from typing import Protocol
 
@@ -45,3 +46,10 @@ class Worker(Protocol):
 
 class WorkerWrapper(Protocol):
     worker: Worker
+
+
+class GroupedRouter(Protocol):
+    routing_method_type: enum.Enum
+    num_expert_group: int
+    routed_scaling_factor: float
+    renormalize: bool
