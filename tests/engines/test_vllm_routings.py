@@ -12,12 +12,14 @@ _ASKED = {"VLLM_USE_FLASHINFER_MOE_FP8": "1", "VLLM_USE_FLASHINFER_MOE_FP4": "1"
 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("_on_a_cpu")
-def test_each_layer_computes_its_own_routing(run_engine, engine, tmp_path):
+def test_each_layer_computes_its_own_routing(run_engine, engine, version, tmp_path):
     names, refused, variables = [*LAYERS], [], _VARIABLES
     if engine.version == "0.11.2":  # It takes FlashInfer only when asked, and never routes for it.
-        names.remove("groups, per tensor")  # Its per-tensor call is for Llama 4 alone.
         refused = ["softmax with a factor", "softmax in groups", "sigmoid, not renormalised"]
         variables = variables | _ASKED
+    if engine.version == "0.11.2" or version == "0.4.1":
+        # That vLLM's per-tensor call is for Llama 4 alone. On that build it needs Triton and a GPU.
+        names.remove("groups, per tensor")
     assert run_engine("run_vllm_routings", {"layers": names}, **variables).returncode == 0
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     print(*outcome.items(), sep="\n")
