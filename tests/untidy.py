@@ -47,7 +47,8 @@ def _experts(case, device):
     stored = problems.experts(case.experts, case.hidden, case.inner, case.format, device)
     if case.format != "static":
         return stored
-    calibrated = stored.static | {"down_input_scale": stored.static["down_input_scale"] / 16}
+    # Their intermediate values reach 32. Scales that stop short of that would clip them.
+    calibrated = stored.static | {"down_input_scale": stored.static["down_input_scale"] / 8}
     return dataclasses.replace(stored, static=calibrated)
 
 

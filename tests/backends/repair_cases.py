@@ -51,10 +51,10 @@ def check_repair(layout, device):
     assert (out[0] == 7).all()
     assert max(oracle.relative_errors(out[1:3], expected[1:3])) < 0.01  # Only bf16 rounds.
     assert out[3].isnan().all()
-    _check_left_out(layout, device)
+    assert max(oracle.relative_errors(*add_left_out(layout, device))) < 0.01
 
 
-def _check_left_out(layout, device):
+def add_left_out(layout, device):
     """Tokens 1 and 3 lack one choice and two."""
     from fi_compat.backends.trtllm import fused_repair
 
@@ -64,5 +64,4 @@ def _check_left_out(layout, device):
     out = torch.full((4, 384), 0.125, dtype=torch.bfloat16, device=device)
     staged = Staged(batch.x, batch.x_scale, (), left_out=packed(ids, weights))
     fused_repair.add_left_out(spec, tensors, staged, out)
-    expected = oracle.experts(call.values, *call.stored.dense, ids, weights) + 0.125
-    assert max(oracle.relative_errors(out, expected)) < 0.01
+    return out, oracle.experts(call.values, *call.stored.dense, ids, weights) + 0.125

@@ -78,7 +78,9 @@ def staging_input(case, device):
     x[1] = 0
     batch = Batch(x, None, problems.logits_for(case.rule, case.tokens, case.experts, None, device))
     if "late" in case.twists:  # From none to all of a token's choices.
-        batch.logits[:, 384:] += torch.arange(case.tokens, device=device)[:, None] * 0.6
+        batch.logits[:, 384:] -= 20
+        for token, late in enumerate((0, 3, 8, 9, 10, 12)):
+            batch.logits[token, 500 - late : 500] = 1 + torch.arange(late, device=device) / 8
     if "underflow" in case.twists:
         batch.logits[0] -= 200
     if "quantized" in case.twists:

@@ -43,15 +43,16 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         if architecture == 90:  # There block FP8 has a kernel of its own.
             for case in (layer.but(format="per-channel"), layer.but(inner=1024)):
                 cases.run(case.but(tokens=1000), backend="triton", self_check=False)
-        for setup, case in STAGING_CASES[3::3]:
+        for setup, case in STAGING_CASES[::3]:
             staged = fused_staging.stage(setup, *staging_input(case, "cpu"))
             partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * setup.calls
             fused_staging.combine(partials, staged, partials[0][: case.tokens])
         repair_cases.launch("shuffled blocked", "cpu")
+        repair_cases.add_left_out("shuffled blocked", "cpu")
         for setup, case in STAGING_CASES:
             if "mapped" in case.twists and setup.kind == "packed":
                 fused_staging.stage(setup, *staging_input(case, "cpu"))
-        spec, tensors, batch = staging_input(STAGING_CASES[0][1], "cpu")
+        spec, tensors, batch = staging_input(STAGING_CASES[3][1], "cpu")
         dispatch.route(spec, tensors, batch.logits)
 
     unused = set() if architecture == 90 else {"sort_rows"}

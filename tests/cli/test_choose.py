@@ -32,11 +32,11 @@ def fetched(monkeypatch):
 @pytest.mark.parametrize(
     ("builds", "model", "best", "reason"),
     [
-        ("0.6.2 0.6.3", "qwen3-next-80b", "0.6.3", "fewer defects that can give a wrong result"),
-        ("0.6.3 0.6.2", "kimi-k2", "0.6.3", "fewer FlashInfer calls"),
+        ("0.6.6 0.6.7", "qwen3-next-80b", "0.6.7", "routes more of the models itself"),
+        ("0.5.0 0.4.1", "qwen3-next-80b", "0.5.0", "fewer FlashInfer calls"),
         ("0.6.5 0.6.6", "qwen3-30b-a3b", "0.6.6", "newest of 2 equally good"),
         # The newer build is not always the better one.
-        ("0.6.7 0.6.12", "llama4-scout", "0.6.7", "can give a wrong result or hang"),
+        ("0.6.7 0.6.12", "llama4-scout", "0.6.7", "fewer remedies that slow long batches"),
         ("0.4.1", "qwen3-next-80b", "0.4.1", "the only sound build"),
     ],
 )
@@ -93,7 +93,7 @@ def test_the_table_fits_a_terminal_and_has_every_cell(cli, count):
     assert sum(row.count("trtllm ") for row in rows) == count * len(models.MODELS)
 
 
-def test_markdown_marks_a_harmful_defect_and_links_it(cli):
+def test_markdown_marks_a_slow_remedy_and_links_its_defect(cli):
     out = cli("choose", release("0.6.12"), "--model", "llama4-scout", "--markdown")[1]
     assert out.startswith("**Take 0.6.12")
     assert "| trtllm external \\! |" in out

@@ -27,12 +27,12 @@ def diff(cli):
     return run
 
 
-def test_qwen3_next_becomes_native_in_0_5_0(diff):
+def test_qwen3_next_takes_one_call_from_0_5_0(diff):
     status, printed, by_name = diff("0.4.1", "0.5.0", "--model", "qwen3-next-80b")
     model = by_name["qwen3-next-80b"]
-    assert (model["old"]["routing"], model["new"]["routing"]) == ("external", "native")
+    assert model["better"][0].startswith("given logits, 1 call in place of 2 calls")
     assert (status, model["verdict"]) == (0, "better")
-    assert "last-experts-capped" in ids(model["new"]["caveats"])
+    assert "last-experts-capped" in ids(model["new"]["workarounds"])
     assert {"method": "Renormalize", "old": [[128, 8]], "new": [[512, 10]]} in printed["limits"]
 
 
@@ -62,12 +62,11 @@ def test_only_a_named_model_decides_the_exit_status(diff):
 @pytest.mark.parametrize(
     ("old", "new", "model", "reason"),
     [
-        ("0.5.2", "0.5.3", "llama4-maverick", "trtllm external in place of trtllm native.*twice"),
-        ("0.6.3", "0.6.2", "kimi-k2", "given logits, 2 calls in place of 1 call"),
+        ("0.5.0", "0.4.1", "qwen3-next-80b", "given logits, 2 calls .* in place of 1 call"),
         ("0.6.3", "0.6.2", "qwen3-next-80b", "given topk_ids, 2 calls in place of 1 call"),
         ("0.6.7", "0.6.6", "qwen3-next-80b", "trtllm external in place of .*last-experts-capped"),
-        # No gain makes up for a loss: this one also becomes native.
-        ("0.4.1", "0.5.3", "qwen3-next-80b", "gains activation-unset-slots"),
+        # No gain makes up for a loss: this one also takes fewer calls, given topk_ids.
+        ("0.6.2", "0.6.11", "llama4-maverick", "gains narrow-tiles"),
     ],
 )
 def test_each_way_of_getting_worse(old, new, model, reason):
@@ -77,11 +76,14 @@ def test_each_way_of_getting_worse(old, new, model, reason):
     assert re.match(reason, found.worse[0])
 
 
-def test_taking_over_the_routing_to_be_rid_of_a_defect_is_not_worse(diff):
-    status, _, by_name = diff("0.6.2", "0.6.3", "--model", "qwen3-next-80b")
-    model = by_name["qwen3-next-80b"]
-    assert (model["old"]["routing"], model["new"]["routing"]) == ("native", "external")
-    assert (status, model["verdict"]) == (0, "better")
+def test_a_direct_call_that_raised_and_is_now_wrong_is_not_better(diff):
+    status, _, by_name = diff("0.6.3", "0.6.4", "--direct", "--model", "llama4-scout")
+    model = by_name["llama4-scout"]
+    assert [model["direct"][side]["outcome"] for side in ("old", "new")] == ["raises", "wrong"]
+    assert (status, model["verdict"]) == (1, "worse")
+    assert any(
+        each.startswith("now runs, and meets llama4-weight-twice") for each in model["worse"]
+    )
 
 
 def test_a_reader_that_stops_early_does_not_turn_a_finding_into_a_pass(cli, monkeypatch):

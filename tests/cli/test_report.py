@@ -49,12 +49,20 @@ def test_text_fits_the_terminal_and_has_every_objection(capsys, monkeypatch):
 
 
 def test_tp_and_ep_plan_one_rank_s_share(capsys):
-    arguments = "--flashinfer", release("0.6.2"), "--gpu", "b200", "--model", "kimi-k2", "--json"
+    arguments = (
+        "--flashinfer",
+        release("0.4.1"),
+        "--gpu",
+        "b200",
+        "--model",
+        "qwen3-next-80b",
+        "--json",
+    )
     whole, share = (
         json.loads(report(capsys, *arguments, *ranks)[1])["models"][0]
         for ranks in ((), ("--tp", 4, "--ep", 8))
     )
-    assert (share["local_experts"], share["intermediate"]) == (48, 512)
+    assert (share["local_experts"], share["intermediate"]) == (64, 128)
     assert "expert-slices" in str(whole["workarounds"])
     assert "expert-slices" not in str(share["workarounds"])
 

@@ -101,7 +101,7 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     # The rows are trtllm native, trtllm external, triton and direct.
     assert verdicts(printed) == {
         "deepseek": "unusable ok unusable wrong",
-        "llama": "ok ok unusable ok",
+        "llama": "unusable ok unusable ok",
         "trained": "ok ok unusable wrong",
     }
     drop_in = [model["drop_in"] for model in printed["models"]]
@@ -121,13 +121,17 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     assert drawn == ["wrong", "rare", "wrong"]
 
 
-def test_a_defect_that_the_plan_leaves_is_shown_in_a_row_of_its_own(verify, config):
-    name = config("next", QWEN | {"num_experts_per_tok": 10}, 512)
-    status, out = verify("--model", name, "--tokens", 2, rig="0.5.3")
-    table = [line.split() for line in out.split("\n\n")[1].splitlines()[1:]]
-    assert status == 0
-    assert [row[-1] for row in table if "last-experts-capped" in " ".join(row)] == ["wrong"] * 2
-    assert "last-experts-capped" in out.split("\n\n")[-1]
+def test_a_defect_that_a_named_routing_keeps_fails_the_run(verify, config):
+    flags = "--model", config("next", QWEN | {"num_experts_per_tok": 10}, 512), "--tokens", 2
+    status, printed = verify(*flags, "--require", "native", "--json", rig="0.5.3")
+    (model,) = printed["models"]
+    assert (status, printed["failures"]) == (1, [f"trtllm native: wrong [{model['name']}]"])
+    kept = {name: row["verdict"] for name, row in model["rows"][0]["defects"].items()}
+    assert kept == {"last-experts-capped": "wrong", "logits-rounded": "wrong"}
+    # The default's ways meet the same input, and are right.
+    for row in (model["rows"][1], model["drop_in"]):
+        assert {"the last experts", "near ties in fp32"} <= {each["input"] for each in row["cases"]}
+        assert (row["verdict"], row["defects"]) == ("ok", {})
 
 
 def test_a_drop_in_that_is_wrong_or_refused_fails_the_run(verify, config, monkeypatch):
@@ -233,7 +237,7 @@ def test_flashinfer_s_kernels_pass_on_hopper_and_planted_defects_fail(verify, co
     status, printed = verify(*flags, rig="0.7.8", plant="crash=20 wrong=28", gpu=True)
     assert status == 1
     assert verdicts(printed) == {
-        "sound": "ok ok ok",
+        "sound": "unusable ok ok",
         "crash": "crash ok ok",
         "wrong": "wrong ok ok",
     }

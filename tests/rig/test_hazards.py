@@ -166,11 +166,11 @@ def test_flashinfer_runs_where_triton_cannot(rig, monkeypatch, lack):
         monkeypatch.setattr(gpus, "of_device", lambda device: without)
     else:
         monkeypatch.setattr(triton_trial, "fill", None)
-    availability._failure_of_a_launch.cache_clear()
+    availability._try_a_launch.cache_clear()
     try:
         with pytest.warns(fc.FiCompatWarning, match="Triton cannot run here"):
             layer, got, expected = cases.run(cases.DEEPSEEK, "cuda", self_check=True)
     finally:
-        availability._failure_of_a_launch.cache_clear()
+        availability._try_a_launch.cache_clear()
     assert layer.plan.backend == "trtllm"
     oracle.assert_right(got, expected)

@@ -1,6 +1,7 @@
 """`fi-compat choose`: builds against models, and the build to take."""
 
 import argparse
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -94,6 +95,7 @@ class _Advice:
         plans = [chosen for each in self._contenders for chosen in each.plans.values()]
         slowdowns = dict.fromkeys(str(note) for each in plans for note in each.assessment.warnings)
         yield Section("Marked with !", [*slowdowns])
+        yield builds.defect_links("Defects", re.findall(r"[\w-]+", " ".join(slowdowns)))
         yield Section(
             "Problems",
             [f"{_name(each)}: {text}" for each in self._contenders for text in each.build.problems],

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fi_compat import plan, versions
-from fi_compat.backends.base import ids
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.cli.engines import Verdict
 from fi_compat.features import Features
@@ -12,7 +11,6 @@ from fi_compat.plan import Choice
 from fi_compat.probing.identity import parse_version
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.defects import DEFECTS
 
 
 class Contender(NamedTuple):
@@ -29,7 +27,6 @@ class Contender(NamedTuple):
     def costs(self) -> dict[str, int]:
         """By what it is to have less of them. Each outweighs all those after it."""
         plans = self.plans.values()
-        worked_around = [name for each in plans for name in ids(each.assessment.workarounds)]
         costs = [each.assessment.from_logits for each in plans]
         order = *BACKENDS, None
         return {
@@ -38,7 +35,6 @@ class Contender(NamedTuple):
             "leaves the engine fewer fallbacks": sum(len(each.fallbacks) for each in self.engines),
             "takes fewer FlashInfer calls": sum(c.calls * c.rows_per_token for c in costs if c),
             "is no newer than the releases that fi_compat knows": versions.is_newer(self.build),
-            "has fewer defects to work around": sum(name in DEFECTS for name in worked_around),
             "routes more of the models itself": sum(each.routing != "native" for each in plans),
         }
 

@@ -47,10 +47,12 @@ class Row:
     def verdict(self) -> str:
         if self.stopped == "unusable" and self.measures:
             return "error"  # A backend that only some ranks can use does not run the layer.
-        is_right = all(
-            each.ok for row in (self, *self.by_defect.values()) for _, each in row.measures
-        )
-        return self.stopped or ("ok" if is_right else "wrong")
+        return self.stopped or ("wrong" if self._wrong_inputs() else "ok")
+
+    def _wrong_inputs(self) -> list[str]:
+        """A direct call's known defects are only shown. In any row of ours they count."""
+        rows = [self] if self.backend == DIRECT else [self, *self.by_defect.values()]
+        return [*dict.fromkeys(m.input for row in rows for _, m in row.measures if not m.ok)]
 
     @property
     def way(self) -> str:
@@ -69,8 +71,7 @@ class Row:
         return max(filter(None, times), default=None)
 
     def findings(self) -> list[str]:
-        rows = self, *self.by_defect.values()
-        wrong = dict.fromkeys(each.input for row in rows for _, each in row.measures if not each.ok)
+        wrong = self._wrong_inputs()
         return [f"wrong on {', '.join(wrong)}"] * bool(wrong) + [*self.details]
 
     def to_dict(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def through_drop_in(task: Task, spec: LayerSpec, stored: ExpertTensors, first: B
         call,
         kind(spec, like.rounds, like.native),
         call.tensors.router_bias,
-        ids(choice.assessment.warnings),
+        ids(choice.assessment.caveats),
         executor.runner,
         choice.caveats,
         (choice.backend, choice.routing),
@@ -108,7 +108,7 @@ def backend(task: Task, weights: Weights, router: Router) -> Subject:
         ),
         self_check.reference_for(bound.executor),
         bound.tensors.router_bias,
-        ids(bound.executor.choice.assessment.warnings),
+        ids(bound.executor.choice.assessment.caveats),
         bound.executor.runner,
         layer.plan.caveats,
     )
@@ -130,6 +130,6 @@ def direct(machine: Machine, spec: LayerSpec, stored: ExpertTensors) -> Subject:
         lambda batch: runner(loaded, batch, None),
         reference,
         bias,
-        [each.id for each in known],
+        [*(each.id for each in known), *["logits-rounded"] * setup.rounds_logits],
         runner,
     )
