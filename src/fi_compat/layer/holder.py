@@ -126,11 +126,31 @@ class Holder:
     ) -> None:
         if self._bound is None:
             raise UnsupportedError(self._refusal)
-        updating.update(self._bound, self._router, weights, router, expert_map)
-        self._record(self._named(weights, router, expert_map))
-        if weights is not None:
+        new = updating.checked(self._bound, self._router, weights, router, expert_map)
+        if weights is not None:  # They may lie in the memory that is about to be written.
             self._activation, self._is_check_due = weights.activation, False
             self._remember_altered_of(weights)
+        self._record(self._named(weights, router, expert_map))
+        updating.overwrite(self._bound.tensors, new)
+
+    def check(self, weights: Weights) -> None:
+        """Raise if their sizes or their scales would have an update refused."""
+        assert self._bound is not None
+        updating.stored_for(self._bound, weights)
+
+    def memory_of(self, name: str) -> Tensor | None:
+        """Where the backend keeps one of the large tensors, in its layout. None for the others."""
+        assert self._bound is not None
+        first, second = self._bound.tensors[:2]
+        found = first.values, second.values, first.scale, second.scale
+        return dict(zip(self._large, found, strict=False)).get(name)
+
+    def by_expert(self) -> list[Tensor]:
+        """The backend's tensors that have a row for each local expert, each once."""
+        assert self._bound is not None
+        first, second = self._bound.tensors[:2]
+        found = *first._replace(input_scale=None), *second
+        return [*{each.data_ptr(): each for each in found if each is not None}.values()]
 
     def move(self, device: torch.device, placeholders: bool = False) -> None:
         """Plan again on another device, with the same values or else with zeros."""
@@ -156,7 +176,7 @@ class Holder:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own plan."""
-        left_out = "_bound", "_layer", "_altered", "_kept"
+        left_out = "_bound", "_layer", "originals", "_kept"
         state = {name: each for name, each in vars(self).items() if name not in left_out}
         return state | {"tensors": self.everything()}
 
@@ -181,7 +201,8 @@ class Holder:
         self._bound: Binding | None = bound
         self._layer, self._refusal, self._is_check_due = layer, refusal, False
         self._kept: dict[str, Tensor] = {}
-        self._altered: dict[int, list[Tensor | None]] = {}
+        self.originals: dict[int, list[Tensor | None]] = {}
+        """By their places, the experts that a workaround has altered, as they were given."""
         self._record(tensors)
         if bound is not None:
             self._remember_altered_of(self._weights(tensors))
@@ -247,13 +268,13 @@ class Holder:
         executor, loaded = self._bound.executor, self._bound.tensors.of_experts(experts)
         stored = executor.backend.unload(executor.choice.assessment, executor.spec, loaded)
         numbers = range(self._spec.local_experts)[experts]
-        if not self._altered.keys() & numbers:
+        if not self.originals.keys() & numbers:
             return stored
         stored = ExpertTensors.from_flat([None if t is None else t.clone() for t in stored.flat()])
-        for expert in self._altered.keys() & numbers:
+        for expert in self.originals.keys() & numbers:
             place = numbers.index(expert)
             targets = stored.of_experts(slice(place, place + 1)).flat()
-            for target, original in zip(targets[:-2], self._altered[expert], strict=True):
+            for target, original in zip(targets[:-2], self.originals[expert], strict=True):
                 if target is not None:
                     target.copy_(present(original))
         return stored
@@ -275,12 +296,12 @@ class Holder:
         """Those are few, and wait on the host."""
         assert self._bound is not None
         executor = self._bound.executor
-        self._altered = {key: each for key, each in self._altered.items() if key not in numbers}
+        self.originals = {key: each for key, each in self.originals.items() if key not in numbers}
         for place in executor.backend.altered_by_load(
             executor.choice.assessment, executor.spec, stored
         ):
             one = stored.of_experts(slice(place, place + 1)).flat()[:-2]
-            self._altered[numbers[place]] = [
+            self.originals[numbers[place]] = [
                 t if t is None else t.to("cpu", copy=True) for t in one
             ]
 

@@ -29,6 +29,17 @@ def update(
     router: Router | None,
     expert_map: ExpertMap | None,
 ) -> None:
+    overwrite(bound.tensors, checked(bound, current, weights, router, expert_map))
+
+
+def checked(
+    bound: Binding,
+    current: Router,
+    weights: Weights | None,
+    router: Router | None,
+    expert_map: ExpertMap | None,
+) -> ExpertTensors:
+    """Return what an update writes. `weights` may lie in the layer's own memory."""
     spec, device, new = bound.executor.spec, bound.executor.device, bound.tensors
     _refuse_capture(device)
     if router is not None:
@@ -42,19 +53,32 @@ def update(
             )
         new = new._replace(expert_map=intake.map_of(expert_map, spec, device))
     if weights is not None:
-        _check_weights(spec, intake.spec_of(weights, Router(1), spec.mapped))
-        stored = intake.experts_of(weights if weights.gate_up.is_meta else on(device, weights))
+        stored = stored_for(bound, weights)
         stored = new._replace(first=stored.first, second=stored.second)
         new = _load(bound, stored)
         check(bound, new, stored)
-    _overwrite(bound.tensors, new)
+    return new
+
+
+def stored_for(bound: Binding, weights: Weights) -> ExpertTensors:
+    """Check that these weights fit the layer, and bring them to its device."""
+    executor = bound.executor
+    new = intake.spec_of(weights, Router(1), executor.spec.mapped)
+    if new.split_limit and not executor.spec.split_limit and executor.backend.calls_flashinfer:
+        raise InputError(
+            "gate_up_global_scale has one value for gate and one for up, but this layer runs on "
+            "FlashInfer, whose limit needs one for both. Quantise them together, or prepare a new "
+            "layer from these weights, which then runs on Triton."
+        )
+    _check_weights(executor.spec, new)
+    return intake.experts_of(weights if weights.gate_up.is_meta else on(executor.device, weights))
 
 
 def update_experts(bound: Binding, experts: slice, stored: ExpertTensors) -> None:
     """Replace some of the local experts by `stored`, which holds only those."""
     _refuse_capture(bound.executor.device)
     old = bound.tensors.of_experts(experts)
-    _overwrite(old, _load(bound, old._replace(first=stored.first, second=stored.second)))
+    overwrite(old, _load(bound, old._replace(first=stored.first, second=stored.second)))
 
 
 def is_check_due(bound: Binding, stored: ExpertTensors) -> bool:
@@ -86,7 +110,7 @@ def _load(bound: Binding, stored: ExpertTensors) -> ExpertTensors:
     return executor.backend.load(executor.choice.assessment, executor.spec, stored)
 
 
-def _overwrite(old: ExpertTensors, new: ExpertTensors) -> None:
+def overwrite(old: ExpertTensors, new: ExpertTensors) -> None:
     with torch.inference_mode():  # Only in this mode can tensors of either kind be written.
         for target, values in zip(old.flat(), new.flat(), strict=True):
             if target is not None and values is not None:
@@ -116,7 +140,9 @@ def _check_router(spec: LayerSpec, current: Router, router: Router) -> None:
 
 
 def _check_weights(spec: LayerSpec, new: LayerSpec) -> None:
-    new = dataclasses.replace(new, routing=spec.routing, hints=spec.hints)
+    new = dataclasses.replace(
+        new, routing=spec.routing, hints=spec.hints, split_limit=spec.split_limit
+    )
     for name, was, now in _differences(spec, new):
         way_out = _PREPARE_AGAIN
         if name == "expert_offset":
