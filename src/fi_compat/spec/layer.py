@@ -19,6 +19,8 @@ class Hints:
     enable_pdl: bool | None = None
     tune_max_num_tokens: int | None = None
     batch_invariant: bool = False
+    positive_weights: bool = False
+    """No pre-routed weight is negative, the caller promises. Old builds then take fewer calls."""
 
     @property
     def longest_batch(self) -> int:

@@ -38,7 +38,8 @@ def _setups(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iter
         for shape in era.top_k_shapes(most_columns):
             if not (shape.exact and one_per_row):
                 yield shape, "TopK"
-        if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
+        can_weigh = positive or spec.hints.positive_weights
+        if era.takes_sigmoid_logits and not kernel.weights_the_input and can_weigh:
             yield _SIGMOID_SHAPE, "DeepSeekV3"
 
     yield from (_synthetic(era, spec, kernel, *each) for each in shapes(FIRST_LATE))
