@@ -52,7 +52,9 @@ _MODELOPT = {
     "fp8_block_scales": Scheme(BLOCK_FP8),
     "mxfp8": Scheme(MXFP8),
     "mxfp4": Scheme(MXFP4),
+    "w4a8_mxfp4_fp8": Scheme(MXFP4),
     "w4a8_mxfp4_mxfp8": Scheme(MXFP4),
+    "w4a16_mxfp4": Scheme(MXFP4),
     "nvfp4": Scheme(NVFP4, static=True),
     "w4a16_nvfp4": Scheme(NVFP4),
 }
