@@ -2,8 +2,8 @@
 
 python -m benchmarks.vllm_steps
 
-The model is a few random layers with Qwen3-30B's hidden size and block FP8 experts. Every step
-is one CUDA graph. Both engines stay up, and take turns at going first.
+The model is a few random layers with Qwen3-30B's hidden size and block FP8 experts. It goes through
+torch.compile, and every step is one CUDA graph. Both engines stay up, and take turns.
 """
 
 import multiprocessing
@@ -50,11 +50,7 @@ def start(folder, backend):
         enable_extensible_kv_cache=False,
         attention_backend="TRITON_ATTN",
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
-        compilation_config={
-            "mode": 0,
-            "cudagraph_mode": "FULL",
-            "cudagraph_capture_sizes": _GRAPH_SIZES,
-        },
+        compilation_config={"cudagraph_mode": "FULL", "cudagraph_capture_sizes": _GRAPH_SIZES},
     )
     _time_replays()
     for load in LOADS.values():

@@ -1,5 +1,6 @@
 """One layer's experts as each quantiser writes them, with the config that says so."""
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
@@ -19,6 +20,16 @@ class Writer:
                     if name := self.renamed.get(usual, usual):
                         value = 1 / tensor if "global" in name else tensor
                         yield f"{expert}.{matrix}_proj.{name}", value.clone()
+
+
+def vllm_config_of(config):
+    """vLLM's object for a checkpoint's `quantization_config`."""
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    method = config["quant_method"]
+    if method == "modelopt":
+        method += {"FP8": "", "MXFP8": "_mxfp8"}.get(config["quant_algo"], "_fp4")
+    return get_quantization_config(method).from_config(copy.deepcopy(config))
 
 
 def _matrices(stored, expert):

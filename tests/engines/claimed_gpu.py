@@ -1,4 +1,4 @@
-"""Makes PyTorch and NVML answer as a machine with one GPU does, while every tensor is on the CPU.
+"""Makes PyTorch and NVML answer as a machine with GPUs does, while every tensor is on the CPU.
 
 An engine then takes its own CUDA path, and makes there the choices that it would make on that GPU.
 """
@@ -27,16 +27,16 @@ class Gpu(NamedTuple):
 GPUS = {"b200": Gpu("NVIDIA B200", (10, 0), 148), "h100": Gpu("NVIDIA H100", (9, 0), 132)}
 
 
-def claim(name):
+def claim(name, count=1):
     """Call this before the engine is imported."""
     import torch._dynamo  # noqa: F401 (It must see the real machine.)
 
     gpu = GPUS[name]
-    _answer_for_cuda(gpu)
+    _answer_for_cuda(gpu, count)
     _CudaIsTheCpu().__enter__()
     _register_operations_for_the_cpu()
     for module in ("pynvml", "vllm.third_party.pynvml"):
-        wrapt.register_post_import_hook(lambda nvml: _answer_for_nvml(nvml, gpu), module)
+        wrapt.register_post_import_hook(lambda nvml: _answer_for_nvml(nvml, gpu, count), module)
 
 
 def _is_cuda(value):
@@ -99,7 +99,7 @@ class _Idle:
         return event or self
 
 
-def _answer_for_cuda(gpu):
+def _answer_for_cuda(gpu, count):
     major, minor = gpu.capability
     properties = types.SimpleNamespace(
         name=gpu.name, major=major, minor=minor, total_memory=_MEMORY, uuid="claimed",
@@ -116,7 +116,7 @@ def _answer_for_cuda(gpu):
         "set_stream": _nothing,
         "current_stream": _answer(stream),
         "memory_stats": _answer(statistics),
-        "device_count": _answer(1),
+        "device_count": _answer(count),
     }
     vars(torch.cuda).update(
         both,
@@ -156,12 +156,12 @@ def _is_asked_by_an_engine(tensor):
     return sys._getframe(1).f_globals["__name__"].startswith(_ENGINES)
 
 
-def _answer_for_nvml(nvml, gpu):
+def _answer_for_nvml(nvml, gpu, count):
     memory = types.SimpleNamespace(total=_MEMORY, free=_MEMORY, used=0)
     vars(nvml).update(
         nvmlInit=_nothing,
         nvmlShutdown=_nothing,
-        nvmlDeviceGetCount=_answer(1),
+        nvmlDeviceGetCount=_answer(count),
         nvmlDeviceGetHandleByIndex=lambda index: index,
         nvmlDeviceGetCudaComputeCapability=_answer(gpu.capability),
         nvmlDeviceGetName=_answer(gpu.name),

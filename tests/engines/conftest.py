@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.engines import machine, wheels
-from tests.engines.vllm_runs import _at_the_extremes, _on_a_cpu, generate, start  # noqa: F401
+from tests.engines.vllm_runs import _as_a_backend, _at_the_extremes, _on_a_cpu, generate, start  # noqa: F401
 from tests.rig.matrix import ROOT, Engine
 from tests.rig.releases import CACHE
 

@@ -24,6 +24,8 @@ class Model:
     bias_near: float = 0.0
     layers: int = LAYERS
     bend: oracle.Bend = oracle.PLAIN
+    revision: int = 0
+    """Another revision has other experts, and is otherwise the same."""
 
     @property
     def block_name(self):
@@ -32,7 +34,7 @@ class Model:
     def experts(self, layer):
         """Gate and up share a scale, and all experts an input scale, or vLLM would requantise."""
         made = problems.experts(self.count, self.hidden, self.inner, self.format, bend=self.bend)
-        tensors = [_rolled(each, layer) for each in made.tensors]
+        tensors = [_rolled(each, layer + 7 * self.revision) for each in made.tensors]
         static = dict(made.static)
         if static:
             shared = 1 if self.format == "static" else 4

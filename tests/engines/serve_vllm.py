@@ -17,6 +17,7 @@ from tests.engines import (
     tapes,
     triton_kernels,
     vllm_operations,
+    vllm_ranks,
 )
 
 _BLOCKS = {"qwen3_moe": "Qwen3MoeSparseMoeBlock", "qwen3_next": "Qwen3NextSparseMoeBlock"}
@@ -44,9 +45,10 @@ if _level == "hopper":
     machine.claim_blackwell("fused_moe.oracle.fp8", "fused_moe.experts.trtllm_fp8_moe")
 else:
     triton_kernels.install()
-    claimed_gpu.claim(os.environ["RIG_GPU"])
+    claimed_gpu.claim(os.environ["RIG_GPU"], int(os.environ.get("RIG_GPUS", 1)))
     flashinfer_kernels.install()
     vllm_operations.install()
+    vllm_ranks.install()
 for _family in _BLOCKS:
     wrapt.register_post_import_hook(_record, f"vllm.model_executor.models.{_family}")
 tapes.hand_over(

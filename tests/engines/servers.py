@@ -32,10 +32,11 @@ class Server:
     def log(self):
         return (self._folder / "server.log").read_text(errors="replace")
 
-    def ask(self, path, body=None):
-        data = body and json.dumps(body).encode()
+    def ask(self, path, body=None, headers=None):
+        data = None if body is None else json.dumps(body).encode()
         address = f"http://127.0.0.1:{self._port}{path}"
-        request = urllib.request.Request(address, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        request = urllib.request.Request(address, data, headers)
         try:
             with _opener.open(request, timeout=_PATIENCE_SECONDS) as response:
                 return json.loads(response.read() or "null")

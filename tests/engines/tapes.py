@@ -54,6 +54,12 @@ def record_each_call(block, numbered_by):
     block.forward = recorded
 
 
+def take():
+    """Return each block's rows so far."""
+    with torch.inference_mode():
+        return [_tapes[layer].take() for layer in sorted(_tapes)]
+
+
 def hand_over(folder, **counters):
     """Each time that ASKED appears in `folder`, write the rows so far, and what `counters` give."""
 
@@ -61,8 +67,7 @@ def hand_over(folder, **counters):
         while True:
             time.sleep(0.05)
             if _tapes and Path(folder, ASKED).exists():
-                with torch.inference_mode():
-                    blocks = [_tapes[layer].take() for layer in sorted(_tapes)]
+                blocks = take()
                 counts = {name: count() for name, count in counters.items()}
                 torch.save({"blocks": blocks, **counts}, Path(folder, WRITTEN))
                 Path(folder, ASKED).unlink()

@@ -11,6 +11,9 @@ from tests.engines.models import MODELS
 from tests.engines.vllm_runs import GRAPHS
 
 OURS = {"moe_backend": "fi_compat"}
+_IN_FP8, _IN_NVFP4 = (0.08, 0.15), (0.16, 0.25)
+# Against the weights as they were before we rounded them, so that rounding counts too.
+_ROUNDED_TWICE = 0.1, 0.18
 
 
 @pytest.fixture
@@ -28,27 +31,56 @@ def backend(request, level, environment):
     return request.param
 
 
+def _assert_within(errors, limits=_IN_FP8):
+    assert errors[0] <= limits[0]
+    assert errors[1] <= limits[1]
+
+
 @pytest.mark.usefixtures("_with_a_registry")
-def test_every_quantiser_and_activation(run_engine, backend, version, tmp_path):
-    job = {"weigh": ["block", "nvfp4"]}
+def test_single_layers(run_engine, backend, tmp_path):
+    """One process runs them all, since it takes longer to start than they take to run."""
+    routings = [(128, 8), (256, 8)] * (backend == "trtllm")
+    job = {"weigh": ["block", "nvfp4"], "count calls": routings}
     done = run_engine("run_vllm_layers", job, FI_COMPAT_PLUGIN="backend")
     assert done.returncode == 0
     outcome = json.loads((tmp_path / "outcome.json").read_text())
+    print(json.dumps(outcome, indent=1))
+
     for name, layer in outcome["layers"].items():
-        print(name, layer)
-        limits = (0.16, 0.25) if layer["format"] == "nvfp4" else (0.08, 0.15)
-        assert layer["errors"][0] <= limits[0], name
-        assert layer["errors"][1] <= limits[1], name
+        _assert_within(layer["errors"], _IN_NVFP4 if layer["format"] == "nvfp4" else _IN_FP8)
+        assert layer["backend"] == layer["backend of prepare"], name
     for name in job["weigh"]:
         assert outcome["layers"][name]["backend"] == backend
         assert outcome["layers"][name]["growth"] < 0.1, "a second copy of the weights is kept"
-    raw_copy = "followed" if backend == "triton" else "is_checkpoint_format=True"
-    assert raw_copy in outcome["layers"]["static"]["raw copy"]
-    assert outcome["unquantised"] == "UnquantizedFusedMoEMethod"
-    assert "vLLM chooses its own kernel for those" in done.stdout
+    for errors in outcome["cases"].values():
+        _assert_within(errors)
+    for each in outcome["calls"].values():
+        _assert_within(each["errors"])
+        assert 0 < each["calls"][0] <= each["calls"][1]
+
+    for name, layer in outcome["at load"].items():
+        assert "was quantised at load" in layer["refit"]
+        for *errors, from_the_floats in layer["errors"]:
+            _assert_within(errors)
+            assert from_the_floats < (0.3 if name == "mxfp4" else _ROUNDED_TWICE[0])
+    for errors in outcome["rounded twice"]:
+        _assert_within(errors, _ROUNDED_TWICE)
+
+    parted = outcome["scales that part"]
+    if parted["backend"] == "trtllm":
+        assert "whose limit needs one for both" in parted["refusal"]
+    else:
+        _assert_within(parted["errors"], _IN_NVFP4)
+    refused = {name: why for name, why in outcome["all-to-all"].items() if why != "none"}
+    assert "send tokens between ranks" in refused.pop("passthrough")
+    grouped = {"deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched", "moonep"}
+    assert refused.keys() == grouped
+    assert all("delivers tokens grouped by expert" in why for why in refused.values())
     for cause, message in outcome["refusals"].items():
         assert message.startswith("UnsupportedError: --moe-backend fi_compat cannot run")
         assert f"its {cause}" in message
+    assert outcome["unquantised"] == "UnquantizedFusedMoEMethod"
+    assert "vLLM chooses its own kernel for those" in done.stdout
 
 
 @pytest.mark.thorough

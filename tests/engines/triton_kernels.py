@@ -38,6 +38,10 @@ def _take_any_mask():
     builder.create_masked_store = lambda self, at, value, mask, *rest: store(
         self, at, value, truth(mask), *rest
     )
+    atomic = builder.create_atomic_rmw
+    builder.create_atomic_rmw = lambda self, kind, at, value, mask, *rest: atomic(
+        self, kind, at, value, truth(mask), *rest
+    )
 
 
 def _launch_as_a_gpu_does():

@@ -27,7 +27,7 @@ def install():
     for test in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
         setattr(operations, f"cutlass_{test}", lambda capability: False)
     own_experts = {"topk_softmax": _route, "moe_align_block_size": _group, "moe_sum": _sum}
-    vars(torch.ops._moe_C).update(own_experts)
+    vars(torch.ops._moe_C).update(own_experts, topk_softplus_sqrt=_route_by_token)
     torch.ops._C_cache_ops.reshape_and_cache_flash = _reshape_and_cache
     _on_import("vllm.vllm_flash_attn.flash_attn_interface", _flash_attention)
     _on_import("vllm.v1.sample.ops.topk_topp_sampler", _filter_in_pytorch)
@@ -59,6 +59,12 @@ def _route(weights, ids, places, logits, renormalize, *rest):
     best, chosen = logits.float().softmax(-1).topk(ids.shape[1])
     weights.copy_(best / best.sum(-1, keepdim=True) if renormalize else best)
     ids.copy_(chosen)
+
+
+def _route_by_token(weights, ids, places, logits, renormalize, scale, bias, tokens, table, *rest):
+    ids.copy_(table[tokens[: len(ids)].long()])
+    scores = torch.nn.functional.softplus(logits.float()).sqrt().gather(1, ids.long())
+    weights.copy_(scale * (scores / scores.sum(-1, keepdim=True) if renormalize else scores))
 
 
 def _group(ids, count, block, sorted_pairs, block_experts, length, *rest):

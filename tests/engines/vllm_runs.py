@@ -60,6 +60,14 @@ def _at_the_extremes(engine, version, level):
 
 
 @pytest.fixture
+def _as_a_backend(engine, version):
+    if engine.version in ("0.11.2", "0.20.2"):
+        pytest.skip("this vLLM has no registry of MoE backends")
+    if version not in (str(OLDEST), str(NEWEST)):
+        pytest.skip("runs on the oldest and the newest FlashInfer")
+
+
+@pytest.fixture
 def _on_a_cpu(level):
     if level == "hopper":
         pytest.skip("runs at the python level")

@@ -38,9 +38,10 @@ def running(engine, environment, folder, *named):
         yield server
 
 
-def complete(server, prompt):
+def complete(server, prompt, rank=None):
     """Return the new tokens and their logprobs. Unlike a greedy choice, top-p takes the sampler."""
     request = {"prompt": prompt, "max_tokens": STEPS, "ignore_eos": True, "top_p": 0.001}
     request |= {"logprobs": 0, "return_tokens_as_token_ids": True, "return_token_ids": True}
-    (choice,) = server.ask("/v1/completions", request)["choices"]
+    headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
+    (choice,) = server.ask("/v1/completions", request, headers)["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]

@@ -1,11 +1,11 @@
 """vLLM's `--moe-backend fi_compat`.
 
 vLLM's registry of backends gives the name its place, but only its FP8 layers ask that registry for
-a kernel. So each layer's quantisation method is taken over as it is made, whatever its format.
+their experts. So each layer's quantisation method is taken over as it is made, whatever its format,
+and then builds vLLM's modular kernel around our experts.
 """
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
 
 from fi_compat.integrations.engines import hooks
@@ -32,14 +32,22 @@ def _register(interface: ModuleType) -> None:
 
 
 def _take_over(module: ModuleType) -> None:
+    """Some models override `_get_quant_method`, so the hook goes on each layer, not the class."""
     from fi_compat.integrations.engines.vllm_backend import choosing
     from fi_compat.integrations.engines.vllm_backend.protocols import Experts
 
-    theirs: Callable[..., object] = vars(module.RoutedExperts)["_get_quant_method"]
+    build, hook = module.RoutedExperts.__init__, "_get_quant_method"
+    if hook not in vars(module.RoutedExperts):
+        raise AttributeError(f"vLLM's RoutedExperts has no {hook}.")
 
-    @functools.wraps(theirs)
     def get_quant_method(layer: Experts, *args: object, **kwargs: object) -> object:
-        make = functools.partial(theirs, layer, *args, **kwargs)
+        del vars(layer)[hook]
+        make = functools.partial(getattr(layer, hook), *args, **kwargs)
         return choosing.method_for(layer, make) if layer.moe_config.moe_backend == NAME else make()
 
-    module.RoutedExperts._get_quant_method = get_quant_method  # noqa: SLF001
+    @functools.wraps(build)
+    def build_with_the_hook(layer: Experts, *args: object, **kwargs: object) -> None:
+        vars(layer)[hook] = functools.partial(get_quant_method, layer)
+        build(layer, *args, **kwargs)
+
+    module.RoutedExperts.__init__ = build_with_the_hook

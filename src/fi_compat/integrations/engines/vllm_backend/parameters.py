@@ -1,6 +1,6 @@
 """Reads a vLLM layer's parameters, as a checkpoint has filled them, as our weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,13 +39,18 @@ _NAMES = {
     "bias": "{}_bias",
 }
 _RECIPROCALS = "weight_global_scale", "input_global_scale"
-_BY_ROW = "gate_up", "gate_up_scale", "gate_up_bias"
 
 
-def found_in(layer: Experts) -> dict[str, tuple[str, Tensor]]:
-    """By our name for it, each parameter with vLLM's."""
+class Found(NamedTuple):
+    name: str
+    """vLLM's."""
+    tensor: Tensor
+
+
+def found_in(layer: Experts) -> dict[str, Found]:
+    """Each parameter, by our name for it."""
     return {
-        ours.format(matrix): (theirs, parameter)
+        ours.format(matrix): Found(f"{prefix}_{theirs}", parameter)
         for matrix, prefix in _MATRICES.items()
         for theirs, ours in _NAMES.items()
         if (parameter := getattr(layer, f"{prefix}_{theirs}", None)) is not None
@@ -57,6 +62,24 @@ def is_interleaved(layer: Experts) -> bool:
     return layer.activation.name == "SWIGLUOAI"
 
 
+def in_our_order(layer: Experts, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return _transposed(tensors, (-1, 2)) if is_interleaved(layer) else tensors
+
+
+def in_vllms_order(layer: Experts, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return _transposed(tensors, (2, -1)) if is_interleaved(layer) else tensors
+
+
+def _transposed(tensors: dict[str, Tensor], grid: tuple[int, int]) -> dict[str, Tensor]:
+    """Read the rows of gate_up as that grid, by columns. What goes by row goes with them."""
+    rows = tensors["gate_up"].shape[1:2]
+    return tensors | {
+        name: torch.unflatten(each, 1, grid).transpose(1, 2).flatten(1, 2)
+        for name, each in tensors.items()
+        if name.startswith("gate_up") and each.shape[1:2] == rows
+    }
+
+
 def make_scales_valid(layer: Experts) -> None:
     """vLLM's dummy weights have negative scales, which no checkpoint has."""
     for name, (_, parameter) in found_in(layer).items():
@@ -64,22 +87,23 @@ def make_scales_valid(layer: Experts) -> None:
             parameter.data.fill_(127 if parameter.dtype == torch.uint8 else 1)
 
 
-def weights_of(layer: Experts, is_weight_only: bool) -> Weights:
-    tensors: dict[str, Any] = {
-        name: 1 / parameter.data if theirs in _RECIPROCALS else parameter.data
-        for name, (theirs, parameter) in found_in(layer).items()
+def weights_of(layer: Experts, found: dict[str, Found], is_weight_only: bool) -> Weights:
+    given = {
+        name: 1 / tensor.data if theirs.endswith(_RECIPROCALS) else tensor.data
+        for name, (theirs, tensor) in found.items()
     }
+    tensors: dict[str, Any] = in_our_order(layer, given)
     first, second = (tensors.pop(f"{matrix}_input_scale", None) for matrix in _MATRICES)
     if first is not None and not is_weight_only:  # vLLM makes these even where it loads none.
         tensors |= {"input_scale": first.view(len(first), -1).amax(1), "down_input_scale": second}
     kind = _kind(tensors["gate_up"], tensors["gate_up_scale"])
     if kind is PerChannelFp8Weights:
         tensors |= {name: tensors[name][..., 0] for name in ("gate_up_scale", "down_scale")}
-    if is_interleaved(layer):
-        is_by_row = kind not in (BlockFp8Weights, PerTensorFp8Weights)
-        for name in tensors.keys() & (_BY_ROW if is_by_row else _BY_ROW[::2]):
-            tensors[name] = tensors[name].unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-    return kind(**tensors, num_experts=layer.global_num_experts, activation=_activation(layer))
+    # vLLM keeps one for gate and one for up in any case. FlashInfer's limit needs them as one.
+    both = tensors.get("gate_up_global_scale")
+    if both is not None and both.ndim == 2 and torch.equal(both[:, 0], both[:, -1]):
+        tensors["gate_up_global_scale"] = both[:, 0]
+    return kind(**tensors, num_experts=layer.global_num_experts, activation=activation_of(layer))
 
 
 def _kind(values: Tensor, scale: Tensor) -> type[Weights]:
@@ -92,7 +116,7 @@ def _kind(values: Tensor, scale: Tensor) -> type[Weights]:
     return PerChannelFp8Weights if scale.shape[1] == values.shape[1] else BlockFp8Weights
 
 
-def _activation(layer: Experts) -> Activation:
+def activation_of(layer: Experts) -> Activation:
     usual = ACTIVATIONS[layer.activation.name]
     if not isinstance(usual, SwiGLU):
         return usual
