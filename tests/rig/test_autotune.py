@@ -40,7 +40,7 @@ def test_tuning_reaches_flashinfer_unless_the_plan_says_otherwise(rig, tuner):
     from flashinfer.autotuner import autotune
 
     with autotune(True):
-        layer, _, _ = cases.run(cases.SMALL, rig.device)
+        layer, _, _ = cases.run(cases.SMALL.but("bf16-logits"), rig.device)
     can_tune = not rig.version.startswith("0.4.1")
     kept_out = any("autotuning" in workaround for workaround in layer.plan.workarounds)
     assert bool(tuner.profiling_cache) == (can_tune and not kept_out)
@@ -52,7 +52,7 @@ def test_block_major_weights_are_tuned_or_the_user_is_told(rig, tuner, recwarn):
     if rig.level == "python" or rig.version in ("0.4.1", "0.6.5"):
         pytest.skip("needs the launcher of a build on which we tune block FP8")
     with autotune(True):
-        call_for(cases.SMALL, rig.device, "shuffled blocked").through_drop_in()
+        call_for(cases.SMALL.but("bf16-logits"), rig.device, "shuffled blocked").through_drop_in()
     is_told = any("block-major-not-tuned" in str(each.message) for each in recwarn)
     assert is_told == DEFECTS["block-major-not-tuned"].present_in(fc.probe())
     assert bool(tuner.profiling_cache) != is_told

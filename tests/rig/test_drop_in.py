@@ -13,7 +13,7 @@ from fi_compat.fused_moe import layers
 from fi_compat.fused_moe.positional import Reader
 from fi_compat.versions import NEWEST, library
 from tests import cases, problems
-from tests.flashinfer_calls import call_for, laid_out, shuffled
+from tests.flashinfer_calls import call_for, finalized, laid_out, shuffled
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.oracle import assert_right
 from tests.rig.matrix import PINS
@@ -124,6 +124,20 @@ def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeyp
     else:
         assert has_it
         assert received[option] is value or received[option].name == value.name
+
+
+@pytest.mark.parametrize("finalize", [True, False])
+def test_fused_shared_experts_are_chosen_by_every_token(computing_rig, finalize):
+    case = cases.DEEPSEEK.but(experts=32)
+    stored = problems.experts(34, case.hidden, case.inner, "block", computing_rig.device)
+    call = call_for(case, computing_rig.device, stored=stored)
+    got = call.through_drop_in(num_fused_shared_experts=2, do_finalize=finalize)
+    shared = call.ids.new_tensor([32, 33]).expand(case.tokens, -1)
+    call.ids = torch.cat([call.ids, shared], 1)
+    call.weights = torch.cat([call.weights, torch.ones_like(shared)], 1)
+    assert_right(got if finalize else finalized(*got), call.expected)
+    with pytest.raises(fc.InputError, match="holds 34 experts; with num_fused_shared_experts"):
+        call.through_drop_in(num_fused_shared_experts=1)
 
 
 def test_a_build_that_moves_its_first_arguments_is_called_by_keyword(computing_rig, monkeypatch):

@@ -96,9 +96,9 @@ def test_per_token_nvfp4_takes_no_tile_of_192(rig, monkeypatch):
     for defect in (DEFECTS[name], dataclasses.replace(DEFECTS[name], provided=lambda build: True)):
         monkeypatch.setitem(DEFECTS, name, defect)
         call = call_for(
-            cases.SMALL.but(format="nvfp4", hidden=512, inner=512, experts=8, tokens=600)
+            cases.SMALL.but(format="nvfp4", hidden=512, inner=512, experts=8, tokens=2400)
         )
-        call.through_drop_in(per_token_scale=torch.ones(600))
+        call.through_drop_in(per_token_scale=torch.ones(2400))
     assert tactics == [[-1, -1], [128, 3]]
 
 

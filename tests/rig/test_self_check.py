@@ -61,7 +61,7 @@ def test_a_sound_build_passes(rig, case):
 
 def test_a_routing_defect_moves_auto_to_external_routing(rig, plant):
     plant(reversed_logits)
-    _, got, expected = cases.run(cases.SMALL, rig.device, self_check=False)
+    _, got, expected = cases.run(cases.SMALL.but("bf16-logits"), rig.device, self_check=False)
     with pytest.raises(AssertionError):
         assert_right(got, expected)
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fi_compat as fc
 from fi_compat.versions.defects import DEFECTS
@@ -119,8 +120,8 @@ def test_a_large_layer_keeps_the_tile_of_64_that_does_not_hang(rig, gemms):
 
 
 def test_a_tactic_that_was_tuned_without_us_is_vetted_too(rig, gemms, tuner, monkeypatch):
-    if rig.version in ("0.4.1", "0.6.5"):
-        pytest.skip("we take no tuned FP8 tactic on this build")
+    if Version(rig.version) < Version("0.6.8"):
+        pytest.skip("this build does not find its tuned tactics for block FP8 again")
     # The first tactic with a tile of 64 wins, and that has the static scheduler.
     timing = lambda tuner, runner, inputs, tactic, *rest, **more: 1.0 + (tactic[0] != 64)  # noqa: E731
     monkeypatch.setattr(type(tuner), "_profile_single_kernel", timing)

@@ -13,7 +13,7 @@ def test_a_skipped_operation_is_not_tuned(rig):
     if rig.version.startswith("0.4.1") or rig.version == "0.6.5":
         pytest.skip("FP8 calls are not tuned on this build")
     call, tactics = (
-        call_for(cases.SMALL.but(experts=20), rig.device),
+        call_for(cases.SMALL.but("bf16-logits", experts=20), rig.device),
         AutoTuner.get().profiling_cache,
     )
     before = len(tactics)

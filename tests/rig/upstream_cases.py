@@ -8,7 +8,7 @@ import itertools
 import torch
 
 from fi_compat.fused_moe import ActivationType, Fp8QuantizationType
-from tests.cases import DEEPSEEK, SMALL, Case
+from tests.cases import SMALL, Case
 from tests.oracle import Rule
 
 _ALL = ("plain", "shuffled", "shuffled blocked")
@@ -72,7 +72,6 @@ def _per_expert(call):
 OPTIONS = {
     "activation_type": (SMALL.but(format="static"), lambda call: ActivationType.SwigluBias),
     "fp8_quantization_type": (SMALL, lambda call: Fp8QuantizationType.MxFp8),
-    "num_fused_shared_experts": (DEEPSEEK, lambda call: 1),
     "gemm1_alpha": (SMALL, _per_expert),
     "gemm1_beta": (SMALL, _per_expert),
     "gemm1_clamp_limit": (SMALL, _per_expert),

@@ -23,8 +23,8 @@ from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.layer import binding
 from fi_compat.layer.executor import Executor, is_writable
 from fi_compat.spec import LayerSpec, Routing
-from fi_compat.versions import kernels, library
-from fi_compat.versions.kernels import EMULATED, RESHAPING
+from fi_compat.versions import library
+from fi_compat.versions.kernels import EMULATED
 
 Result = Tensor | list[Tensor]
 
@@ -209,7 +209,7 @@ class CachedLayer:
         spec, finalize = self.spec, "do_finalize" not in options
         rest = {name: value for name, value in options.items() if name not in _ROUTED_HERE}
         if shared_experts.OPTION in options:
-            spec = shared_experts.as_routed(spec, options[shared_experts.OPTION])
+            spec = shared_experts.as_routed(spec, options[shared_experts.OPTION], tensors)
         stand_in = self._stand_in
         if stand_in is None:
             if not finalize and not (
@@ -219,8 +219,8 @@ class CachedLayer:
                     f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
                     "Upgrade FlashInfer, or finalize."
                 )
-            if spec is not self.spec and RESHAPING.isdisjoint(rest):
-                describe.check_weights(spec, kernels.for_layer(spec), tensors)
+            if spec is not self.spec:
+                shared_experts.check_weights(spec, tensors)
             top_k, on_input = spec.routing.top_k, spec.routing.weight_on_input
             routing = Routing("custom", top_k if finalize else 1, weight_on_input=on_input)
             pre_routed = dataclasses.replace(spec, routing=routing, options=frozenset(rest))

@@ -6,19 +6,27 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
+from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError
+from fi_compat.fused_moe import describe
 from fi_compat.spec import LayerSpec
+from fi_compat.versions import kernels
 
 OPTION = "num_fused_shared_experts"
 
 
-def as_routed(spec: LayerSpec, given: object) -> LayerSpec:
+def as_routed(spec: LayerSpec, given: object, tensors: ExpertTensors) -> LayerSpec:
     """The layer in which they follow the routed experts."""
     shared = checks.integer(OPTION, given, least=0)
     if spec.local_experts != spec.num_experts:
         raise InputError(
             f"{OPTION} is {shared}, and local_num_experts={spec.local_experts} is not all "
             f"{spec.num_experts} experts. Each rank would add them. Run them beside the call."
+        )
+    if (held := len(tensors.first.values)) != spec.num_experts + shared:
+        raise InputError(
+            f"gemm1_weights holds {held} experts; with {OPTION}={shared}, expected "
+            f"{spec.num_experts + shared}: the routed ones, and then the shared ones."
         )
     return dataclasses.replace(
         spec,
@@ -27,6 +35,11 @@ def as_routed(spec: LayerSpec, given: object) -> LayerSpec:
         routing=dataclasses.replace(spec.routing, top_k=spec.routing.top_k + shared),
         options=spec.options - {OPTION},
     )
+
+
+def check_weights(spec: LayerSpec, tensors: ExpertTensors) -> None:
+    if kernels.RESHAPING.isdisjoint(spec.options):
+        describe.check_weights(spec, kernels.for_layer(spec), tensors)
 
 
 def chosen_too(weights: Tensor, ids: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:

@@ -33,6 +33,12 @@ class Work(NamedTuple):
     def load(self) -> float:
         return self.choices / self.local_experts
 
+    @property
+    def load_that_fills_the_gpu(self) -> float:
+        """From here on, tiles of 64 rows make more thread blocks than there are SMs."""
+        tiles = _MOST_SMS // parts(self.weight_rows, _WEIGHT_ROWS_PER_CTA) + 1
+        return STATIC_TILE * tiles / self.local_experts
+
     def most_tiles(self, experts: int, tile: int) -> int:
         """The launcher's bound: a tile for each choice until every expert has one."""
         return min(experts, self.choices) + max(0, self.choices - experts) // tile

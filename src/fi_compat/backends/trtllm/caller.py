@@ -28,7 +28,7 @@ from fi_compat.versions.kernels import ACTIVATION_TYPES
 from fi_compat.versions.remedies import Remedy
 from fi_compat.versions.silence import holds
 from fi_compat.versions.tactics import Guard
-from fi_compat.versions.tiles import ANY_TILE, TileRule, Work
+from fi_compat.versions.tiles import ANY_TILE, STATIC_TILE, TileRule, Work
 
 # In synthetic logits, spare columns and unchosen experts both have a sigmoid of zero. This bias
 # makes the spare columns win.
@@ -187,7 +187,11 @@ def sizes_for_every_tile(features: Features, spec: LayerSpec, setup: CallSetup) 
         load = spec.routing.top_k / spec.num_experts
     longest = min(spec.hints.longest_batch, setup.max_tokens)
     tiles = (tile for tile in _TILES if tile < setup.kernel.widest_tile)
-    return sorted({min(math.ceil(1.25 * tile / load), longest) for tile in tiles})
+    loads = [1.25 * tile for tile in tiles]
+    if Remedy.NO_TILE_64 in setup.remedies:
+        work = Work(0, setup.columns, setup.slice_size, min(spec.hidden, spec.intermediate))
+        loads.append(max(1.25 * STATIC_TILE, work.load_that_fills_the_gpu))
+    return sorted({min(math.ceil(each / load), longest) for each in loads})
 
 
 def _fixed_arguments(

@@ -12,6 +12,7 @@ from fi_compat.versions.remedies import Action, Remedy
 
 _MAX_GRID_TILES = 65_535
 _SMALLEST_TILE, _LARGEST_TILE = 8, 128
+_COLUMNS_OF_EVERY_BUILD = 128
 _LEAST_BUFFER_BYTES = 128 * 1024
 
 
@@ -31,6 +32,9 @@ def mended(call: Call) -> CallSetup:
         fewest = min(part.stop - part.start for part in setup.slices(spec))
         choices = 2 * setup.kernel.widest_unpaired_tile * fewest
         max_tokens = min(max_tokens, max(1, choices // (setup.top_k * setup.rows)))
+        if setup.kind != "native" and _tokens_to_fill(spec, setup) > max_tokens:
+            # Spare columns enlarge the buffers too, and add no load.
+            setup = dataclasses.replace(setup, columns=max(setup.columns, _COLUMNS_OF_EVERY_BUILD))
     return dataclasses.replace(
         setup,
         remedies=remedies,

@@ -18,8 +18,9 @@ def workarounds(call: Call, recipe: Recipe, avoided: Iterable[Defect]) -> Iterat
     for defect in (*avoided, *affecting(call, Action.MEND)):
         yield Note(defect.id, defect.remedy.text)
     if isinstance(wide := recipe.wide_logits, CallSetup):
-        calls = f", in {wide.calls} calls" * (wide.calls > 1)
-        yield Note("wide-logits", f"our router takes logits that are not bf16{calls}")
+        price = f", in {wide.calls} calls" * (wide.calls > 1)
+        price += ", which are not tuned" * (Remedy.NO_TUNING in wide.remedies)
+        yield Note("wide-logits", f"our router takes logits that are not bf16{price}")
     if setup.kind in ("topk-logits", "sigmoid-logits"):
         yield Note(
             "synthetic-logits", f"the choice is written as logits for {setup.method} routing"

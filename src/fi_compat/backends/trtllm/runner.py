@@ -200,15 +200,16 @@ class _Path:
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor:
         """Copies of a token go to the same experts, so they cost no further reading of weights."""
-        times = parts(self.min_tokens, len(batch.x))
+        tokens = len(batch.x)
+        times = parts(self.min_tokens, tokens)
         x, *routing = (
-            None if each is None else each[:, None].expand(-1, times, -1).flatten(0, 1)
+            None if each is None else each.repeat(times, 1)[: self.min_tokens]
             for each in (batch.x, *batch[2:])
         )
         longer = Batch(present(x), batch.x_scale, *routing)  # A per-tensor scale is one value.
         whole = None if out is None else out.new_empty(longer.x.shape)
-        result = self.run(tensors, longer, whole, extra)[::times]
-        return result.contiguous() if out is None else out.copy_(result)
+        result = self.run(tensors, longer, whole, extra)[:tokens]
+        return result if out is None else out.copy_(result)
 
     def call_once(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra

@@ -118,6 +118,8 @@ def _assess(
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
 
     call = Call(features, spec, mending.mended(Call(features, spec, way.setup, gpu)), gpu)
+    if call.setup.min_tokens > call.setup.max_tokens:
+        return Assessment(("no batch is both long enough for the buffers and safe from a hang",))
     second = None
     if pre_routed.setup is not None and not pre_routed.objections:
         second = mending.mended(call._replace(setup=pre_routed.setup))
