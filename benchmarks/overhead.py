@@ -50,10 +50,10 @@ def main(version="0.7.8", level="launcher"):
 
 
 @torch.inference_mode()
-def medians(runs, turn, device):
+def medians(runs, turn, device, calls=CALLS):
     """Microseconds per call. The runs take turns, so that drift falls on all alike."""
     times = {name: [] for name in runs}
-    for _ in range(CALLS // turn):
+    for _ in range(calls // turn):
         for name, run in runs.items():
             if device == "cuda":
                 torch.cuda.synchronize()

@@ -104,7 +104,7 @@ def host_time():
             name: lambda layer=layer, x=x, logits=logits: fc.fp8_moe(x, layer, router_logits=logits)
             for name, layer in layers.items()
         }
-        times = overhead.medians(runs, 20, "cuda")
+        times = overhead.medians(runs, 5, "cuda", calls=300)
         print(f"Host, {tokens} tokens:", ", ".join(f"{n} {t:.0f}" for n, t in times.items()))
 
 

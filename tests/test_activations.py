@@ -161,3 +161,12 @@ def test_a_limit_over_two_global_scales_is_not_given_to_flashinfer():
     limited = dataclasses.replace(weights, activation=fc.SwiGLU(limit=1.0))
     plan = choose(features_of("0.7.8"), gpus.named("b200"), intake.spec_of(limited, ROUTER, False))
     assert (plan.backend, "one global scale" in str(plan)) == ("triton", True)
+
+
+def test_geglu_keeps_its_digits_for_very_low_gates():
+    from fi_compat.numerics import activations
+
+    first = torch.tensor([[-6.0, -5.5, -1.0, 2.0, 1, 1, 1, 1]])
+    got, right = activations.apply(fc.GeGLU, first), oracle.Bend("GeGLU")(first.double())
+    torch.testing.assert_close(got[:, :3].double(), right[:, :3], rtol=0.05, atol=0)
+    torch.testing.assert_close(got.double(), right, rtol=1e-5, atol=1e-12)

@@ -62,10 +62,10 @@ def _ours(names):
 def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case, tokens):
     layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
     inputs, _ = batch(tokens, 0)
-    assert _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs))) in (
-        ["_stage"],
-        ["_stage", "_combine"],
-    )
+    ours = _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs)))
+    if "late-experts-added" in str(layer.plan):  # That launch takes the place of a second call.
+        assert ours.pop() == "_add_left_out"
+    assert ours in (["_stage"], ["_stage", "_combine"])
 
 
 def test_no_extra_launch_where_nothing_needs_mending(gpu_rig):

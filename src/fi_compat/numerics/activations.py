@@ -1,5 +1,6 @@
 """Each activation's arithmetic."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -26,9 +27,14 @@ def _swiglu(
     return swish * (up if beta is None else up + beta)
 
 
+def _geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The tanh approximation, as a sigmoid: 1 + tanh has no digits left for a very low gate."""
+    return gate * (math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid() * up
+
+
 _FUNCTIONS: dict[type[Activation], Callable[..., Tensor]] = {
     SwiGLU: _swiglu,
-    GeGLU: lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    GeGLU: _geglu,
     ReLU2: lambda up: up.relu().square(),
 }
 

@@ -203,7 +203,7 @@ class _Path:
         tokens = len(batch.x)
         times = parts(self.min_tokens, tokens)
         x, *routing = (
-            None if each is None else each.repeat(times, 1)[: self.min_tokens]
+            None if each is None else each.expand(times, -1, -1).flatten(0, 1)[: self.min_tokens]
             for each in (batch.x, *batch[2:])
         )
         longer = Batch(present(x), batch.x_scale, *routing)  # A per-tensor scale is one value.
