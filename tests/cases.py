@@ -8,7 +8,7 @@ import torch
 
 import fi_compat as fc
 from tests import oracle, problems
-from tests.oracle import Bend, Rule
+from tests.oracle import Activation, Rule
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class Case:
     twists: str = ""
     """Words for what is unusual about the call; `run` gives each its meaning."""
     seed: int = 0
-    bend: Bend = oracle.PLAIN
+    activation: Activation = oracle.PLAIN
 
     def __str__(self):
-        bend = [str(self.bend)] * (self.bend != oracle.PLAIN)
-        return "-".join([self.name, self.format, *bend, f"T{self.tokens}", *self.twists.split()])
+        activation = [str(self.activation)] * (self.activation != oracle.PLAIN)
+        return "-".join(
+            [self.name, self.format, *activation, f"T{self.tokens}", *self.twists.split()]
+        )
 
     def but(self, twists="", **changes):
         return dataclasses.replace(self, twists=f"{self.twists} {twists}".strip(), **changes)
@@ -72,7 +74,7 @@ def run(case, device="cpu", with_answer=True, **options):
     """Return the layer, its output, and if wanted the right output for the rows that have one."""
     twists, rule, tokens = set(case.twists.split()), case.rule, case.tokens
     offset, local = case.share or (0, case.experts)
-    stored = problems.experts(local, case.hidden, case.inner, case.format, device, case.bend)
+    stored = problems.experts(local, case.hidden, case.inner, case.format, device, case.activation)
     if "dead-experts" in twists:
         stored = stored.changed(_kill_experts)
     bias = problems.bias_for(rule, case.experts, device)
@@ -112,7 +114,7 @@ def run(case, device="cpu", with_answer=True, **options):
     choice = topk_ids, topk_weights, offset, router.weight_on_input
     expected = None
     if with_answer:
-        terms = rounding, case.bend, stored.biases
+        terms = rounding, case.activation, stored.biases
         expected = oracle.experts(values, *stored.dense, *choice, *terms)[real]
 
     if "pre-routed" in twists:
@@ -288,10 +290,10 @@ def takes_quantized(case):
 
 FORMAT_NAMES = ("block", "static", "per-tensor", *ROW_SCALED_FORMATS)
 # The limit is low enough for these values to reach it.
-CLAMPED, GEGLU, RELU2 = Bend(limit=0.75), Bend("GeGLU"), Bend("ReLU2")
-GPT_OSS = Bend(alpha=1.702, beta=1.0, limit=1.5, biased=True)
-BENDS = CLAMPED, Bend(alpha=1.702, beta=1.0, limit=1.5), GPT_OSS, GEGLU, RELU2
-BENT = _WIDE.but(tokens=7)
+CLAMPED, GEGLU, RELU2 = Activation(limit=0.75), Activation("GeGLU"), Activation("ReLU2")
+GPT_OSS = Activation(alpha=1.702, beta=1.0, limit=1.5, biased=True)
+ACTIVATIONS = CLAMPED, Activation(alpha=1.702, beta=1.0, limit=1.5), GPT_OSS, GEGLU, RELU2
+ACTIVATION_CASE = _WIDE.but(tokens=7)
 
 
 def random_case(seed, most_tokens=5000, formats=("block", "block", "static", "per-tensor")):

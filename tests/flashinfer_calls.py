@@ -66,7 +66,7 @@ class Call:
             offset,
             self.on_input,
             rounding,
-            self.stored.bend,
+            self.stored.activation,
             self.stored.biases,
         )
 
@@ -107,8 +107,8 @@ def _microscaled(case, stored, x_scale, layout):
     gate_up, gate_up_scale, down, down_scale = stored.tensors[:4]
     arguments = {
         "hidden_states_scale": x_scale,
-        "gemm1_weights": interleaved(gate_up, case.bend.gated).view(gate_up.dtype),
-        "gemm1_weights_scale": swizzled(interleaved(gate_up_scale, case.bend.gated)),
+        "gemm1_weights": interleaved(gate_up, case.activation.gated).view(gate_up.dtype),
+        "gemm1_weights_scale": swizzled(interleaved(gate_up_scale, case.activation.gated)),
         "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(down.dtype),
         "gemm2_weights_scale": swizzled(shuffled(down_scale.view(torch.uint8), 32)),
     }
@@ -132,11 +132,11 @@ def _factors(stored, first, second, input_scale):
     """FlashInfer's three scalars, and what a unit of the gate, up and down sums is worth."""
     inner_scale = stored.static["down_input_scale"]
     gate, up, down = first[:, 0] * input_scale, first[:, -1] * input_scale, second * inner_scale
-    return ((up if stored.bend.gated else 1) / inner_scale, gate, down), (gate, up, down)
+    return ((up if stored.activation.gated else 1) / inner_scale, gate, down), (gate, up, down)
 
 
 def _per_channel(case, stored, x_scale, layout):
-    (gate_up, gate_up_scale, down, down_scale), gated = stored.tensors, case.bend.gated
+    (gate_up, gate_up_scale, down, down_scale), gated = stored.tensors, case.activation.gated
     # Scalars that are not 1, and that the scales of their rows make up for.
     random = torch.rand(3, len(down), 1, generator=problems.generator(0))
     up, gate, out = 0.5 + random.to(down.device)
@@ -160,7 +160,7 @@ def _per_tensor(case, stored, x_scale, layout):
     gate_up, gate_up_scale, down, down_scale = stored.tensors
     (up, gate, out), units = _factors(stored, gate_up_scale, down_scale, x_scale)
     arguments = {
-        "gemm1_weights": interleaved(gate_up, case.bend.gated).view(FP8),
+        "gemm1_weights": interleaved(gate_up, case.activation.gated).view(FP8),
         "output1_scales_scalar": up,
         "output1_scales_gate_scalar": gate,
         "gemm2_weights": shuffled(down.view(torch.uint8), 32).view(FP8),
@@ -176,23 +176,23 @@ _SPELLERS |= dict.fromkeys(problems.MICROSCALED, _microscaled)
 
 def _terms(stored, *units):
     """FlashInfer takes them in the units of its sums, and a bias in the order of its rows."""
-    bend, down = stored.bend, stored.tensors[2]
+    activation, down = stored.activation, stored.tensors[2]
     ones = torch.ones(len(down), device=down.device)
     gate, up, out = units or (ones, ones, ones)
     terms = {}
-    if bend.name != "SwiGLU":
-        terms["activation_type"] = fused_moe.ActivationType[bend.name.capitalize()].value
-    if bend.alpha != 1:
-        terms["gemm1_alpha"] = bend.alpha * ones
-    if bend.beta:
-        terms["gemm1_beta"] = bend.beta / up
-    if bend.limit:
-        terms["gemm1_clamp_limit"] = bend.limit / gate
-    if bend.biased:
+    if activation.name != "SwiGLU":
+        terms["activation_type"] = fused_moe.ActivationType[activation.name.capitalize()].value
+    if activation.alpha != 1:
+        terms["gemm1_alpha"] = activation.alpha * ones
+    if activation.beta:
+        terms["gemm1_beta"] = activation.beta / up
+    if activation.limit:
+        terms["gemm1_clamp_limit"] = activation.limit / gate
+    if activation.biased:
         first, second = stored.biases
-        by_half = torch.stack([gate, up][: 1 + bend.gated], 1)
+        by_half = torch.stack([gate, up][: 1 + activation.gated], 1)
         first = first / by_half.repeat_interleave(first.shape[1] // by_half.shape[1], 1)
-        terms["gemm1_bias"] = interleaved(first[..., None], bend.gated)[..., 0]
+        terms["gemm1_bias"] = interleaved(first[..., None], activation.gated)[..., 0]
         terms["gemm2_bias"] = shuffled((second / out[:, None])[..., None], 32)[..., 0]
     return terms
 
@@ -201,7 +201,7 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
     """Spell a case as the newest release takes it. `layout`: plain, or shuffled and/or blocked."""
     rule, (offset, local) = case.rule, case.share or (0, case.experts)
     stored = stored or problems.experts(
-        local, case.hidden, case.inner, case.format, device, case.bend
+        local, case.hidden, case.inner, case.format, device, case.activation
     )
     bias = problems.bias_for(rule, case.experts, device) if bias is None else bias
     if logits is None:

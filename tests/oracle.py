@@ -28,7 +28,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Bend:
+class Activation:
     """What lies between an expert's matrices, and whether both have a bias."""
 
     name: str = "SwiGLU"
@@ -38,7 +38,7 @@ class Bend:
     biased: bool = False
 
     def __str__(self):
-        terms = (name for name, value in vars(self).items() if value != getattr(Bend, name))
+        terms = (name for name, value in vars(self).items() if value != getattr(Activation, name))
         return "+".join([self.name, *(name for name in terms if name != "name")])
 
     @property
@@ -61,7 +61,7 @@ class Bend:
         return gate * (self.alpha * gate).sigmoid() * (up + self.beta)
 
 
-PLAIN = Bend()
+PLAIN = Activation()
 
 
 def route(rule, logits, bias=None, precision=torch.double):
@@ -96,7 +96,16 @@ def route(rule, logits, bias=None, precision=torch.double):
 
 
 def experts(
-    x, gate_up, down, ids, weights, offset=0, on_input=False, rounding=None, bend=PLAIN, biases=()
+    x,
+    gate_up,
+    down,
+    ids,
+    weights,
+    offset=0,
+    on_input=False,
+    rounding=None,
+    activation=PLAIN,
+    biases=(),
 ):
     """Run float experts. `gate_up` and `down` hold those from `offset` on. Other ids add 0.
 
@@ -112,7 +121,7 @@ def experts(
             tokens, weight = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
             inputs = rounding(x[tokens] * (weight if on_input else 1), None)
             first, second = [each[expert].to(x.device) for each in biases] or (0, 0)
-            inner = bend(inputs @ gate_up[expert].T + first)
+            inner = activation(inputs @ gate_up[expert].T + first)
             result = rounding(inner, expert) @ down[expert].T + second
             out.index_add_(0, tokens, result * (1 if on_input else weight))
     return out

@@ -86,28 +86,32 @@ class Experts:
     format: str
     tensors: tuple
     static: dict
-    bend: oracle.Bend = oracle.PLAIN
+    activation: oracle.Activation = oracle.PLAIN
     biases: tuple = ()
 
     def weights(self, **share):
         kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
         kind |= {"mxfp8": fc.Mxfp8Weights, "nvfp4": fc.Nvfp4Weights, "mxfp4": fc.Mxfp4Weights}
-        terms = (self.bend.alpha, self.bend.beta, self.bend.limit) * (self.bend.name == "SwiGLU")
-        share["activation"] = getattr(fc, self.bend.name)(*terms)
+        terms = (self.activation.alpha, self.activation.beta, self.activation.limit) * (
+            self.activation.name == "SwiGLU"
+        )
+        share["activation"] = getattr(fc, self.activation.name)(*terms)
         share |= zip(("gate_up_bias", "down_bias"), self.biases, strict=False)
         return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
 
-    def bent(self, bend):
+    def with_activation(self, activation):
         """Return these experts with another activation. Without a gate, half the rows are left."""
-        if bend == oracle.PLAIN:
+        if activation == oracle.PLAIN:
             return self
         tensors = [*self.tensors]
         for place in {0, 1, 4} & {*range(len(tensors))}:
-            if not bend.gated or (bend.limit and place == 4):  # A limit wants one global scale.
+            if not activation.gated or (
+                activation.limit and place == 4
+            ):  # A limit wants one global scale.
                 tensors[place] = tensors[place].chunk(2, 1)[0].contiguous()
-        random, matrices = generator(2), (tensors[0], tensors[2]) * bend.biased
+        random, matrices = generator(2), (tensors[0], tensors[2]) * activation.biased
         biases = (torch.randn(m.shape[:2], generator=random).to(m.device) / 2 for m in matrices)
-        return replace(self, tensors=tuple(tensors), bend=bend, biases=tuple(biases))
+        return replace(self, tensors=tuple(tensors), activation=activation, biases=tuple(biases))
 
     @property
     def dense(self):
@@ -143,10 +147,10 @@ class Experts:
         return Experts(self.format, tensors, self.static)
 
 
-def experts(count, hidden, inner, format="block", device="cpu", bend=oracle.PLAIN):
+def experts(count, hidden, inner, format="block", device="cpu", activation=oracle.PLAIN):
     """`format` is one of fi_compat's, or static for per-tensor with input scales."""
     make = _remembered_experts if count * hidden * inner <= 2**25 else _experts
-    return make(count, hidden, inner, format, device).bent(bend)
+    return make(count, hidden, inner, format, device).with_activation(activation)
 
 
 def _microscaled_experts(count, hidden, inner, format, device):

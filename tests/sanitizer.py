@@ -74,7 +74,7 @@ def main(target, random_cases, tool):
             # FlashInfer requantises the per-channel buffer whole, unwritten padding rows included.
             if (format, tool) != ("per-channel", "initcheck"):
                 sample += cases.row_scaled_cases(format, every=False)[1:3]
-        sample.append(cases.BENT.but(format="mxfp4", bend=cases.GPT_OSS))
+        sample.append(cases.ACTIVATION_CASE.but(format="mxfp4", activation=cases.GPT_OSS))
     else:
         scratch.may_overlap = lambda *tensors: True  # Nor may scratch tensors share the output.
         sample += bent_cases.CASES + [case for case in HOPPER_CASES if case.tokens <= 700]

@@ -11,39 +11,51 @@ from fi_compat.plan import choose
 from fi_compat.spec import gpus
 from tests import cases, dense, oracle, problems
 from tests.builds import features_of
-from tests.cases import BENDS, BENT, CLAMPED, GEGLU, GPT_OSS, RELU2
+from tests.cases import ACTIVATION_CASE, ACTIVATIONS, CLAMPED, GEGLU, GPT_OSS, RELU2
 from tests.flashinfer_calls import call_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not applied:fi_compat.FiCompatWarning")
 ROUTER = fc.SoftmaxRouter(4)
-X, LOGITS = problems.activations(7, 256), problems.logits_for(BENT.rule, 7, 8)
+X, LOGITS = problems.activations(7, 256), problems.logits_for(ACTIVATION_CASE.rule, 7, 8)
 
 
 def output(weights):
     return fc.fp8_moe(X, fc.prepare(weights, ROUTER), router_logits=LOGITS).float()
 
 
-@pytest.mark.parametrize("bend", BENDS, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("format", cases.FORMAT_NAMES)
-def test_the_reference_is_exact(format, bend):
-    got, expected = cases.run(BENT.but("pre-routed odd-ids", format=format, bend=bend))[1:]
+def test_the_reference_is_exact(format, activation):
+    got, expected = cases.run(
+        ACTIVATION_CASE.but("pre-routed odd-ids", format=format, activation=activation)
+    )[1:]
     assert oracle.relative_errors(got, expected)[1] < 0.005
 
 
-@pytest.mark.parametrize("bend", [*BENDS[:3], GEGLU], ids=str)
-def test_these_cases_tell_their_activation_from_a_simpler_one(bend):
-    simpler = BENDS[BENDS.index(bend) - 1] if bend in BENDS[1:3] else oracle.PLAIN
-    first, second = (cases.run(BENT.but(bend=each))[2] for each in (bend, simpler))
+@pytest.mark.parametrize("activation", [*ACTIVATIONS[:3], GEGLU], ids=str)
+def test_these_cases_tell_their_activation_from_a_simpler_one(activation):
+    simpler = (
+        ACTIVATIONS[ACTIVATIONS.index(activation) - 1]
+        if activation in ACTIVATIONS[1:3]
+        else oracle.PLAIN
+    )
+    first, second = (
+        cases.run(ACTIVATION_CASE.but(activation=each))[2] for each in (activation, simpler)
+    )
     assert not oracle.is_right(first, second)
 
 
 DROP_IN = [
-    *(BENT.but(bend=bend) for bend in (*BENDS[:2], GEGLU)),
-    *(BENT.but(format=format, bend=RELU2) for format in ("static", "per-channel")),
-    *(BENT.but(format=f, bend=bend) for f in problems.MICROSCALED for bend in BENDS[2:]),
-    BENT.but("bf16-input pre-routed", format="mxfp4", bend=GPT_OSS),
-    BENT.but(format="nvfp4", bend=oracle.Bend("ReLU2", biased=True)),
-    BENT.but(format="mxfp8"),
+    *(ACTIVATION_CASE.but(activation=activation) for activation in (*ACTIVATIONS[:2], GEGLU)),
+    *(ACTIVATION_CASE.but(format=format, activation=RELU2) for format in ("static", "per-channel")),
+    *(
+        ACTIVATION_CASE.but(format=f, activation=activation)
+        for f in problems.MICROSCALED
+        for activation in ACTIVATIONS[2:]
+    ),
+    ACTIVATION_CASE.but("bf16-input pre-routed", format="mxfp4", activation=GPT_OSS),
+    ACTIVATION_CASE.but(format="nvfp4", activation=oracle.Activation("ReLU2", biased=True)),
+    ACTIVATION_CASE.but(format="mxfp8"),
 ]
 
 
@@ -56,7 +68,7 @@ def test_the_drop_in_honours_the_options_without_flashinfer(case):
 
 
 def test_the_drop_in_reads_a_limit_for_each_expert_at_every_call():
-    call = call_for(BENT.but(bend=CLAMPED))
+    call = call_for(ACTIVATION_CASE.but(activation=CLAMPED))
     clamped = call.through_drop_in()
     call.arguments["gemm1_clamp_limit"][call.ids[0]] = 1e4
     lifted, plain = call.through_drop_in(), call.through_drop_in(gemm1_clamp_limit=None)
@@ -67,21 +79,21 @@ def test_the_drop_in_reads_a_limit_for_each_expert_at_every_call():
 
 def test_a_term_of_the_wrong_shape_is_named():
     with pytest.raises(fc.InputError, match=r"gemm1_alpha has shape \[3\].*each local expert"):
-        call_for(BENT).through_drop_in(gemm1_alpha=torch.ones(3))
+        call_for(ACTIVATION_CASE).through_drop_in(gemm1_alpha=torch.ones(3))
 
 
-@pytest.mark.parametrize("bend", [GPT_OSS, oracle.Bend("ReLU2", biased=True)], ids=str)
+@pytest.mark.parametrize("activation", [GPT_OSS, oracle.Activation("ReLU2", biased=True)], ids=str)
 @pytest.mark.parametrize("format", ["block", "per-channel", "nvfp4", "mxfp4"])
-def test_ranks_sum_to_the_whole_and_count_the_down_bias_once(format, bend):
-    weights = problems.experts(8, 256, 128, format, bend=bend).weights()
+def test_ranks_sum_to_the_whole_and_count_the_down_bias_once(format, activation):
+    weights = problems.experts(8, 256, 128, format, activation=activation).weights()
     total = sum(output(weights.shard(rank % 3, 3, rank // 3, 2)) for rank in range(6))
     assert oracle.relative_errors(total, output(weights))[1] < 0.01
 
 
 @pytest.mark.parametrize("format", dense.KINDS)
-@pytest.mark.parametrize("bend", [GPT_OSS, RELU2], ids=str)
-def test_quantize_carries_the_activation_and_the_biases(format, bend):
-    stored = problems.experts(8, 256, 128, "mxfp4", bend=bend)
+@pytest.mark.parametrize("activation", [GPT_OSS, RELU2], ids=str)
+def test_quantize_carries_the_activation_and_the_biases(format, activation):
+    stored = problems.experts(8, 256, 128, "mxfp4", activation=activation)
     given = stored.weights()
     keywords = {name: getattr(given, name) for name in ("activation", "gate_up_bias", "down_bias")}
     made = dense.KINDS[format].quantize(*dense.matrices(given), **keywords)
@@ -89,7 +101,7 @@ def test_quantize_carries_the_activation_and_the_biases(format, bend):
 
 
 def test_a_module_keeps_the_activation_and_saves_the_biases():
-    weights = problems.experts(8, 256, 128, "mxfp4", bend=GPT_OSS).weights()
+    weights = problems.experts(8, 256, 128, "mxfp4", activation=GPT_OSS).weights()
     module = fc.Experts(dataclasses.replace(weights, down_bias=0 * weights.down_bias), ROUTER)
     assert {"gate_up_bias", "down_bias"} < module.state_dict().keys()
     module.down_bias[:] = weights.down_bias
@@ -98,7 +110,7 @@ def test_a_module_keeps_the_activation_and_saves_the_biases():
 
 
 def test_an_update_takes_new_terms_and_no_other_activation():
-    weights = problems.experts(8, 256, 128, bend=CLAMPED).weights()
+    weights = problems.experts(8, 256, 128, activation=CLAMPED).weights()
     layer, wider = (
         fc.prepare(weights, ROUTER),
         dataclasses.replace(weights, activation=fc.SwiGLU(limit=2)),
@@ -131,7 +143,7 @@ def test_bad_input_is_named_at_load(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("version", "format", "bend", "objection"),
+    ("version", "format", "activation", "objection"),
     [
         ("0.6.15", "block", CLAMPED, "no gemm1_clamp_limit; FlashInfer 0.6.18"),
         ("0.6.18", "block", CLAMPED, None),
@@ -148,9 +160,11 @@ def test_bad_input_is_named_at_load(changes, message):
     ids=str,
 )
 def test_where_flashinfer_lacks_it_the_plan_says_so_and_triton_runs(
-    version, format, bend, objection
+    version, format, activation, objection
 ):
-    spec = intake.spec_of(problems.experts(8, 512, 128, format, bend=bend).weights(), ROUTER, False)
+    spec = intake.spec_of(
+        problems.experts(8, 512, 128, format, activation=activation).weights(), ROUTER, False
+    )
     plan = choose(features_of(version), gpus.named("b200"), spec)
     assert plan.backend == ("triton" if objection else "trtllm")
     assert (objection or "") in str(plan)
@@ -167,6 +181,6 @@ def test_geglu_keeps_its_digits_for_very_low_gates():
     from fi_compat.numerics import activations
 
     first = torch.tensor([[-6.0, -5.5, -1.0, 2.0, 1, 1, 1, 1]])
-    got, right = activations.apply(fc.GeGLU, first), oracle.Bend("GeGLU")(first.double())
+    got, right = activations.apply(fc.GeGLU, first), oracle.Activation("GeGLU")(first.double())
     torch.testing.assert_close(got[:, :3].double(), right[:, :3], rtol=0.05, atol=0)
     torch.testing.assert_close(got.double(), right, rtol=1e-5, atol=1e-12)

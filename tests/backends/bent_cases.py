@@ -12,26 +12,28 @@ FEW = cases.SMALL.but(experts=4, rule=oracle.Rule("Renormalize", 2), tokens=5)
 _RAGGED = FEW.but("padding fp16", hidden=352, inner=96, tokens=7, share=(1, 3))
 # Each way through each kernel once. One or two tokens take the matrix-vector products.
 CASES = [
-    FEW.but(bend=GPT_OSS),
-    FEW.but("pre-routed odd-ids", bend=GPT_OSS, tokens=1, format="per-channel", inner=48),
-    FEW.but(bend=RELU2, format="static"),
-    FEW.but("own-router weight-on-input", bend=oracle.Bend("ReLU2", biased=True), tokens=1),
-    FEW.but(bend=GEGLU, format="nvfp4"),
-    _RAGGED.but(bend=RELU2, format="nvfp4", hidden=336, inner=80),
-    _RAGGED.but(bend=GPT_OSS, format="mxfp4"),
-    FEW.but("quantized", bend=GPT_OSS, format="mxfp4", tokens=1, hidden=352, inner=96),
+    FEW.but(activation=GPT_OSS),
+    FEW.but("pre-routed odd-ids", activation=GPT_OSS, tokens=1, format="per-channel", inner=48),
+    FEW.but(activation=RELU2, format="static"),
+    FEW.but(
+        "own-router weight-on-input", activation=oracle.Activation("ReLU2", biased=True), tokens=1
+    ),
+    FEW.but(activation=GEGLU, format="nvfp4"),
+    _RAGGED.but(activation=RELU2, format="nvfp4", hidden=336, inner=80),
+    _RAGGED.but(activation=GPT_OSS, format="mxfp4"),
+    FEW.but("quantized", activation=GPT_OSS, format="mxfp4", tokens=1, hidden=352, inner=96),
     FEW.but("own-router weight-on-input", format="nvfp4", tokens=1),
     FEW.but("quantized strided pre-routed odd-ids", format="mxfp8", hidden=352, inner=96),
     FEW.but(format="mxfp8", tokens=1),
 ]
 DROP_IN_CASES = [
-    FEW.but(bend=GPT_OSS, format="nvfp4"),
-    FEW.but(bend=RELU2, format="nvfp4", tokens=1),
-    FEW.but("bf16-input", bend=GPT_OSS, format="mxfp4"),
+    FEW.but(activation=GPT_OSS, format="nvfp4"),
+    FEW.but(activation=RELU2, format="nvfp4", tokens=1),
+    FEW.but("bf16-input", activation=GPT_OSS, format="mxfp4"),
     FEW.but("pre-routed", format="nvfp4"),
     FEW.but(format="mxfp8"),
-    FEW.but(bend=RELU2, format="per-channel"),
-    FEW.but(bend=cases.CLAMPED),
+    FEW.but(activation=RELU2, format="per-channel"),
+    FEW.but(activation=cases.CLAMPED),
 ]
 
 

@@ -22,15 +22,18 @@ GATES = [
     for format in ("block", "per-channel")
     for tokens in (1, 40)
     for gate in (-8, -14, -16, -40)
-] + [(SMALL.but(bend=cases.GEGLU), -5.3), (SMALL.but(bend=oracle.Bend(alpha=1.702)), -10)]
+] + [
+    (SMALL.but(activation=cases.GEGLU), -5.3),
+    (SMALL.but(activation=oracle.Activation(alpha=1.702)), -10),
+]
 
 
-def _check(case, weights, dense, x, bend):
+def _check(case, weights, dense, x, activation):
     """The oracle's measure has a floor, so both results are first brought to about 1."""
     layer = fc.prepare(weights, problems.router_for(case.rule), "triton", self_check=False)
     logits = problems.logits_for(case.rule, case.tokens, case.experts, device=x.device)
     chosen, ids, _ = oracle.route(case.rule, logits)
-    expected = oracle.experts(x, *dense, ids, chosen, bend=bend).double()
+    expected = oracle.experts(x, *dense, ids, chosen, activation=activation).double()
     got, largest = fc.fp8_moe(x, layer, router_logits=logits), expected.abs().max()
     oracle.assert_right(got.double() / largest, expected / largest)
     return got
@@ -39,15 +42,15 @@ def _check(case, weights, dense, x, bend):
 def check_input_of_size(case, size, device):
     stored = problems.experts(case.experts, case.hidden, case.inner, case.format, device)
     x = problems.activations(case.tokens, case.hidden, device) * size
-    _check(case, stored.weights(), stored.dense, x, case.bend)
+    _check(case, stored.weights(), stored.dense, x, case.activation)
 
 
-def _without_cancellation(bend):
+def _without_cancellation(activation):
     def geglu(first):
         gate, up = first.chunk(2, -1)
         return up * gate * (2 * (2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).sigmoid()
 
-    return geglu if bend.name == "GeGLU" else bend
+    return geglu if activation.name == "GeGLU" else activation
 
 
 def check_gates_near(case, gate, device):
@@ -60,7 +63,7 @@ def check_gates_near(case, gate, device):
 
     random = problems.generator(0)
     stored = problems.experts(case.experts, case.hidden, case.inner, case.format, device)
-    stored = stored.changed(lower_the_gates).bent(case.bend)
+    stored = stored.changed(lower_the_gates).with_activation(case.activation)
     x = torch.full((case.tokens, case.hidden), 1 / case.hidden, dtype=torch.bfloat16, device=device)
     x[1::3] /= 32  # Ordinary rows lie among them.
-    return _check(case, stored.weights(), stored.dense, x, _without_cancellation(case.bend))
+    return _check(case, stored.weights(), stored.dense, x, _without_cancellation(case.activation))

@@ -46,9 +46,11 @@ MORE_CASES = [
 
 
 # One for each row of the tables of tile sizes.
-BENT_CASES = [
-    cases.BENT.but(twists, format=format, bend=bend, tokens=tokens, hidden=hidden, inner=inner)
-    for format, bend, hidden, inner in [
+ACTIVATION_CASES = [
+    cases.ACTIVATION_CASE.but(
+        twists, format=format, activation=activation, tokens=tokens, hidden=hidden, inner=inner
+    )
+    for format, activation, hidden, inner in [
         ("block", cases.GPT_OSS, 512, 128),
         ("per-channel", cases.GEGLU, 352, 176),
         ("nvfp4", cases.RELU2, 2688, 464),
@@ -59,7 +61,7 @@ BENT_CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", bent_cases.CASES + BENT_CASES, ids=str)
+@pytest.mark.parametrize("case", bent_cases.CASES + ACTIVATION_CASES, ids=str)
 def test_activations_and_microscaled_formats(case):
     assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
 
@@ -175,7 +177,12 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(case, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [cases.NEXT, cases.DEEPSEEK.but(tokens=1), HOPPER_CASES[0], cases.BENT.but(format="mxfp4")],
+    [
+        cases.NEXT,
+        cases.DEEPSEEK.but(tokens=1),
+        HOPPER_CASES[0],
+        cases.ACTIVATION_CASE.but(format="mxfp4"),
+    ],
     ids=str,
 )
 def test_replay_with_changed_inputs(case):

@@ -37,8 +37,11 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         for tokens in (1, 8, 40, 100, 1000):  # One for each row of the table of tile sizes.
             cases.run(layer.but(tokens=tokens), backend="triton", self_check=False)
         # The largest tiles, and the matrix-vector products.
-        for tokens, format, bend in ((1000, "mxfp4", cases.GPT_OSS), (1, "nvfp4", cases.RELU2)):
-            case = layer.but(tokens=tokens, format=format, bend=bend)
+        for tokens, format, activation in (
+            (1000, "mxfp4", cases.GPT_OSS),
+            (1, "nvfp4", cases.RELU2),
+        ):
+            case = layer.but(tokens=tokens, format=format, activation=activation)
             cases.run(case, backend="triton", self_check=False)
         if architecture == 90:  # There block FP8 has a kernel of its own.
             for case in (layer.but(format="per-channel"), layer.but(inner=1024)):

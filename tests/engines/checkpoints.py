@@ -37,7 +37,7 @@ def _matrices(stored, expert):
     first, second = [gate_up, gate_up_scale], [down, down_scale]
     if global_scales:
         first, second = [*first, global_scales[0]], [*second, global_scales[1]]
-    names = ("gate", "up") if stored.bend.gated else ("up",)
+    names = ("gate", "up") if stored.activation.gated else ("up",)
     for place, matrix in enumerate((*names, "down")):
         if matrix == "down":
             parts = second

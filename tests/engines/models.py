@@ -23,7 +23,7 @@ class Model:
     inner: int = 128
     bias_near: float = 0.0
     layers: int = LAYERS
-    bend: oracle.Bend = oracle.PLAIN
+    activation: oracle.Activation = oracle.PLAIN
     revision: int = 0
     """Another revision has other experts, and is otherwise the same."""
 
@@ -33,7 +33,9 @@ class Model:
 
     def experts(self, layer):
         """Gate and up share a scale, and all experts an input scale, or vLLM would requantise."""
-        made = problems.experts(self.count, self.hidden, self.inner, self.format, bend=self.bend)
+        made = problems.experts(
+            self.count, self.hidden, self.inner, self.format, activation=self.activation
+        )
         tensors = [_rolled(each, layer + 7 * self.revision) for each in made.tensors]
         static = dict(made.static)
         if static:
@@ -55,12 +57,12 @@ class Model:
         weights, ids, margin = oracle.route(self.rule, logits, self.bias(layer))
         stored, clear = self.experts(layer), margin > 1e-4
         options = {"on_input": self.rule.on_input, "rounding": stored.rounding}
-        options |= {"bend": self.bend, "biases": stored.biases}
+        options |= {"activation": self.activation, "biases": stored.biases}
         expected = oracle.experts(x, *stored.dense, ids, weights, **options)
         return *oracle.relative_errors(y[clear], expected[clear]), int(clear.sum())
 
 
-_GPT_OSS = oracle.Bend(alpha=1.702, beta=1.0, limit=7.0, biased=True)
+_GPT_OSS = oracle.Activation(alpha=1.702, beta=1.0, limit=7.0, biased=True)
 MODELS = {
     "qwen3": Model("qwen3_moe", Rule("Renormalize", 8), 128),
     # Its first layer is a gated delta net (GDN), and its second is attention.
@@ -71,7 +73,7 @@ MODELS = {
     "deepseek": Model("glm4_moe", Rule("DeepSeekV3", 8, (8, 4), 2.5), 256, bias_near=7.0),
     "llama4": Model("llama4_text", Rule("Llama4", 1), 16, "static", hidden=512),
     "nvfp4": Model("qwen3_moe", Rule("Renormalize", 8), 32, "nvfp4", hidden=512),
-    "gpt-oss": Model("gpt_oss", Rule("Renormalize", 4), 32, "mxfp4", 512, 256, bend=_GPT_OSS),
+    "gpt-oss": Model("gpt_oss", Rule("Renormalize", 4), 32, "mxfp4", 512, 256, activation=_GPT_OSS),
 }
 
 

@@ -19,7 +19,7 @@ import torch
 import fi_compat as fc
 from tests import oracle, problems
 from tests.engines import checkpoints, machine, vllm_cpu
-from tests.oracle import Bend
+from tests.oracle import Activation
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
 DEVICE = "cuda" if JOB["level"] == "hopper" else "cpu"
@@ -30,15 +30,15 @@ _TERMS = {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 1.5}
 _NO_GATE = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 # By name: the checkpoint's writer, its activation, and what a model tells vLLM of that.
 LAYERS = {name: (name, oracle.PLAIN, {}) for name in checkpoints.WRITERS} | {
-    "clamped": ("block", Bend(limit=0.75), {"swiglu_limit": 0.75}),
-    "clamped nvfp4": ("nvfp4", Bend(limit=0.75), {"swiglu_limit": 0.75}),
+    "clamped": ("block", Activation(limit=0.75), {"swiglu_limit": 0.75}),
+    "clamped nvfp4": ("nvfp4", Activation(limit=0.75), {"swiglu_limit": 0.75}),
     "alpha and beta": (
         "mxfp8",
-        Bend(alpha=1.702, beta=1.0, limit=1.5),
+        Activation(alpha=1.702, beta=1.0, limit=1.5),
         {"activation": "swigluoai_uninterleave", **_TERMS},
     ),
-    "GeGLU": ("nvfp4", Bend("GeGLU"), {"activation": "gelu_tanh"}),
-    "ReLU2": ("nvfp4", Bend("ReLU2"), _NO_GATE),
+    "GeGLU": ("nvfp4", Activation("GeGLU"), {"activation": "gelu_tanh"}),
+    "ReLU2": ("nvfp4", Activation("ReLU2"), _NO_GATE),
 }
 # By vLLM's name: the weights that should come of it.
 AT_LOAD = {
@@ -120,16 +120,18 @@ def bytes_held():
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
-def from_a_checkpoint(name, written_by, bend, options):
+def from_a_checkpoint(name, written_by, activation, options):
     writer = checkpoints.WRITERS[written_by]
-    stored = problems.experts(EXPERTS, HIDDEN, INNER, writer.format, bend=bend)
+    stored = problems.experts(EXPERTS, HIDDEN, INNER, writer.format, activation=activation)
     given = dataclasses.replace(stored, static={}) if "weight-only" in name else stored
     runner = build(writer.config, **options)
     before = bytes_held() if name in JOB["weigh"] else None
     plan = loaded(runner, writer.tensors(stored))
     rounds = plan.backend == "trtllm" and given is stored
     result = {"format": writer.format, "backend": plan.backend}
-    result["errors"] = errors(runner, stored.dense, rounding=rounds and stored.rounding, bend=bend)
+    result["errors"] = errors(
+        runner, stored.dense, rounding=rounds and stored.rounding, activation=activation
+    )
     if before:
         assert list(runner.load_weights(writer.tensors(stored)))
         output(runner, *batch())
@@ -278,14 +280,14 @@ def as_a_copy():
 
 def with_scales_that_part():
     """A clamped NVFP4 layer gets gate and up scales that differ, after it had equal ones."""
-    writer, bend = checkpoints.USUAL["nvfp4"], Bend(limit=0.75)
-    stored = problems.experts(EXPERTS, HIDDEN, INNER, "nvfp4", bend=bend)
+    writer, activation = checkpoints.USUAL["nvfp4"], Activation(limit=0.75)
+    stored = problems.experts(EXPERTS, HIDDEN, INNER, "nvfp4", activation=activation)
     runner = build(writer.config, swiglu_limit=0.75)
     plan = loaded(runner, writer.tensors(stored))
     stored = problems.experts(EXPERTS, HIDDEN, INNER, "nvfp4")
     assert list(runner.load_weights(writer.tensors(stored)))
     refusal = message_of(lambda: output(runner, *batch()))
-    found = errors(runner, stored.dense, bend=bend) if refusal == "none" else None
+    found = errors(runner, stored.dense, activation=activation) if refusal == "none" else None
     return {"backend": plan.backend, "refusal": refusal, "errors": found}
 
 

@@ -40,7 +40,7 @@ _TABLE = torch.rand(VOCABULARY, EXPERTS, generator=problems.generator(0)).topk(T
 class Kind:
     writer: str
     inner: int = 256
-    bend: oracle.Bend = oracle.PLAIN
+    activation: oracle.Activation = oracle.PLAIN
     options: dict = field(default_factory=dict)
 
 
@@ -50,7 +50,7 @@ KINDS = {
     "nvfp4": Kind("nvfp4", inner=192),  # Which FlashInfer has padded.
     "interleaved": Kind(
         "mxfp4",
-        bend=oracle.Bend(alpha=1.702, beta=1.0, limit=7.0),
+        activation=oracle.Activation(alpha=1.702, beta=1.0, limit=7.0),
         options={"activation": "swigluoai"},
     ),
 }
@@ -85,7 +85,7 @@ class Pool:
         def rounding(values, expert):
             return self._stored.rounding(values, None if expert is None else second[expert])
 
-        options = {"rounding": rounding if rounds else None, "bend": self._kind.bend}
+        options = {"rounding": rounding if rounds else None, "activation": self._kind.activation}
         return oracle.experts(x, gate_up, down, ids, weights, **options)
 
 

@@ -10,20 +10,24 @@ from fi_compat.plan import choose
 from fi_compat.spec import gpus
 from fi_compat.versions.defects import DEFECTS
 from tests import cases, oracle, problems
-from tests.cases import BENDS, BENT, GPT_OSS
+from tests.cases import ACTIVATION_CASE, ACTIVATIONS, GPT_OSS
 from tests.flashinfer_calls import call_for
 from tests.rig.direct import call_directly
 from tests.rig.test_cases import check
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FORMATS = "block", "static", *cases.ROW_SCALED_FORMATS
-CASES = [BENT.but(format=format, bend=bend) for format in FORMATS for bend in BENDS]
+CASES = [
+    ACTIVATION_CASE.but(format=format, activation=activation)
+    for format in FORMATS
+    for activation in ACTIVATIONS
+]
 # Padded, and over several calls on the old builds.
 RAGGED = cases.NEXT.but("odd-ids pre-routed", hidden=352, inner=160, share=(250, 12), tokens=40)
 
 
 def needs_flashinfer_s_kernel(case):
-    weights = problems.experts(8, 512, 128, case.format, bend=case.bend).weights()
+    weights = problems.experts(8, 512, 128, case.format, activation=case.activation).weights()
     spec = intake.spec_of(weights, fc.SoftmaxRouter(4), mapped=False)
     if choose(fc.probe(), gpus.named("b200"), spec).backend != "trtllm":
         pytest.skip("this build lacks it, and Triton runs it")
@@ -47,19 +51,21 @@ def test_prepared_and_through_the_drop_in(rig, case):
 def test_gpt_oss_as_engines_call_it_with_the_self_check(computing_rig, twists, monkeypatch):
     monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "1")
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
-    call = call_for(BENT.but(twists, format="mxfp4", bend=GPT_OSS), computing_rig.device)
+    call = call_for(
+        ACTIVATION_CASE.but(twists, format="mxfp4", activation=GPT_OSS), computing_rig.device
+    )
     oracle.assert_right(result_of(call.through_drop_in()), call.expected)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_terms_survive_padding_and_a_share_of_the_experts(rig, format):
-    case = RAGGED.but(format=format, bend=GPT_OSS)
+    case = RAGGED.but(format=format, activation=GPT_OSS)
     needs_flashinfer_s_kernel(case)
     check(rig, case)
 
 
 def test_a_dead_expert_keeps_its_bias(computing_rig):
-    case = BENT.but(format="nvfp4", bend=GPT_OSS)
+    case = ACTIVATION_CASE.but(format="nvfp4", activation=GPT_OSS)
     needs_flashinfer_s_kernel(case)
     stored = problems.experts(8, 512, 128, "nvfp4", computing_rig.device, GPT_OSS)
     scales = [each.clone() for each in stored.tensors[4:]]
@@ -84,7 +90,9 @@ def test_the_self_check_sees_a_limit_that_is_not_applied(computing_rig, monkeypa
 
 
 def test_a_direct_call_loses_an_nvfp4_bias_where_we_say_so(computing_rig):
-    case = BENT.but("bf16-logits", format="nvfp4", bend=oracle.Bend(biased=True))
+    case = ACTIVATION_CASE.but(
+        "bf16-logits", format="nvfp4", activation=oracle.Activation(biased=True)
+    )
     call = call_for(case, computing_rig.device)
     is_right = oracle.is_right(result_of(call_directly(call, computing_rig.version)), call.expected)
     assert is_right != DEFECTS["nvfp4-bias-ignored"].present_in(fc.probe())
