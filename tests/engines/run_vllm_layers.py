@@ -300,14 +300,16 @@ def calls_for(experts, top_k):
         weights = fc.weights.on(torch.device(DEVICE), stored.weights())
         plain = fc.prepare(weights, fc.SoftmaxRouter(top_k), "trtllm")
     x, weights, ids = batch(experts, top_k, 128)
-    x[-1], ids[-1] = torch.nan, -1  # Padding.
+    ids[-1] = -1  # As vLLM marks padding.
+    ids[0], ids[1, 0], ids[2, 1:] = experts - 1 - torch.arange(top_k), ids[1, -1], -1
     before = _rigs[0].native.calls
-    got = output(runner, x, weights, ids)[:-1]
+    got = output(runner, x, weights, ids)
     counts = [_rigs[0].native.calls - before]
     fc.fp8_moe(x.to(DEVICE), plain, router_logits=torch.randn(TOKENS, experts, device=DEVICE))
     counts.append(_rigs[0].native.calls - before - counts[0])
     expected = oracle.experts(x[:-1], *stored.dense, ids[:-1], weights[:-1])
-    return {"calls": counts, "errors": oracle.relative_errors(got, expected)}
+    found = oracle.relative_errors(got[:-1], expected)
+    return {"calls": counts, "errors": found, "padding": got[-1].abs().max().item()}
 
 
 def with_all_to_all(backend):

@@ -39,7 +39,7 @@ def _assert_within(errors, limits=_IN_FP8):
 @pytest.mark.usefixtures("_with_a_registry")
 def test_single_layers(run_engine, backend, tmp_path):
     """One process runs them all, since it takes longer to start than they take to run."""
-    routings = [(128, 8), (256, 8)] * (backend == "trtllm")
+    routings = [(128, 8), (384, 8), (512, 10)] * (backend == "trtllm")
     job = {"weigh": ["block", "nvfp4"], "count calls": routings}
     done = run_engine("run_vllm_layers", job, FI_COMPAT_PLUGIN="backend")
     assert done.returncode == 0
@@ -57,6 +57,7 @@ def test_single_layers(run_engine, backend, tmp_path):
     for each in outcome["calls"].values():
         _assert_within(each["errors"])
         assert 0 < each["calls"][0] <= each["calls"][1]
+        assert each["padding"] == 0
 
     for name, layer in outcome["at load"].items():
         assert "was quantised at load" in layer["refit"]

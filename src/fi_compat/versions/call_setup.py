@@ -51,8 +51,8 @@ class CallSetup:
     padded_hidden: int = 0
     """The hidden size that FlashInfer sees, where that is more than the layer's."""
     all_local: bool = False
-    """Every choice is one of this call's experts, and no weight is negative. An expert that is not
-    chosen then has a weight of zero, and only the picks beyond `choices` need spare columns."""
+    """This call has all the experts, and no weight is negative. An expert that is not chosen then
+    has a weight of zero, and only the picks beyond `choices` need spare columns."""
 
     @property
     def most_late(self) -> int | None:

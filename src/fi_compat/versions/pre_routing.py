@@ -33,13 +33,13 @@ def _setups(era: Era, spec: LayerSpec, kernel: Kernel, own_router: bool) -> Iter
     # These builds scale each input row by a routing weight, so a row may carry only one choice.
     one_per_row = kernel.weights_the_input and holds(features, "per-tensor-weights-on-input")
     positive = own_router and routing.score not in ("raw", "custom") and routing.scale > 0
+    positive |= spec.hints.positive_weights
 
     def shapes(most_columns: int) -> Iterator[tuple[Shape, str]]:
         for shape in era.top_k_shapes(most_columns):
             if not (shape.exact and one_per_row):
                 yield shape, "TopK"
-        can_weigh = positive or spec.hints.positive_weights
-        if era.takes_sigmoid_logits and not kernel.weights_the_input and can_weigh:
+        if era.takes_sigmoid_logits and not kernel.weights_the_input and positive:
             yield _SIGMOID_SHAPE, "DeepSeekV3"
 
     yield from (_synthetic(era, spec, kernel, *each) for each in shapes(FIRST_LATE))

@@ -336,6 +336,8 @@ def _encode(
                     share = tl.where(total > _LEAST_SUM, weights / (2 * total), 0.25)
                     values = tl.maximum(tl.log(share / (1 - share)), _NEVER)
                     background = tl.full((COLUMNS_WIDE,), _NEVER, tl.float32)
+                    if EXTRA_PICKS >= 0:  # The kernel would divide a row of padding by zero.
+                        background = tl.where(tl.max(here.to(tl.int32), 0) > 0, background, 0.0)
                 elif EXTRA_PICKS >= 0:
                     values = weights
                     background = tl.where(

@@ -185,6 +185,9 @@ def _synthetic(
     logits[..., setup.slice_size :] = spare
     if setup.all_local:  # These take the picks beyond `choices`.
         logits[..., setup.slice_size : setup.slice_size + setup.top_k - setup.choices] = 1
+    if setup.all_local and setup.kind == "sigmoid-logits":
+        # A row of padding has no choice, and the kernel would divide by its sum of zero.
+        logits = logits.where(mine.any(-1, keepdim=True), 0)
     logits = logits.scatter(-1, torch.where(mine, column, setup.columns), values)[..., :-1]
     view, tables = new_tables(setup, rows, logits_dtype(setup, torch.bfloat16), logits.device)
     view.copy_(logits)
