@@ -85,6 +85,15 @@ def test_refits(deploy, backend, level):
 
 
 @pytest.mark.usefixtures("_on_a_cpu")
+def test_quantisation_at_load(deploy):
+    with deploy("--quantization-config", {"moe": "fp8_per_tensor"}) as deployment:
+        assert "per-tensor FP8 layer" in deployment.server.log
+        deployment.answers_as(FIRST)
+        deployment.call("reload_from", SECOND)
+        deployment.answers_as(SECOND)
+
+
+@pytest.mark.usefixtures("_on_a_cpu")
 def test_data_and_expert_parallelism(deploy):
     with deploy(*TWO_RANKS, ranks=2) as deployment:
         deployment.answers_as(FIRST)

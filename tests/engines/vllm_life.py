@@ -307,6 +307,9 @@ class Life:
         while state.rebalanced:
             self.run()
             self._balancer.step()
+        self.run()
+        if self._random.random() < 0.5:  # Only this shows whether all of each expert has come.
+            self.refit_a_part()
         ranks = (each.view(LAYERS, 2, -1).sort().values for each in (before, self._placement))
         return "rebalance within ranks" if torch.equal(*ranks) else "rebalance"
 
