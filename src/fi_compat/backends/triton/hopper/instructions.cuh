@@ -95,7 +95,7 @@ DEVICE void send_to_block(int rank, int& place, int value, Barrier& received) {
                "r"(address_in_block(&received, rank)) : "memory");
 }
 
-// The copy engine and the tensor cores need a fence before they read what threads have written.
+// TMA and the tensor cores need a fence before they read what threads have written.
 DEVICE void fence_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_global_memory() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
@@ -135,7 +135,7 @@ DEVICE void add_releasing(int* to, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
-// The copy engine's description of a tensor. maps.py makes them. Each copy brings one box.
+// A TMA descriptor. maps.py makes them. Each copy brings one box.
 struct alignas(64) TensorMap {
   Byte opaque[128];
 

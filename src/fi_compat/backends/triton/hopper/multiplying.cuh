@@ -3,7 +3,8 @@
 // One group applies its scales while the other has the tensor cores. That hides only about as long
 // as a product takes, so the next step's addresses are worked out while a product is under way.
 // They must stay in the warp's registers: a branch that the compiler cannot prove uniform
-// moves them out, and costs 15%.
+// moves them out, and costs 15%. Making the two warpgroups take strict turns, or giving WGMMA its
+// rows in registers, is no faster.
 #pragma once
 
 #include "storing.cuh"

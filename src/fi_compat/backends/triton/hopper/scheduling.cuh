@@ -3,6 +3,9 @@
 // Items are claimed from a counter. Dealt out in advance, those that share weights would drift
 // apart in time, and each would read them from memory. It also rules out a deadlock, however few
 // clusters fit on the GPU: an item waits only for earlier ones, and those are all under way.
+//
+// Other orders are no faster: an expert's second GEMM soon after its first, or items claimed by
+// L2 partition. Summing the results beside the second GEMM gains only on a few narrow shapes.
 #pragma once
 
 #include "state.cuh"

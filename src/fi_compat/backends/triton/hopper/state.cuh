@@ -97,7 +97,7 @@ struct Shared {
 
   DEVICE void init_barriers() {
     for (int stage = 0; stage < STAGES; stage++) {
-      full[stage].init(2 * (1 + 32));  // Each loader's copy engine, and each of its threads.
+      full[stage].init(2 * (1 + 32));  // Each loader's TMA copies, and each of its threads.
       empty[stage].init(2 * 8);        // The multiplying warps of both blocks.
     }
     for (int slot = 0; slot < SLOTS; slot++) {

@@ -1,5 +1,6 @@
 // What ends each GEMM. Four lanes share a row. Thanks to the order in which `WeightMap` loads,
 // each lane has 16 neighbouring bytes of it at a time, and stores them straight from its registers.
+// Storing through TMA is no faster.
 #pragma once
 
 #include "state.cuh"
@@ -44,7 +45,9 @@ DEVICE void store_activated(Sums& gate, Sums& up, const Item& item, int upper_ro
   }
 }
 
-// The rows are to stay in L2, as summing.py describes.
+// The rows are to stay in L2, as summing.py describes. Adding them into the output with atomics
+// would save that kernel, but results would differ from run to run in their last bits. They are
+// bf16, because emulated int8 rows raise a trained model's KL divergence by about an eighth.
 DEVICE void store_results(Sums& sums, const Item& item, int upper_row, int block,
                           const Arguments& arguments) {
   UNROLLED for (int which = 0; which < 2; which++) {
