@@ -49,8 +49,8 @@ def _fresh_process():
     from fi_compat import errors
 
     errors._already_said.clear()
-    if binding := sys.modules.get("fi_compat.layer.binding"):
-        binding.forget_failures()
+    if failures := sys.modules.get("fi_compat.failures"):
+        failures.forget()
 
 
 @pytest.fixture(autouse=True)

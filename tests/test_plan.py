@@ -9,7 +9,7 @@ from fi_compat.backends.registry import BACKENDS
 from fi_compat.backends.trtllm.support import recipe_of
 from fi_compat.features import Table
 from fi_compat.plan import choose, refusal
-from fi_compat.spec import Layout, formats, gpus
+from fi_compat.spec import formats, gpus
 from fi_compat.spec.activations import Activation
 from fi_compat.spec.layer import Hints
 from fi_compat.versions.defects import DEFECTS
@@ -69,7 +69,7 @@ def test_native_routing_can_be_asked_for_and_then_warns():
 
 def test_an_option_that_rules_our_router_out_leaves_no_defect_in():
     options = frozenset({"valid_hidden_size"})
-    spec = dataclasses.replace(models.named("deepseek-v3"), options=options, given_layout=Layout())
+    spec = dataclasses.replace(models.named("deepseek-v3"), options=options, drop_in=True)
     build = features_of("0.7.8")
     routed = "trtllm_fp8_block_scale_routed_moe"
     older = tuple(name for name in build.parameters[routed] if name not in options)

@@ -176,7 +176,7 @@ def _candidates(backend: str, routing: str) -> list[tuple[Backend, str]]:
 
 
 def _unlisted(backend: Backend, spec: LayerSpec) -> Iterator[str]:
-    if not backend.calls_flashinfer:
+    if not backend.takes_options:
         yield from (f"{option} needs FlashInfer's own kernel" for option in sorted(spec.options))
     if spec.format not in backend.formats:
         known = _listing([each.title for each in backend.formats])

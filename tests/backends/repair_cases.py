@@ -24,7 +24,7 @@ def _layer(layout, device):
     batch = Batch(given["hidden_states"], given["hidden_states_scale"], given["routing_logits"])
     routing, _ = routers.describe(problems.router_for(_CASE.rule))
     lying = Layout(up_first=True, shuffle=16 * ("shuffled" in layout), blocked="blocked" in layout)
-    spec = LayerSpec(formats.BLOCK_FP8, 8, 6, 1, 384, 256, routing, given_layout=lying)
+    spec = LayerSpec(formats.BLOCK_FP8, 8, 6, 1, 384, 256, routing, layout=lying)
     return call, spec, tensors, batch
 
 

@@ -30,7 +30,7 @@ def rehearse(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router: Ow
     def new(columns: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros((_TOKENS, columns), dtype=dtype, device=tensors.device)
 
-    routes_here, is_prepared = spec.routing.score != "custom", spec.given_layout is None
+    routes_here, is_prepared = spec.routing.score != "custom", not spec.drop_in
     logits = [new(spec.num_experts, dtype) for dtype in checks.FLOATS if routes_here]
     routings: list[tuple[torch.Tensor | None, ...]] = [(each,) for each in logits]
     if is_prepared or not routes_here:
@@ -43,7 +43,7 @@ def rehearse(spec: LayerSpec, tensors: ExpertTensors, runner: Runner, router: Ow
     inputs = [(new(spec.hidden, dtype), None) for dtype in checks.HALVES]
     format = spec.format.input
     # These are the layers for which `fp8_moe` takes quantised input.
-    if format.values_per_byte == 1 and not (format.is_microscaled and spec.routing.weight_on_input):
+    if format.element == "e4m3" and not (format.is_microscaled and spec.routing.weight_on_input):
         rows, columns = format.input_scale.grid(_TOKENS, spec.hidden)
         scale = new(columns, torch.uint8 if format.is_microscaled else torch.float32)[:rows].T
         x = new(spec.hidden, torch.float8_e4m3fn)

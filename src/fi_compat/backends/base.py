@@ -140,7 +140,10 @@ class Backend(ABC):
     routings: tuple[str, ...] = ("external",)
     """Who can route, best first: the backend's kernel (native) or our router (external)."""
     calls_flashinfer = False
-    """Then it also takes the options of a drop-in call that only FlashInfer can honour."""
+    takes_options = False
+    """It passes `LayerSpec.options` on to the function that they were meant for."""
+    takes_split_limit = False
+    """It can apply a limit to gate and up rows that have different global scales."""
     repacks = False
     """It has a `load` of its own. Otherwise it runs on tensors in the checkpoint's layout."""
     can_be_batch_invariant = False

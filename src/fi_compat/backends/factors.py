@@ -34,7 +34,7 @@ def global_scales(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Of the gate, up and down matrices, each [E]."""
     gate, up = tensors.first.gate_global_scale, tensors.first.global_scale
-    if not spec.activation.gated and spec.given_layout and gate is not None:
+    if not spec.activation.gated and spec.drop_in and gate is not None:
         # FlashInfer multiplies by `up` after squaring.
         gate = up = gate * present(up).sqrt()
     return gate, up, tensors.second.global_scale
@@ -64,7 +64,7 @@ def terms(tensors: ExpertTensors, spec: LayerSpec) -> Terms:
     first, second = tensors.first, tensors.second
     if not spec.terms:
         return _NO_TERMS
-    if spec.given_layout is None:
+    if not spec.drop_in:
         return Terms(first.bias, first.alpha, first.beta, first.limit, first.limit, second.bias)
     gate, up, down = global_scales(tensors, spec)
     row_bias = down_bias = None

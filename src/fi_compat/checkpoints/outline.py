@@ -91,6 +91,6 @@ def _target(model: Model, asked: Format | None) -> Scheme:
             "sample=x)."
         )
     # What the publisher kept out of four bits is not brought down to them unasked.
-    like_the_rest = (each.format for each in model.schemes if each.format.values_per_byte == 1)
+    like_the_rest = (each.format for each in model.schemes if each.format.element == "e4m3")
     sizes = model.described.hidden_size, model.described.intermediate_size
     return Scheme(asked or next(like_the_rest, default_format(*sizes)))

@@ -33,7 +33,8 @@ def layer_of(spec: LayerSpec) -> LayerSpec | None:
         hidden=round_up(spec.hidden, _PADDED_HIDDEN_UNIT) if spec.hidden % across else spec.hidden,
         intermediate=round_up(spec.intermediate, within),
         routing=routing,
-        given_layout=kernel.layout,
+        layout=kernel.layout,
+        drop_in=True,
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError
 from fi_compat.fused_moe.arguments import Arguments, Inputs
 from fi_compat.fused_moe.describe import Arithmetic, Settings
@@ -30,7 +30,6 @@ _KNOWN = {"activation_type", "fp8_quantization_type", *kernels.BY_EXPERT, *EMULA
 class Absorbed(NamedTuple):
     settings: tuple[Any, ...]
     tensors: ExpertTensors
-    inputs: Inputs
     arithmetic: Arithmetic
     options: Arguments | None
 
@@ -47,13 +46,10 @@ def absorbed(
     if activation is None or (activation is not SwiGLU and terms.difference(BIASES)):
         return None
     if "fp8_quantization_type" in options:
-        x, x_scale = inputs[0], inputs[1]
         is_mxfp8 = options["fp8_quantization_type"] is Fp8QuantizationType.MxFp8
-        if not (is_mxfp8 and _lies_as_mxfp8(settings, tensors, x, x_scale)):
+        if not (is_mxfp8 and _lies_as_mxfp8(settings, tensors, *inputs[:2])):
             return None
-        assert x_scale is not None
         settings = settings._replace(kernel=kernels.MXFP8)
-        inputs = Batch(x, x_scale.T, *inputs[2:])
     try:
         tensors = _with_terms(tensors, terms, options)
     except InputError:
@@ -61,7 +57,7 @@ def absorbed(
             return None
         raise
     rest = {name: each for name, each in options.items() if name in EMULATED}
-    return Absorbed(tuple(settings), tensors, inputs, Arithmetic(activation, terms), rest or None)
+    return Absorbed(tuple(settings), tensors, Arithmetic(activation, terms), rest or None)
 
 
 def _with_terms(tensors: ExpertTensors, terms: frozenset[str], options: Arguments) -> ExpertTensors:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors, Projection
+from fi_compat.backends.tensors import ExpertTensors, Projection
 from fi_compat.errors import InputError, MisreadInputError
 from fi_compat.versions.kernels import Kernel
 
 Arguments = dict[str, Any]
-Inputs = Batch | tuple[Tensor, Tensor | None, Tensor]
-"""A `Batch`, or for a call from logits its first three fields, which cost less time."""
+Inputs = tuple[Tensor, Tensor | None, Tensor] | tuple[Tensor, Tensor | None, None, Tensor, Tensor]
+"""The fields of a `Batch`, as the caller gave them. A call from logits has only the first three."""
 Given = tuple[ExpertTensors, object]
 """A call's tensors, and their outline: what must be the same for a check of them to stand."""
 
@@ -107,12 +107,6 @@ def settings_of(kernel: Kernel, given: Arguments) -> tuple[object, ...]:
         given.get("norm_topk_prob", True), given.get("use_routing_scales_on_input", False),
         True, 0, kernel,
     )  # fmt: skip
-
-
-def batch_of(given: Arguments, x_scale: Tensor | None) -> Inputs:
-    if "topk_ids" in given:
-        return Batch(given["hidden_states"], x_scale, None, *unpack_choice(given["topk_ids"]))
-    return given["hidden_states"], x_scale, given["routing_logits"]
 
 
 def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:

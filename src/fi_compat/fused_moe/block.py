@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch
 from fi_compat.fused_moe import layers
 from fi_compat.fused_moe.arguments import (
     hints_of,
@@ -92,7 +91,7 @@ def trtllm_fp8_block_scale_moe(
     given = with_tile_scales(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, routing_bias
     )
-    batch = hidden_states, hidden_states_scale, routing_logits
+    inputs = hidden_states, hidden_states_scale, routing_logits
     extras = (
         do_finalize,
         fp8_quantization_type,
@@ -111,7 +110,7 @@ def trtllm_fp8_block_scale_moe(
     return layers.call(
         settings,
         given,
-        batch,
+        inputs,
         output,
         hints,
         _EXTRAS.that_are_set(extras, hidden_states, intermediate_size),
@@ -164,7 +163,7 @@ def trtllm_fp8_block_scale_routed_moe(
     given = with_tile_scales(
         gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale, None
     )
-    batch = Batch(hidden_states, hidden_states_scale, None, *unpack_choice(topk_ids))
+    inputs = hidden_states, hidden_states_scale, None, *unpack_choice(topk_ids)
     extras = (
         do_finalize,
         gemm1_lora_delta,
@@ -180,7 +179,7 @@ def trtllm_fp8_block_scale_routed_moe(
     return layers.call(
         settings,
         given,
-        batch,
+        inputs,
         output,
         hints,
         _ROUTED_EXTRAS.that_are_set(extras, hidden_states, intermediate_size),

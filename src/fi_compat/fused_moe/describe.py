@@ -5,20 +5,19 @@ import enum
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors
+from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError, MisreadInputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
 from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
 from fi_compat.spec import BLOCK, LayerSpec, Layout, Routing
 from fi_compat.spec.activations import Activation, SwiGLU
-from fi_compat.versions import kernels, methods
-from fi_compat.versions.kernels import RESHAPING, Kernel
+from fi_compat.versions import methods
+from fi_compat.versions.kernels import RESHAPING, Kernel, for_layer
 
-_FP32, _BF16 = (torch.float32,), (torch.bfloat16,)
+_FP32 = (torch.float32,)
 _LLAMA4 = RoutingMethodType.Llama4.value
 
 
@@ -50,10 +49,6 @@ class Arithmetic(NamedTuple):
 PLAIN = Arithmetic()
 
 
-def input_types(kernel: Kernel) -> tuple[torch.dtype, ...]:
-    return _BF16 if kernel.float_input else (codecs.value_type(kernel.format.input),)
-
-
 def layer_spec(
     settings: Settings,
     arithmetic: Arithmetic,
@@ -79,7 +74,8 @@ def layer_spec(
         checks.integer("intermediate_size", settings.intermediate_size, least=1),
         routing_of(settings, has_bias=tensors.router_bias is not None),
         static_scales=kernel.format.calibrated,
-        given_layout=_block_layout(settings) if kernel.block_scaled else kernel.layout,
+        layout=_block_layout(settings) if kernel.block_scaled else kernel.layout,
+        drop_in=True,
         options=options,
         activation=arithmetic.activation,
         terms=arithmetic.terms,
@@ -89,37 +85,8 @@ def layer_spec(
     if spec.routing.bias:
         bias, device = tensors.router_bias, tensors.device
         checks.tensor("routing_bias", bias, checks.FLOATS, (experts,), "[num_experts]", device)
-    if RESHAPING.isdisjoint(options):
-        check_weights(spec, kernel, tensors)
+    check_weights(spec, tensors)
     return spec
-
-
-def check_batch(spec: LayerSpec, batch: Batch, output: Tensor | None, device: torch.device) -> None:
-    kernel = kernels.for_layer(spec)
-    x, width = batch.x, spec.hidden // spec.format.input.values_per_byte
-    shape = checks.tensor("hidden_states", x, input_types(kernel), device=device).shape
-    if len(shape) != 2 or shape[1] != width:
-        raise checks.wrong_shape("hidden_states", x, f"[tokens, {width}]")
-    tokens = shape[0]
-    if spec.routing.score == "custom":
-        wanted, ids = (tokens, spec.routing.top_k), (torch.int16, *checks.INTEGERS)
-        checks.tensor("topk_ids", batch.ids, ids, wanted, "[tokens, top_k]", device)
-        checks.tensor("topk_ids[1]", batch.weights, checks.FLOATS, wanted, "the same", device)
-    else:
-        wanted, meaning = (tokens, spec.num_experts), "[tokens, num_experts]"
-        checks.tensor("routing_logits", batch.logits, checks.FLOATS, wanted, meaning, device)
-    if kernel.block_scaled and "fp8_quantization_type" not in spec.options:
-        wanted, meaning = (spec.hidden // BLOCK, tokens), "[hidden / 128, tokens]"
-        checks.tensor("hidden_states_scale", batch.x_scale, _FP32, wanted, meaning, device)
-    if output is not None and has_known_output(spec) and "do_finalize" not in spec.options:
-        checks.tensor("output", output, _BF16, (tokens, spec.hidden), "[tokens, hidden]", device)
-    if isinstance(output, Tensor):
-        checks.writable("output", output)
-
-
-def has_known_output(spec: LayerSpec) -> bool:
-    """Another activation changes the weights' shapes alone."""
-    return RESHAPING.isdisjoint(spec.options - {"activation_type"})
 
 
 def _block_layout(settings: Settings) -> Layout:
@@ -198,7 +165,10 @@ def _groups(settings: Settings, method: str) -> tuple[int, int]:
     return n_group, topk_group
 
 
-def check_weights(spec: LayerSpec, kernel: Kernel, tensors: ExpertTensors) -> None:
+def check_weights(spec: LayerSpec, tensors: ExpertTensors) -> None:
+    if not RESHAPING.isdisjoint(spec.options):
+        return
+    kernel = for_layer(spec)
     experts, hidden, inner, format = spec.local_experts, spec.hidden, spec.intermediate, spec.format
     across, within = kernel.layout_multiples
     if not spec.activation.gated:  # The first matrix is then half as tall.

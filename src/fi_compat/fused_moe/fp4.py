@@ -6,18 +6,9 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import hidden_size
 from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.fused_moe import layers
-from fi_compat.fused_moe.arguments import (
-    Arguments,
-    Given,
-    batch_of,
-    hints_of,
-    settings_of,
-    with_output_scales,
-    with_tile_scales,
-)
+from fi_compat.fused_moe.arguments import Arguments, Given, with_output_scales, with_tile_scales
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, LINEAR_LAYOUT, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
@@ -142,20 +133,14 @@ def trtllm_fp4_block_scale_routed_moe(
 
 
 def _run(given: Arguments) -> list[Tensor]:
-    x, x_scale = given["hidden_states"], given["hidden_states_scale"]
-    kernel = _kernel(x, x_scale)
+    kernel = _kernel(given["hidden_states"], given["hidden_states_scale"])
     layout = given["hidden_states_scale_layout"]
-    batch = batch_of(
-        given, None if kernel.float_input else _input_scale(kernel, x, x_scale, layout)
-    )
-    hints = hints_of(
-        given["enable_pdl"],
-        given["tune_max_num_tokens"],
-        given["workspace_buffer"],
-        given["tile_tokens_dim"],
-    )
-    settings, tensors = settings_of(kernel, given), _tensors(kernel, given)
-    result = layers.call(settings, tensors, batch, given["output"], hints, _options(given))
+    if layout not in (None, LINEAR_LAYOUT) and not kernel.float_input:
+        raise UnsupportedError(
+            f"hidden_states_scale_layout is {layout!r}; the kernel reads only layout_linear. "
+            "Quantise with is_sf_swizzled_layout=False."
+        )
+    result = layers.call_by_name(kernel, given, _tensors(kernel, given), _options(given))
     if isinstance(result, Tensor):
         return [result]
     if not given["do_finalize"]:
@@ -188,21 +173,6 @@ def _tensors(kernel: Kernel, given: Arguments) -> Given:
     names = "gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale"
     w1, s1, w2, s2 = (given[name] for name in names)
     return with_tile_scales(w1, s1, w2, s2, None if "topk_ids" in given else given["routing_bias"])
-
-
-def _input_scale(kernel: Kernel, x: Tensor, scale: object, layout: object) -> Tensor:
-    """Check `hidden_states_scale`, which may be flat, and return it as a `Batch` holds it."""
-    if layout not in (None, LINEAR_LAYOUT):
-        raise UnsupportedError(
-            f"hidden_states_scale_layout is {layout!r}; the kernel reads only layout_linear. "
-            "Quantise with is_sf_swizzled_layout=False."
-        )
-    shape = x.shape[0], hidden_size(x) // kernel.format.unit
-    scale = checks.tensor("hidden_states_scale", scale, checks.FP8, device=x.device)
-    if scale.shape != shape and scale.shape != (shape[0] * shape[1],):
-        expected = f"{list(shape)}, that is [tokens, hidden / {kernel.format.unit}], not swizzled"
-        raise checks.wrong_shape("hidden_states_scale", scale, expected)
-    return scale.view(torch.uint8).reshape(shape).T
 
 
 def _options(given: Arguments) -> Arguments | None:

@@ -10,21 +10,22 @@ from typing import Any
 
 from torch import Tensor
 
-from fi_compat import checks
+from fi_compat import checks, failures
 from fi_compat.backends import variables
 from fi_compat.backends.base import Shortcut
 from fi_compat.backends.own_router import OwnRouter
 from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
 from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import absorbing, describe, emulation, shared_experts
-from fi_compat.fused_moe.arguments import Arguments, Given, Inputs
+from fi_compat.fused_moe import absorbing, arguments, describe, emulation, shared_experts
+from fi_compat.fused_moe.arguments import Arguments, Given, Inputs, hints_of, unpack_choice
 from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
 from fi_compat.fused_moe.extras import in_this_build
 from fi_compat.layer import binding
+from fi_compat.layer.batch_checks import BatchChecker, input_types
 from fi_compat.layer.executor import Executor, is_writable
 from fi_compat.spec import LayerSpec, Routing
 from fi_compat.versions import library
-from fi_compat.versions.kernels import EMULATED
+from fi_compat.versions.kernels import EMULATED, Kernel, has_known_output
 
 Result = Tensor | list[Tensor]
 
@@ -54,7 +55,7 @@ def replan() -> None:
     Results are right without this, and graphs that are already captured stay right.
     """
     _passed_on.clear()
-    binding.forget_failures()
+    failures.forget()
     for at_address in list(_layers.values()):
         for _, layer in at_address:
             layer.expire()
@@ -75,7 +76,7 @@ def call(
     """
     (tensors, outline), arithmetic = given, PLAIN
     if options and (own := absorbing.absorbed(settings, tensors, inputs, options)):
-        settings, tensors, inputs, arithmetic, options = own
+        settings, tensors, arithmetic, options = own
     x, x_scale, logits, weights = inputs[0], inputs[1], inputs[2], tensors.first.values
     names = frozenset(options) if options else None
     # Members of different enums compare equal by number, so their types are part of the key.
@@ -93,9 +94,23 @@ def call(
         result = layer.shortcut(tensors, x, x_scale, logits, output, hints)
         if result is not None:
             return result
-    batch = Batch(*inputs)
-    describe.check_batch(layer.spec, batch, output, weights.device)
+    batch = layer.checker.checked(tensors, output, *inputs)
     return layer.run(tensors, batch, output, hints, options)
+
+
+def call_by_name(
+    kernel: Kernel, named: Arguments, given: Given, options: Arguments | None
+) -> Result:
+    """`call`, from all of a function's arguments, for a kernel that has one layout."""
+    x, x_scale = named["hidden_states"], named.get("hidden_states_scale")
+    if "topk_ids" in named:
+        inputs: Inputs = x, x_scale, None, *unpack_choice(named["topk_ids"])
+    else:
+        inputs = x, x_scale, named["routing_logits"]
+    workspace, tile = named["workspace_buffer"], named.get("tile_tokens_dim")
+    hints = hints_of(named["enable_pdl"], named["tune_max_num_tokens"], workspace, tile)
+    settings = arguments.settings_of(kernel, named)
+    return call(settings, given, inputs, named.get("output"), hints, options)
 
 
 def _new_layer(
@@ -105,7 +120,7 @@ def _new_layer(
     x: Tensor,
     options: frozenset[str],
 ) -> "CachedLayer":
-    if checks.tensor("hidden_states", x, describe.input_types(settings.kernel)).ndim != 2:
+    if checks.tensor("hidden_states", x, input_types(settings.kernel)).ndim != 2:
         raise checks.wrong_shape("hidden_states", x, "[tokens, hidden]")
     spec = describe.layer_spec(settings, arithmetic, tensors, hidden_size(x), options)
     return CachedLayer(spec, tensors)
@@ -115,7 +130,7 @@ class CachedLayer:
     """An ordinary layer's executor, and the handling of FlashInfer's options around it."""
 
     def __init__(self, spec: LayerSpec, tensors: ExpertTensors) -> None:
-        self.spec = spec
+        self.spec, self.checker = spec, BatchChecker(spec, tensors.device)
         self._own_router = OwnRouter(spec, tensors.device)
         self._stand_in: CachedLayer | None = None
         self._slow_calls = 0
@@ -177,7 +192,7 @@ class CachedLayer:
                 if output is None
                 else output
             )
-        has_usual_result = describe.has_known_output(self.spec)
+        has_usual_result = has_known_output(self.spec)
         if not (fits or (has_usual_result and _BY_TOKEN.isdisjoint(options))):
             raise UnsupportedError(
                 f"{tokens} tokens are more than one FlashInfer call can take, and a call with "
@@ -212,15 +227,13 @@ class CachedLayer:
             spec = shared_experts.as_routed(spec, options[shared_experts.OPTION], tensors)
         stand_in = self._stand_in
         if stand_in is None:
-            if not finalize and not (
-                describe.has_known_output(spec) and _BY_TOKEN.isdisjoint(rest)
-            ):
+            if not finalize and not (has_known_output(spec) and _BY_TOKEN.isdisjoint(rest)):
                 raise UnsupportedError(
                     f"do_finalize=False cannot be emulated together with {', '.join(rest)}. "
                     "Upgrade FlashInfer, or finalize."
                 )
             if spec is not self.spec:
-                shared_experts.check_weights(spec, tensors)
+                describe.check_weights(spec, tensors)
             top_k, on_input = spec.routing.top_k, spec.routing.weight_on_input
             routing = Routing("custom", top_k if finalize else 1, weight_on_input=on_input)
             pre_routed = dataclasses.replace(spec, routing=routing, options=frozenset(rest))

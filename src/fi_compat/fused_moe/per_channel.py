@@ -1,17 +1,9 @@
 """The drop-in functions for per-channel weights."""
 
-import torch
 from torch import Tensor
 
-from fi_compat import checks
 from fi_compat.fused_moe import layers
-from fi_compat.fused_moe.arguments import (
-    Arguments,
-    batch_of,
-    hints_of,
-    settings_of,
-    with_output_scales,
-)
+from fi_compat.fused_moe.arguments import Arguments, with_output_scales
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
@@ -88,21 +80,6 @@ def trtllm_fp8_per_channel_scale_routed_moe(
 
 
 def _run(given: Arguments) -> layers.Result:
-    kernel = kernels.PER_CHANNEL_FP8
-    x = checks.tensor("hidden_states", given["hidden_states"], checks.FP8)
-    shape, meaning = (*x.shape[:1], 1), "[tokens, 1]"
-    x_scale = checks.tensor(
-        "hidden_states_scale",
-        given["hidden_states_scale"],
-        (torch.float32,),
-        shape,
-        meaning,
-        x.device,
-    )
-    hints = hints_of(
-        given["enable_pdl"], given["tune_max_num_tokens"], given["workspace_buffer"], None
-    )
-    extras = given["do_finalize"], given["activation_type"]
-    options = _EXTRAS.that_are_set(extras, x, given["intermediate_size"])
-    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
-    return layers.call(settings, tensors, batch_of(given, x_scale.T), None, hints, options)
+    kernel, extras = kernels.PER_CHANNEL_FP8, (given["do_finalize"], given["activation_type"])
+    options = _EXTRAS.that_are_set(extras, given["hidden_states"], given["intermediate_size"])
+    return layers.call_by_name(kernel, given, with_output_scales(kernel, given), options)

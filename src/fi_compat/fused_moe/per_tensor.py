@@ -3,13 +3,7 @@
 from torch import Tensor
 
 from fi_compat.fused_moe import layers
-from fi_compat.fused_moe.arguments import (
-    Arguments,
-    batch_of,
-    hints_of,
-    settings_of,
-    with_output_scales,
-)
+from fi_compat.fused_moe.arguments import Arguments, with_output_scales
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
@@ -91,14 +85,6 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
 
 
 def _run(given: Arguments) -> layers.Result:
-    kernel = kernels.PER_TENSOR_FP8
-    hints = hints_of(
-        given["enable_pdl"],
-        given["tune_max_num_tokens"],
-        given["workspace_buffer"],
-        given["tile_tokens_dim"],
-    )
-    extras = tuple(map(given.get, _OPTIONS))
+    kernel, extras = kernels.PER_TENSOR_FP8, tuple(map(given.get, _OPTIONS))
     options = _EXTRAS.that_are_set(extras, given["hidden_states"], given["intermediate_size"])
-    settings, tensors = settings_of(kernel, given), with_output_scales(kernel, given)
-    return layers.call(settings, tensors, batch_of(given, None), given["output"], hints, options)
+    return layers.call_by_name(kernel, given, with_output_scales(kernel, given), options)

@@ -8,9 +8,7 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError
-from fi_compat.fused_moe import describe
 from fi_compat.spec import LayerSpec
-from fi_compat.versions import kernels
 
 OPTION = "num_fused_shared_experts"
 
@@ -35,11 +33,6 @@ def as_routed(spec: LayerSpec, given: object, tensors: ExpertTensors) -> LayerSp
         routing=dataclasses.replace(spec.routing, top_k=spec.routing.top_k + shared),
         options=spec.options - {OPTION},
     )
-
-
-def check_weights(spec: LayerSpec, tensors: ExpertTensors) -> None:
-    if kernels.RESHAPING.isdisjoint(spec.options):
-        describe.check_weights(spec, kernels.for_layer(spec), tensors)
 
 
 def chosen_too(weights: Tensor, ids: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:

@@ -28,10 +28,6 @@ _log = logging.getLogger(__name__)
 _passes = collections.Counter[object]()
 
 
-def forget_failures() -> None:
-    failures.forget()
-
-
 @dataclasses.dataclass
 class Binding:
     executor: Executor
@@ -124,7 +120,7 @@ def _reason(error: Exception, spec: LayerSpec, device: torch.device) -> str:
             f"The GPU has no memory left for this layer's kernels ({said}). They lie outside "
             "PyTorch's cache: free some memory, call torch.cuda.empty_cache(), and try again."
         ) from error
-    again = ", and prepare the layer again" * (spec.given_layout is None)
+    again = ", and prepare the layer again" * (not spec.drop_in)
     return (
         f"trying it raised {said} (once that is mended, call fi_compat.fused_moe.replan(){again})"
     )
@@ -134,7 +130,7 @@ def _load_and_check(
     key: object, choice: Choice, spec: LayerSpec, stored: ExpertTensors, check: bool
 ) -> Binding | str:
     executor, tensors = Executor(spec, choice, stored.device), stored
-    if spec.given_layout is None:
+    if not spec.drop_in:
         try:
             tensors = executor.backend.load(choice.assessment, spec, stored)
         except InputError as unfit:  # Of these values alone, as a mismatch is.
@@ -142,7 +138,7 @@ def _load_and_check(
     executor.compile_ahead(tensors)
     # The reference lacks the arithmetic of the other options.
     check &= spec.options <= EMULATED and not executor.backend.is_reference
-    check &= spec.given_layout is None or _passes[key] < _MOST_LAYERS
+    check &= not spec.drop_in or _passes[key] < _MOST_LAYERS
     if not check or is_capturing(stored.device):
         return Binding(executor, tensors, awaits_check=check, wants_check=check)
     outcome = self_check.run(executor, tensors, stored)
@@ -154,13 +150,13 @@ def _load_and_check(
             _log,
             "The self-check is inconclusive on a layer whose weights look like placeholders; "
             f"{_after_a_change(spec)} to repeat it.",
-            logging.WARNING if spec.given_layout else logging.INFO,
+            logging.WARNING if spec.drop_in else logging.INFO,
         )
     return Binding(executor, tensors, awaits_check=not outcome.conclusive, wants_check=True)
 
 
 def _after_a_change(spec: LayerSpec) -> str:
-    if spec.given_layout is None:
+    if not spec.drop_in:
         return "give it the real ones with update()"
     return "once the weights have changed, call fi_compat.fused_moe.replan()"
 

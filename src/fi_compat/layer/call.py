@@ -7,16 +7,15 @@ from fi_compat import checks
 from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap
 from fi_compat.errors import InputError
 from fi_compat.layer import custom_op, updating
+from fi_compat.layer.batch_checks import BatchChecker
 from fi_compat.layer.binding import Binding
 from fi_compat.layer.executor import Executor
 from fi_compat.layer.intake import ExpertMap
-from fi_compat.numerics import codecs, fp8
 from fi_compat.plan import Choice, Plan
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
 from fi_compat.weights import Weights
 
-_INPUTS = (*checks.HALVES, fp8.DTYPE)
 _State = tuple[LayerSpec, Choice, ExpertTensors, bool, bool, Router]
 
 
@@ -27,8 +26,9 @@ class Layer:
         executor = bound.executor
         self._bound, self._executor, self._tensors = bound, executor, bound.tensors
         self._router, self._plan = router, executor.choice.as_plan()
-        self._spec, self._device = executor.spec, executor.device
-        self._shortcut = executor.runner.shortcut
+        self._spec, self._device = spec, device = executor.spec, executor.device
+        self._checker, self._shortcut = BatchChecker(spec, device), executor.runner.shortcut
+        self._asks_router = spec.routing.score == "custom"
         self._name = custom_op.register(executor)
 
     @property
@@ -55,14 +55,8 @@ class Layer:
     def __getstate__(self) -> _State:
         """The executor stays behind, since it holds this process's FlashInfer."""
         bound, choice = self._bound, self._executor.choice
-        return (
-            self._spec,
-            choice,
-            self._tensors,
-            bound.awaits_check,
-            bound.wants_check,
-            self._router,
-        )
+        checking = bound.awaits_check, bound.wants_check
+        return self._spec, choice, self._tensors, *checking, self._router
 
     def __setstate__(self, state: _State) -> None:
         spec, choice, tensors, awaits_check, wants_check, router = state
@@ -107,47 +101,27 @@ def fp8_moe(
         if result is not None:
             return result
 
-    spec, device = layer._spec, layer._device
-    shape = checks.tensor("x", x, _INPUTS, device=device).shape
-    if not shape or shape[-1] != spec.hidden:
-        raise checks.wrong_shape("x", x, f"[..., {spec.hidden}], the layer's hidden size")
-    if x_scale is not None or x.dtype == fp8.DTYPE:
-        x_scale = _activation_scale(layer, x, x_scale)
-    if out is not None:
-        dtypes = checks.HALVES if x.dtype == fp8.DTYPE else (x.dtype,)
-        checks.tensor("out", out, dtypes, shape, "the shape of x", device)
-        checks.writable("out", out)
+    batch = layer._checker.checked(
+        layer._tensors, out, x, x_scale, router_logits, topk_ids, topk_weights
+    )
     if topk_ids_out is not None:
-        _check_ids_out(layer, shape[:-1], topk_ids_out, router_logits, out)
-
-    if router_logits is None:
-        _check_choice(layer, shape[:-1], topk_ids, topk_weights, "")
-    elif topk_ids is not None or topk_weights is not None:
-        raise InputError("Got router_logits and topk_ids or topk_weights; expected only one kind.")
-    else:
-        wanted = (*shape[:-1], spec.num_experts)
-        meaning = "one logit per token of x and expert of the whole layer"
-        checks.tensor("router_logits", router_logits, checks.FLOATS, wanted, meaning, device)
-        if spec.routing.score == "custom":
-            topk_weights, topk_ids = _ask_router(layer, router_logits)
-            router_logits = None
-        elif topk_ids_out is not None:
-            logits, router_logits = router_logits.reshape(-1, spec.num_experts), None
-            topk_weights, topk_ids = layer._executor.own_router(layer._tensors, logits)
-
-    batch = Batch(x, x_scale, router_logits, topk_ids, topk_weights)
-    if len(shape) != 2:
+        _check_ids_out(layer, x.shape[:-1], topk_ids_out, router_logits, out)
+    is_flat = x.ndim == 2
+    if not is_flat:
         batch = _flat(batch)
+    if batch.logits is not None and (layer._asks_router or topk_ids_out is not None):
+        topk_weights, topk_ids = _chosen(layer, batch.logits)
+        batch = Batch(batch.x, batch.x_scale, None, topk_ids, topk_weights)
     if torch.compiler.is_compiling():
         dtype = batch.new_output().dtype if out is None else out.dtype
-        x, *rest = batch.detached()
-        result = custom_op.fp8_moe(x, rest, layer._tensors.flat(), layer._name, dtype).view(shape)
-        result = result if out is None else out.copy_(result)
+        rows, *rest = batch.detached()
+        result = custom_op.fp8_moe(rows, rest, layer._tensors.flat(), layer._name, dtype)
+        result = result if out is None else out.copy_(result.view(x.shape))
     else:
         result = layer._executor.launch(layer._tensors, batch, out)
     if topk_ids_out is not None and topk_ids is not None:
         topk_ids_out.detach().copy_(topk_ids.reshape(topk_ids_out.shape))
-    return result if len(shape) == 2 or out is not None else result.view(shape)
+    return result if is_flat or out is not None else result.view(x.shape)
 
 
 def _flat(batch: Batch) -> Batch:
@@ -155,62 +129,6 @@ def _flat(batch: Batch) -> Batch:
     routing = batch.logits, batch.ids, batch.weights  # PyTorch 2.7 cannot trace a slice of it.
     rows = (None if t is None else t.reshape(x.shape[0], t.shape[-1]) for t in routing)
     return Batch(x, batch.x_scale, *rows)
-
-
-def _activation_scale(layer: Layer, x: Tensor, x_scale: Tensor | None) -> Tensor:
-    """Check `x_scale`, and return it as [scales per token, tokens]."""
-    spec, format = layer._spec, layer._spec.format.input
-    if format.values_per_byte > 1:
-        raise InputError(
-            f"x is {x.dtype}{'' if x_scale is None else ' with x_scale'}; {format.title} weights "
-            "expect x in bf16 or fp16, and no x_scale. "
-            "fi_compat.fused_moe.trtllm_fp4_block_scale_moe takes input that is already FP4."
-        )
-    if x.dtype != fp8.DTYPE:
-        raise InputError(f"x_scale is given, but x is {x.dtype}; expected x in {fp8.DTYPE}.")
-    held_as = codecs.scale_type(format)
-    if held_as != torch.float32 and spec.routing.weight_on_input:
-        raise InputError(
-            f"x is {fp8.DTYPE}, but this router weights the input, which {format.title}'s coarse "
-            "scales cannot do without rounding it again; expected x in bf16 or fp16."
-        )
-    if x_scale is None:
-        if (static := layer._tensors.first.input_scale) is None:
-            raise InputError(f"x is {fp8.DTYPE}; expected x_scale too, or x in bf16 or fp16.")
-        return static
-    dtypes, tile = codecs.accepted_scale_types(format), format.input_scale
-    if tile.is_whole:
-        if checks.tensor("x_scale", x_scale, dtypes, device=layer._device).numel() != 1:
-            raise checks.wrong_shape("x_scale", x_scale, "a single value, for per-tensor weights")
-        return x_scale.reshape(1, 1)
-    width, meaning = 1, "one scale per token"
-    if tile.columns:
-        width = spec.hidden // tile.columns
-        # No number goes into this text: torch.compile may hold it as a symbol.
-        meaning += " and block of its values, not swizzled"
-        meaning += " (pass FlashInfer's layout as x_scale.T)" * (held_as == torch.float32)
-    wanted = (*x.shape[:-1], width)
-    checks.tensor("x_scale", x_scale, dtypes, wanted, meaning, layer._device)
-    if x_scale.dtype != held_as:
-        x_scale = x_scale.view(held_as)
-    return (x_scale if len(wanted) == 2 else x_scale.reshape(-1, width)).t()
-
-
-def _check_choice(
-    layer: Layer, tokens: torch.Size, ids: object, weights: object, origin: str
-) -> None:
-    if ids is None or weights is None:
-        given = "topk_ids" if ids is not None else "topk_weights" if weights is not None else None
-        raise InputError(
-            f"Got {f'only {given}' if given else 'no routing'}{origin}; expected router_logits, "
-            "or both topk_ids and topk_weights."
-        )
-    ids = checks.tensor(f"topk_ids{origin}", ids, checks.INTEGERS, device=layer._device)
-    if not ids.ndim or ids.shape[:-1] != tokens:
-        wanted = ", ".join([*map(str, tokens), "choices"])
-        raise checks.wrong_shape(f"topk_ids{origin}", ids, f"[{wanted}], a row per token of x")
-    meaning = "a weight for each of topk_ids"
-    checks.tensor(f"topk_weights{origin}", weights, checks.FLOATS, ids.shape, meaning, ids.device)
 
 
 def _check_ids_out(
@@ -237,16 +155,18 @@ def _check_ids_out(
         raise InputError("topk_ids_out overlaps out; expected memory of its own.")
 
 
-def _ask_router(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Call a user's router, always with [tokens, experts]."""
-    logits = logits.reshape(-1, logits.shape[-1])
+def _chosen(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and ids for logits [tokens, experts], from our router or a user's."""
+    if not layer._asks_router:
+        return layer._executor.own_router(layer._tensors, logits)
     choice = layer._router.select_experts(logits)
     if not isinstance(choice, (tuple, list)) or len(choice) != 2:
         raise InputError(
             f"select_experts returned a {type(choice).__name__}; expected (topk_weights, topk_ids)."
         )
     origin = " from select_experts, which returns (topk_weights, topk_ids),"
-    _check_choice(layer, logits.shape[:1], choice[1], choice[0], origin)
-    wanted, meaning = (logits.shape[0], layer._spec.routing.top_k), "the router's top_k per token"
-    checks.tensor(f"topk_ids{origin}", choice[1], checks.INTEGERS, wanted, meaning)
-    return choice[0], choice[1]
+    (weights, ids), top_k = choice, layer._spec.routing.top_k
+    layer._checker.check_choice(
+        logits.shape[:1], top_k, f"topk_ids{origin}", ids, f"topk_weights{origin}", weights
+    )
+    return weights, ids

@@ -88,7 +88,7 @@ def activations(
         # Not rounded to FP8 first: a backend with dynamic scales would round that grid with a bias.
         if static is not None:
             return (x * static).bfloat16(), None
-    elif spec.given_layout is None or spec.float_input:
+    elif not spec.drop_in or spec.float_input:
         return x.bfloat16(), None
     if format.input_scale.is_whole:
         return fp8.cast(x), None

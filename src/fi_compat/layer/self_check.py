@@ -84,7 +84,7 @@ class Comparison:
     def outcome(self, suspects: Sequence[int] = ()) -> Outcome:
         spec = self.reference.spec
         # A drop-in call from logits is never given a choice instead.
-        pre_routed = spec.given_layout is None or spec.routing.score == "custom"
+        pre_routed = not spec.drop_in or spec.routing.score == "custom"
         general = dict(hard_inputs.batches(spec, self.stored, self.runner.logits_types, pre_routed))
         batches = general | dict(hard_inputs.aimed_at(spec, self.stored, suspects))
         answers = [self.reference(self.stored, batch, None) for batch in batches.values()]

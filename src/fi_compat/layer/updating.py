@@ -64,7 +64,7 @@ def stored_for(bound: Binding, weights: Weights) -> ExpertTensors:
     """Check that these weights fit the layer, and bring them to its device."""
     executor = bound.executor
     new = intake.spec_of(weights, Router(1), executor.spec.mapped)
-    if new.split_limit and not executor.spec.split_limit and executor.backend.calls_flashinfer:
+    if new.split_limit and not executor.backend.takes_split_limit:
         raise InputError(
             "gate_up_global_scale has one value for gate and one for up, but this layer runs on "
             "FlashInfer, whose limit needs one for both. Quantise them together, or prepare a new "

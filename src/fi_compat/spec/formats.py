@@ -39,6 +39,8 @@ class Format:
     name: FormatName
     """As users write it, and as JSON shows it."""
     title: str
+    element: Literal["e4m3", "e2m1"]
+    """The type of a weight's value: FP8 or FP4. `values_per_byte` says only how it is packed."""
     weight_scale: Tile
     input_scale: Tile
     """Of activations that are quantised to suit these weights. A row is a token."""
@@ -81,20 +83,22 @@ class Format:
         return named, (self.name,)
 
 
-BLOCK_FP8 = Format("block", "block FP8", Tile(BLOCK, BLOCK), Tile(1, BLOCK))
+BLOCK_FP8 = Format("block", "block FP8", "e4m3", Tile(BLOCK, BLOCK), Tile(1, BLOCK))
 PER_TENSOR_FP8 = Format(
-    "per-tensor", "per-tensor FP8", Tile(None, None), Tile(None, None), calibrated=True
+    "per-tensor", "per-tensor FP8", "e4m3", Tile(None, None), Tile(None, None), calibrated=True
 )
-PER_CHANNEL_FP8 = Format("per-channel", "per-channel FP8", Tile(1, None), Tile(1, None))
+PER_CHANNEL_FP8 = Format("per-channel", "per-channel FP8", "e4m3", Tile(1, None), Tile(1, None))
 MX_GROUP, NVFP4_GROUP = 32, 16
-MXFP8 = Format("mxfp8", "MXFP8", Tile(1, MX_GROUP), Tile(1, MX_GROUP), "e8m0")
-MXFP4 = Format("mxfp4", "MXFP4", Tile(1, MX_GROUP), Tile(1, MX_GROUP), "e8m0", 2, other_input=MXFP8)
+_MX_TILE = Tile(1, MX_GROUP)
+MXFP8 = Format("mxfp8", "MXFP8", "e4m3", _MX_TILE, _MX_TILE, "e8m0")
+MXFP4 = Format("mxfp4", "MXFP4", "e2m1", _MX_TILE, _MX_TILE, "e8m0", 2, other_input=MXFP8)
 NVFP4 = Format(
     "nvfp4",
     "NVFP4",
+    "e2m1",
     Tile(1, NVFP4_GROUP),
     Tile(1, NVFP4_GROUP),
-    "e4m3",
+    scale_type="e4m3",
     values_per_byte=2,
     largest=6 * 448.0,
     global_scale=True,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fi_compat.spec.activations import Activation, SwiGLU, halves
 from fi_compat.spec.formats import Format
-from fi_compat.spec.layouts import Layout
+from fi_compat.spec.layouts import CHECKPOINT, Layout
 from fi_compat.spec.routing import Routing
 
 LARGEST_SIZE = 2**20
@@ -42,8 +42,11 @@ class LayerSpec:
     routing: Routing
     static_scales: bool = False
     """The checkpoint brings calibrated activation scales."""
-    given_layout: Layout | None = None
-    """Set for drop-in calls, whose weights are used where they lie and never repacked."""
+    layout: Layout = CHECKPOINT
+    """How the weights lie, before any backend has repacked them."""
+    drop_in: bool = False
+    """Each call brings the weights, with scales and terms in FlashInfer's units. They are the
+    caller's, and are never repacked."""
     options: frozenset[str] = frozenset()
     """Arguments of a drop-in call that only FlashInfer's own function can honour."""
     mapped: bool = False
@@ -60,11 +63,6 @@ class LayerSpec:
     @property
     def first_rows(self) -> int:
         return halves(self.activation) * self.intermediate
-
-    @property
-    def layout(self) -> Layout:
-        """How the weights lie before any backend has repacked them."""
-        return self.given_layout or Layout()
 
 
 def parts(total: int, size: int) -> int:

@@ -11,11 +11,12 @@ class Layout:
     interleaved: bool = False
     """Up and gate rows alternate."""
     shuffle: int = 0
-    """Rows are shuffled in groups of this many: 0, 16 or 32."""
+    """Rows are shuffled in groups of this many: 0, 16 or 32. Scales of a byte are then swizzled."""
     blocked: bool = False
     """FlashInfer's BlockMajorK: [E, K / 128, N, 128] in place of [E, N, K]."""
 
 
+CHECKPOINT = Layout()
 FLASHINFER_BLOCK = Layout(up_first=True, shuffle=16, blocked=True)
 """Of the block kernel's layouts, the one that is reported to be fastest on Blackwell."""
 FLASHINFER_INTERLEAVED = Layout(up_first=True, interleaved=True, shuffle=32)

@@ -86,8 +86,7 @@ class CallSetup:
 
     def repairs(self, spec: LayerSpec) -> bool:
         """Are rows of NaN computed again? A drop-in call's dead blocks cannot be muted."""
-        in_place = spec.given_layout is not None and not spec.options
-        return in_place and Remedy.CLEAR_ZEROS in self.remedies
+        return spec.drop_in and not spec.options and Remedy.CLEAR_ZEROS in self.remedies
 
     def slices(self, spec: LayerSpec) -> list[slice]:
         starts = range(0, spec.local_experts, self.slice_size)

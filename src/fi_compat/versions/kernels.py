@@ -237,6 +237,11 @@ def for_layer(spec: LayerSpec) -> Kernel:
     return BLOCK_FP8 if kernel.static_input and not spec.static_scales else kernel
 
 
+def has_known_output(spec: LayerSpec) -> bool:
+    """Another activation changes the weights' shapes alone."""
+    return RESHAPING.isdisjoint(spec.options - {"activation_type"})
+
+
 def absences(features: Features, spec: LayerSpec) -> Iterator[str]:
     if reason := KERNELS[spec.format].absence(features, spec):
         yield reason

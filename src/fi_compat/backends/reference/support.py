@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from fi_compat.backends.base import Assessment, Backend, Note, Runner
 from fi_compat.features import Features
-from fi_compat.spec import LayerSpec, formats
-from fi_compat.spec.activations import ACTIVATIONS
+from fi_compat.spec import LayerSpec
+from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.formats import BLOCK_FP8, MXFP4, MXFP8, NVFP4, PER_CHANNEL_FP8, PER_TENSOR_FP8
 from fi_compat.spec.gpus import Gpu
 
 if TYPE_CHECKING:
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
 
 class ReferenceBackend(Backend):
     name = "reference"
-    formats = formats.FORMATS
-    activations = ACTIVATIONS
+    formats = BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4
+    activations = SwiGLU, GeGLU, ReLU2
+    takes_split_limit = True
     is_reference = True
 
     def assess(

@@ -43,12 +43,13 @@ def activated(
     if beta is not None:
         up += tl.load(beta + expert)
 
-    if not GATED:
+    if ACTIVATION == "ReLU2":
         result = tl.where(gate < 0, 0.0, gate * gate)
     elif ACTIVATION == "GeGLU":  # (1 + tanh(z)) / 2 is sigmoid(2z).
         result = up * gate / (1 + tl.exp(-gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate)))
-    elif alpha is not None:
+    elif ACTIVATION == "SwiGLU" and alpha is not None:
         result = up * gate / (1 + tl.exp(-tl.load(alpha + expert) * gate))
     else:
+        tl.static_assert(ACTIVATION == "SwiGLU", "this activation has no device code")
         result = quick_swiglu(gate, up) if FOR_FP8 else swiglu(gate, up)
     return result

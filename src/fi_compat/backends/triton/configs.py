@@ -127,7 +127,7 @@ def _hopper(spec: LayerSpec) -> dict[int, Hopper]:
 
 def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
     """A token or two need many threads to fill the GPU. More tokens gain from fewer to sum over."""
-    top_k, is_fp4 = spec.routing.top_k, spec.format.values_per_byte > 1
+    top_k, is_fp4 = spec.routing.top_k, spec.format.element == "e2m1"
     places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
     if is_fp4:  # Decoding leaves no time for a sum across many warps.
         first = Strips(2, 32, 1) if spec.hidden <= 2048 else Strips(4, 64, 2)

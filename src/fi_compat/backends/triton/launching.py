@@ -154,7 +154,7 @@ class Path:
         format = self._spec.format
         if not format.is_microscaled or matrix.scale is None:
             return matrix.values, None
-        values = matrix.values.view(torch.int32) if format.values_per_byte > 1 else matrix.values
+        values = matrix.values.view(torch.int32) if format.element == "e2m1" else matrix.values
         return values, matrix.scale.view(torch.uint8)
 
 

@@ -16,7 +16,7 @@ from fi_compat.spec.gpus import Gpu
 class MicroscaledPath(Path):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         super().__init__(spec, gpu)
-        self._planes, layout = 4 if spec.format.values_per_byte == 2 else 1, spec.layout
+        self._planes, layout = 4 if spec.format.element == "e2m1" else 1, spec.layout
         self._both = self._later | {
             "PLANES": self._planes,
             "GROUP": self._group,

@@ -20,7 +20,7 @@ from fi_compat.errors import warn_once
 from fi_compat.features import Features
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, round_up
-from fi_compat.spec.activations import SwiGLU
+from fi_compat.spec.activations import Activation, GeGLU, SwiGLU
 from fi_compat.versions import kernels, library, methods, route_map
 from fi_compat.versions.call_setup import CallSetup
 from fi_compat.versions.defect import Call
@@ -34,7 +34,7 @@ from fi_compat.versions.tiles import ANY_TILE, STATIC_TILE, TileRule, Work
 # makes the spare columns win.
 _SPARE_BIAS = 2.0**-14
 _BLOCK_MAJOR_K = 2
-_GATED_GEGLU = 1
+_GATED_ACT_TYPES: dict[type[Activation], int] = {GeGLU: 1}
 _MOST_TOKENS_WITH_PDL = 8192  # pdl-stall. SGLang draws the line here too.
 _TILES = 8, 16, 32, 64, 128, 192
 _TENSORS = (
@@ -197,14 +197,15 @@ def sizes_for_every_tile(features: Features, spec: LayerSpec, setup: CallSetup) 
 def _fixed_arguments(
     features: Features, spec: LayerSpec, setup: CallSetup, device: torch.device
 ) -> dict[str, object]:
-    native, layout = setup.kind == "native", spec.given_layout
+    native = setup.kind == "native"
+    intermediate = spec.intermediate if spec.drop_in else round_up(spec.intermediate, BLOCK)
     arguments: dict[str, object] = {
         "routing_bias": None,
         "num_experts": setup.columns,
         "top_k": setup.top_k,
         "n_group": setup.groups[0],
         "topk_group": setup.groups[1],
-        "intermediate_size": spec.intermediate if layout else round_up(spec.intermediate, BLOCK),
+        "intermediate_size": intermediate,
         "local_expert_offset": setup.offset,
         "routed_scaling_factor": spec.routing.scale if native else 1.0,
         "routing_method_type": features.enums["RoutingMethodType"][setup.method],
@@ -216,7 +217,7 @@ def _fixed_arguments(
         arguments["routing_bias"] = bias
     kernel = setup.kernel
     if "weight_layout" in kernel.own:
-        layout = layout or setup.layout
+        layout = spec.layout if spec.drop_in else setup.layout
         arguments["use_shuffled_weight"] = bool(layout.shuffle)
         arguments["weight_layout"] = _BLOCK_MAJOR_K if layout.blocked else 0
     if "use_routing_scales_on_input" in kernel.own:
@@ -228,7 +229,7 @@ def _fixed_arguments(
     # SwiGLU is left as the default, since its name and number changed in 0.6.3.
     parameters, member = features.parameters[setup.function], ACTIVATION_TYPES[spec.activation]
     if "gated_act_type" in parameters and spec.activation is not SwiGLU:
-        arguments["gated_act_type"] = _GATED_GEGLU
+        arguments["gated_act_type"] = _GATED_ACT_TYPES[spec.activation]
     elif "activation_type" in parameters and Remedy.ENUM_MEMBER in setup.remedies:
         arguments["activation_type"] = library.member("ActivationType", member)
     elif spec.activation is not SwiGLU:

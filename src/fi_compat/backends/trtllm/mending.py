@@ -52,7 +52,7 @@ def _lists_tactics(call: Call) -> bool:
 
 def padded_hidden(features: Features, spec: LayerSpec, kernel: Kernel) -> int:
     padded = round_up(spec.hidden, kernel.depth(features))
-    can_pad = kernel.row_scaled and spec.given_layout is None
+    can_pad = kernel.row_scaled and not spec.drop_in
     return padded if can_pad and padded > spec.hidden else 0
 
 

@@ -36,7 +36,7 @@ def workarounds(call: Call, recipe: Recipe, avoided: Iterable[Defect]) -> Iterat
     if setup.kernel.format is not spec.format and not spec.static_scales:
         text = "the block kernel runs these weights; the per-tensor one is static"
         yield Note("dynamic-scales", text)
-    if spec.intermediate % BLOCK and spec.given_layout is None:
+    if spec.intermediate % BLOCK and not spec.drop_in:
         sizes = f"from {spec.intermediate} to {round_up(spec.intermediate, BLOCK)}"
         yield Note("padding", f"the intermediate size is padded {sizes}")
     if setup.padded_hidden:
@@ -84,7 +84,7 @@ def slowdowns(call: Call) -> Iterator[Note]:
 
 
 def tuning_warnings(call: Call) -> Iterator[Note]:
-    if call.spec.given_layout is None:
+    if not call.spec.drop_in:
         return
     for defect in affecting(call, Action.MEND):  # A drop-in call's weights cannot be repacked.
         if defect.remedy is Remedy.ROW_MAJOR and defect.present_in(call.features):
@@ -98,7 +98,7 @@ def left_in_place(call: Call, defects: Iterable[Defect]) -> Iterator[Note]:
 
 
 def _leave_it_to_us(call: Call) -> str:
-    setting = "FI_COMPAT_ROUTING=native" if call.spec.given_layout else 'routing="native"'
+    setting = "FI_COMPAT_ROUTING=native" if call.spec.drop_in else 'routing="native"'
     return f"without {setting}, that does not happen"
 
 

@@ -1,7 +1,8 @@
 """Decides whether FlashInfer can take a batch exactly as it is, with nothing staged.
 
 Decoding is bound by host time, so this is one flat test. It only ever accepts: any other input
-takes the general path, which stages it or says what is wrong with it.
+takes the general path, which stages it or says what is wrong with it. It must
+accept nothing that `BatchChecker` refuses.
 """
 
 import torch
@@ -22,7 +23,7 @@ class Readiness:
         self.is_possible = as_given and not setup.kernel.row_scaled
         given = (_BF16, _FP32) if self.is_possible else ()
         self._logits_types = tuple(each for each in given if logits_dtype(setup, each) == each)
-        blocks = spec.hidden // BLOCK if setup.kernel.block_scaled else 0
+        blocks = spec.hidden // BLOCK if setup.kernel.block_scaled else None
         self._sizes = spec.hidden, blocks, spec.num_experts, setup.min_tokens, setup.max_tokens
         self._device = device
         self._one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1

@@ -24,7 +24,7 @@ class LeftOut:
             intermediate=round_up(spec.intermediate, BLOCK),
             routing=Routing("custom", 2),
             static_scales=False,
-            given_layout=spec.given_layout or setup.layout,
+            layout=spec.layout if spec.drop_in else setup.layout,
         )
 
     def __call__(self, tensors: ExpertTensors, staged: Staged, out: Tensor) -> None:

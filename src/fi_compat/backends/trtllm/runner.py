@@ -50,7 +50,7 @@ class TrtllmRunner(Runner):
         self._wide_logits = wide if isinstance(wide, str) else path_for(wide)
         if self._wide_logits is not self._from_logits:
             self.logits_types = ("bfloat16",) if isinstance(wide, str) else ("bfloat16", "float32")
-        self._is_prepared = spec.given_layout is None
+        self._is_prepared = not spec.drop_in
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options

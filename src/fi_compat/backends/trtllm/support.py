@@ -10,7 +10,7 @@ from fi_compat.backends.base import Assessment, Backend, Cost, Note, Review, Run
 from fi_compat.backends.trtllm import mending, notes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import ACTIVATIONS
+from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions import arithmetic, kernels, methods, pre_routing
 from fi_compat.versions.call_setup import CallSetup, Recipe
@@ -37,9 +37,10 @@ class _Way(NamedTuple):
 class TrtllmBackend(Backend):
     name = "trtllm"
     formats = tuple(kernels.KERNELS)
-    activations = ACTIVATIONS
+    activations = SwiGLU, GeGLU, ReLU2
     routings = "native", "external"
     calls_flashinfer = True
+    takes_options = True
     repacks = True
 
     def is_meant_for(self, gpu: Gpu | None) -> bool:
@@ -112,7 +113,7 @@ def _assess(
     pre_routed = _external(features, spec, kernel, own_router=False)
     way = inside if native else outside
     objections += way.objections
-    if not (spec.options or (spec.given_layout and spec.terms)):  # Those may have only one way in.
+    if not (spec.options or (spec.drop_in and spec.terms)):  # Those may have only one way in.
         objections += [text for text in pre_routed.objections if text not in objections]
     if objections or way.setup is None:
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
@@ -216,7 +217,7 @@ def _kernel(features: Features, spec: LayerSpec) -> tuple[Kernel, list[Defect]]:
     own = kernels.for_layer(spec)
     any_call = Call(features, spec, _as_given(features, spec, own, ""))
     defects = affecting(any_call, Action.AVOID_KERNEL)
-    can_change = spec.given_layout is None and any(d.remedy is Remedy.BLOCK_KERNEL for d in defects)
+    can_change = not spec.drop_in and any(d.remedy is Remedy.BLOCK_KERNEL for d in defects)
     return kernels.BLOCK_FP8 if can_change else own, defects
 
 
@@ -224,11 +225,11 @@ def _shapes(
     features: Features, spec: LayerSpec, kernel: Kernel, avoided: list[Defect]
 ) -> Iterator[str]:
     depth = kernel.depth(features)
-    if spec.hidden % depth and (not kernel.row_scaled or spec.given_layout):
+    if spec.hidden % depth and (not kernel.row_scaled or spec.drop_in):
         way_out = "; fi_compat.prepare pads it" if kernel.row_scaled else ""
         yield f"the hidden size must be a multiple of {depth}, not {spec.hidden}{way_out}"
     yield from (_objection(each) for each in avoided if each.remedy is Remedy.OTHER_BACKEND)
-    if spec.given_layout is None:
+    if not spec.drop_in:
         return
     # What follows could be mended by repacking the weights, which a drop-in call must not do.
     yield from (_objection(each) for each in avoided if each.remedy is Remedy.BLOCK_KERNEL)

@@ -21,7 +21,7 @@ from fi_compat.plan import Plan
 from fi_compat.spec import Format, formats
 from fi_compat.spec.formats import FormatName
 
-_FP8_FORMATS = tuple(each for each in formats.FORMATS if each.values_per_byte == 1)
+_FP8_FORMATS = tuple(each for each in formats.FORMATS if each.element == "e4m3")
 _USUAL_TOP_K = 8  # A layer takes ids of any width, and is quickest at the one it was planned for.
 _origins: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 _format: Format | None = None

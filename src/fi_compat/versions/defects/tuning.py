@@ -17,7 +17,7 @@ def _has_pre_routed(features: Features) -> bool:
 
 
 def _is_block_major(call: Call) -> bool:
-    return is_block(call) and (call.spec.given_layout or call.setup.kernel.layout).blocked
+    return is_block(call) and (call.spec if call.spec.drop_in else call.setup.kernel).layout.blocked
 
 
 TUNING = (
