@@ -1,14 +1,16 @@
 """Time per step of an installed CUDA vLLM, with its default MoE backend and with ours, in one run.
 
-python -m benchmarks.vllm_steps
+python -m benchmarks.vllm_steps [LAYERS]
 
-The model is a few random layers with Qwen3-30B's hidden size and block FP8 experts. It goes through
-torch.compile, and every step is one CUDA graph. Both engines stay up, and take turns.
+The model is random, with Qwen3-30B's hidden size and block FP8 experts. It goes through
+torch.compile, and every step is one CUDA graph. Both engines stay up, and take turns at going
+first. With the default of four layers, decoding waits for the host. Each takes 0.6 GB of disk.
 """
 
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +21,8 @@ import torch
 from tests.engines import machine, models
 from tests.oracle import Rule
 
-MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, hidden=2048, inner=768, layers=4)
+LAYERS = int(sys.argv[1]) if sys.argv[1:] else 4
+MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, "block", 2048, 768, layers=LAYERS)
 # By name: requests, the tokens of each one's prompt, and the tokens to generate.
 LOADS = {f"decode, batch of {n}": (n, 8, 48) for n in (1, 8, 32, 128)}
 LOADS |= {f"prefill, {512 * n} tokens": (n, 512, 1) for n in (1, 4, 16)}
@@ -45,7 +48,7 @@ def start(folder, backend):
         max_num_seqs=128,
         max_num_batched_tokens=8192,
         enable_prefix_caching=False,
-        kv_cache_memory_bytes=2**30,
+        kv_cache_memory_bytes=2**28 * LAYERS,
         gpu_memory_utilization=0.1,
         enable_extensible_kv_cache=False,
         attention_backend="TRITON_ATTN",
