@@ -249,13 +249,32 @@ ENGINE_INPUTS = [
     LLAMA4.but("padding", tokens=14),
 ]
 
-CASES = MODELS + ROUTINGS + FORMATS + ENGINE_INPUTS
+# Up to 0.6.7 the fp32 logits of the cases above go to our router, and only these to FlashInfer's.
+BF16_LOGITS = [
+    case.but("bf16-logits")
+    for case in (
+        *(QWEN3.but(tokens=tokens) for tokens in (1, 300, 4096)),
+        CODER,
+        NEXT,
+        LITE,
+        *(Case(method, Rule(method, 4), 32) for method in ("Default", "RenormalizeNaive", "TopK")),
+        Case("scaled-softmax", Rule("Renormalize", 4, scale=2.5), 32),
+        SMALL.but(format="static"),
+        *(
+            SMALL.but(twists, tokens=14)
+            for twists in ("fp16 strided out", "padding", "dead-experts", "one-expert")
+        ),
+    )
+]
+
+CASES = MODELS + ROUTINGS + FORMATS + ENGINE_INPUTS + BF16_LOGITS
 
 ROW_SCALED_FORMATS = ("per-channel", "mxfp8", "nvfp4", "mxfp4")
 _WIDE = SMALL.but(hidden=512, experts=8, tokens=14)
 # These share their routing with the cases above, so each way to the kernel is taken only once.
 _ROW_SCALED_ESSENTIALS = [
     _WIDE,
+    _WIDE.but("bf16-logits"),
     _WIDE.but("pre-routed odd-ids out"),
     _WIDE.but("padding fp16 strided", name="ragged", hidden=352, inner=160, share=(2, 5)),
     _WIDE.but("own-router weight-on-input", tokens=3),
@@ -264,7 +283,7 @@ _ROW_SCALED_ESSENTIALS = [
 _ROW_SCALED_OTHERS = [
     *(model.but(tokens=n) for model in (QWEN3, CODER, NEXT, DEEPSEEK, KIMI) for n in (1, 300)),
     *(_WIDE.but(tokens=n) for n in (0, 40, 100, 200, 2000)),
-    *(_WIDE.but(twists) for twists in ("dead-experts", "external batched out", "bf16-logits")),
+    *(_WIDE.but(twists) for twists in ("dead-experts", "external batched out")),
     _WIDE.but(name="wide", hidden=2560, inner=384),
     NEXT.but("pre-routed odd-ids", share=(256, 256), tokens=40),
     LLAMA4,

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fi_compat as fc
 from tests import oracle, problems
@@ -24,6 +23,7 @@ def layer_for(case, device, change=None, **options):
         expected = oracle.experts(x, *stored.dense, ids, weights, 0, case.rule.on_input, rounding)
         if "pre-routed" in case.twists:
             return {"x": x, "topk_ids": ids.contiguous(), "topk_weights": weights}, expected
+        logits = logits.bfloat16() if "bf16-logits" in case.twists else logits
         return {"x": x, "router_logits": logits}, expected
 
     return layer, batch
@@ -52,6 +52,8 @@ def _rescale(gate_up, scale, *rest):
 
 
 def check_one_compilation(case, device, compiler, **options):
+    from torch._dynamo.testing import CompileCounterWithBackend  # It takes seconds to import.
+
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(compiler)
 

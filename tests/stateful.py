@@ -65,7 +65,9 @@ class World:
     def batch(self, tokens):
         seed, rule = self.draw.getrandbits(31), self.case.rule
         x = problems.activations(tokens, self.case.hidden, self.device, seed)
-        return x, problems.logits_for(rule, tokens, EXPERTS, self.bias, self.device, seed)
+        logits = problems.logits_for(rule, tokens, EXPERTS, self.bias, self.device, seed)
+        # Up to 0.6.7 their type decides who routes, so one layer goes both ways.
+        return x, logits.bfloat16() if seed % 2 else logits
 
 
 class Prepared:

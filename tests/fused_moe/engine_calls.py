@@ -20,6 +20,7 @@ _VLLM_PLAIN = {"n_group": 0, "topk_group": 0, "routed_scaling_factor": None}
 _SGLANG = {"enable_pdl": True, "do_finalize": True, "output": ...}
 _TENSOR = {"tune_max_num_tokens": 16, "activation_type": ActivationType.Swiglu}
 _PAIR, _PACKED = SMALL.but("pre-routed pair"), SMALL.but("pre-routed")
+_BF16 = SMALL.but("bf16-logits")  # Up to 0.6.7, only these reach FlashInfer's routing.
 _SHARE = SMALL.but(share=(8, 8), tokens=20)
 _FP4 = SMALL.but(format="nvfp4", experts=8, hidden=512)
 _VLLM_LAYOUT = "shuffled blocked"
@@ -31,19 +32,26 @@ ENGINE_CALLS = {
         _VLLM_LAYOUT,
         _BLOCK | _VLLM | _VLLM_PLAIN | {"routing_replay_out": None},
     ),
+    "vllm-block-bf16": (_BF16, _VLLM_LAYOUT, _BLOCK | _VLLM | _VLLM_PLAIN),
     "vllm-block-deepseek": (DEEPSEEK, _VLLM_LAYOUT, _BLOCK | _VLLM),
     "vllm-block-replay": (SMALL, _VLLM_LAYOUT, _BLOCK | _VLLM | {"routing_replay_out": ...}),
     "vllm-block-routed": (_PAIR, _VLLM_LAYOUT, _BLOCK | _VLLM | {"output": ...}),
     "vllm-block-routed-unfinalized": (_PAIR, _VLLM_LAYOUT, _BLOCK | _VLLM | {"do_finalize": False}),
     "vllm-per-tensor": (SMALL.but(format="static"), "", _TENSOR | _VLLM_PLAIN),
+    "vllm-per-tensor-bf16": (_BF16.but(format="static"), "", _TENSOR | _VLLM_PLAIN),
     "vllm-llama4": (
         LLAMA4.but("bf16-logits"),
         "",
         _TENSOR | _VLLM_PLAIN | {"routing_replay_out": ...},
     ),
-    "sglang-block": (SMALL.but("bf16-logits"), "plain", _BLOCK | _SGLANG),
+    "sglang-block": (_BF16, "plain", _BLOCK | _SGLANG),
     "sglang-block-unfinalized": (
         _SHARE,
+        "plain",
+        _BLOCK | _SGLANG | {"do_finalize": False, "output": None},
+    ),
+    "sglang-block-unfinalized-bf16": (
+        _SHARE.but("bf16-logits"),
         "plain",
         _BLOCK | _SGLANG | {"do_finalize": False, "output": None},
     ),
@@ -56,7 +64,7 @@ ENGINE_CALLS = {
     ),
     "sglang-per-tensor": (DEEPSEEK.but(format="static"), "", _TENSOR | {"enable_pdl": True}),
     "sglang-per-tensor-routed": (_PACKED.but(format="static"), "", _TENSOR | {"output": ...}),
-    "older-caller": (SMALL, "plain", {"tile_tokens_dim": 128, "n_group": 1, "topk_group": 1}),
+    "older-caller": (_BF16, "plain", {"tile_tokens_dim": 128, "n_group": 1, "topk_group": 1}),
     "older-caller-without-tile": (SMALL, "plain", {"tile_tokens_dim": None}),
 }
 FP4_CALLS = {
@@ -64,9 +72,10 @@ FP4_CALLS = {
     "fp4-deepseek": (DEEPSEEK.but(format="nvfp4", hidden=512, inner=192, share=(64, 12)), "", {}),
     "fp4-replay": (_FP4, "", {"routing_replay_out": ...}),
     "fp4-unfinalized": (_FP4, "", {"do_finalize": False}),
+    "fp4-unfinalized-bf16": (_FP4.but("bf16-logits"), "", {"do_finalize": False}),
     "fp4-routed": (_FP4.but("pre-routed"), "", _TENSOR | _VLLM_PLAIN | {"output": ...}),
     "fp4-routed-unfinalized": (_FP4.but("pre-routed pair"), "", {"do_finalize": False}),
-    "fp4-older-caller": (_FP4, "", {"tile_tokens_dim": 8, "gated_act_type": 0}),
+    "fp4-older-caller": (_FP4.but("bf16-logits"), "", {"tile_tokens_dim": 8, "gated_act_type": 0}),
 }
 
 

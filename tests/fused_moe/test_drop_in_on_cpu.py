@@ -105,10 +105,15 @@ def test_a_known_layer_s_other_tensors_are_still_checked():
 
 
 @pytest.mark.parametrize(
-    "case", [cases.SMALL, cases.SMALL.but("pre-routed pair"), cases.LLAMA4], ids=str
+    "case",
+    [
+        each.but(format="per-channel")
+        for each in (cases.SMALL, cases.SMALL.but("pre-routed pair"), cases.LLAMA4)
+    ],
+    ids=str,
 )
 def test_per_channel(case):
-    call = call_for(case.but(format="per-channel"))
+    call = call_for(case)
     assert_right(call.through_drop_in(), call.expected)
     unfinished = call.through_drop_in(do_finalize=False)
     assert_right(finalized(*unfinished, call.on_input), call.expected)

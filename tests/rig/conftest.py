@@ -1,7 +1,18 @@
 import pytest
 
+from fi_compat import FiCompatError
 from fi_compat.versions import NEWEST
+from tests.rig.known_gaps import GAPS
 from tests.rig.releases import Unavailable
+
+
+def pytest_collection_modifyitems(config, items):
+    version, level = (config.getoption(name) for name in ("--flashinfer", "--level"))
+    for item in items:
+        for gap in GAPS:
+            if "rig" in item.fixturenames and gap.covers(item.name, version, level):
+                refusal = pytest.RaisesExc(FiCompatError, match=gap.refusal)
+                item.add_marker(pytest.mark.xfail(reason=gap.reason, raises=refusal, strict=True))
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,12 @@ import dataclasses
 import pytest
 
 import fi_compat as fc
-from fi_compat.layer import intake
-from fi_compat.plan import choose
-from fi_compat.spec import gpus
 from fi_compat.versions.defects import DEFECTS
 from tests import cases, oracle, problems
 from tests.cases import ACTIVATION_CASE, ACTIVATIONS, GPT_OSS
 from tests.flashinfer_calls import call_for
 from tests.rig.direct import call_directly
+from tests.rig.known_gaps import is_among
 from tests.rig.test_cases import check
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
@@ -26,11 +24,32 @@ CASES = [
 RAGGED = cases.NEXT.but("odd-ids pre-routed", hidden=352, inner=160, share=(250, 12), tokens=40)
 
 
-def needs_flashinfer_s_kernel(case):
-    weights = problems.experts(8, 512, 128, case.format, activation=case.activation).weights()
-    spec = intake.spec_of(weights, fc.SoftmaxRouter(4), mapped=False)
-    if choose(fc.probe(), gpus.named("b200"), spec).backend != "trtllm":
-        pytest.skip("this build lacks it, and Triton runs it")
+# The builds whose kernel for a format computes an activation. No build computes the others.
+_TERMS = cases.CLAMPED, ACTIVATIONS[1]
+BUILDS = {
+    **{("block", each): ">=0.6.18" for each in _TERMS},
+    ("static", cases.RELU2): ">=0.6.3,!=0.6.8",
+    ("per-channel", cases.RELU2): ">=0.7.1",
+    **{("mxfp8", each): ">=0.6.15" for each in _TERMS},
+    ("mxfp8", cases.GEGLU): ">=0.7.8",
+    ("mxfp8", cases.RELU2): ">=0.6.7",
+    **{("nvfp4", each): ">0" for each in (*_TERMS, cases.GEGLU)},
+    **{("nvfp4", each): ">=0.6.3" for each in (GPT_OSS, cases.RELU2)},
+    **{("mxfp4", each): ">0" for each in (*_TERMS, GPT_OSS)},
+    ("mxfp4", cases.GEGLU): ">=0.7.8",
+    ("mxfp4", cases.RELU2): ">=0.6.5",
+}
+
+
+def is_computed(rig, case):
+    return is_among(rig.version, BUILDS.get((case.format, case.activation), "<0"))
+
+
+def assert_refused(rig, case):
+    before = rig.native.calls
+    with pytest.raises(fc.UnsupportedError, match="The trtllm backend cannot run"):
+        cases.run(case, rig.device, with_answer=False, backend="trtllm")
+    assert rig.native.calls == before
 
 
 def result_of(returned):
@@ -39,7 +58,9 @@ def result_of(returned):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_prepared_and_through_the_drop_in(rig, case):
-    needs_flashinfer_s_kernel(case)
+    if not is_computed(rig, case):
+        assert_refused(rig, case)
+        return
     check(rig, case)
     call, before = call_for(case, rig.device), rig.native.calls
     got = result_of(call.through_drop_in())
@@ -48,8 +69,11 @@ def test_prepared_and_through_the_drop_in(rig, case):
 
 
 @pytest.mark.parametrize("twists", ["", "bf16-input", "bf16-input pre-routed"])
-def test_gpt_oss_as_engines_call_it_with_the_self_check(computing_rig, twists, monkeypatch):
-    monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "1")
+@pytest.mark.parametrize("self_check", [False, True], ids=["alone", "with-the-self-check"])
+def test_gpt_oss_as_engines_call_it(computing_rig, twists, self_check, monkeypatch, request):
+    if self_check:
+        request.getfixturevalue("sampled_rig")
+        monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "1")
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
     call = call_for(
         ACTIVATION_CASE.but(twists, format="mxfp4", activation=GPT_OSS), computing_rig.device
@@ -60,14 +84,14 @@ def test_gpt_oss_as_engines_call_it_with_the_self_check(computing_rig, twists, m
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_terms_survive_padding_and_a_share_of_the_experts(rig, format):
     case = RAGGED.but(format=format, activation=GPT_OSS)
-    needs_flashinfer_s_kernel(case)
-    check(rig, case)
+    (check if is_computed(rig, case) else assert_refused)(rig, case)
 
 
-def test_a_dead_expert_keeps_its_bias(computing_rig):
+def test_a_dead_expert_keeps_its_bias(sampled_rig):
     case = ACTIVATION_CASE.but(format="nvfp4", activation=GPT_OSS)
-    needs_flashinfer_s_kernel(case)
-    stored = problems.experts(8, 512, 128, "nvfp4", computing_rig.device, GPT_OSS)
+    if not is_computed(sampled_rig, case):
+        pytest.skip("this build's NVFP4 kernel has no bias")
+    stored = problems.experts(8, 512, 128, "nvfp4", sampled_rig.device, GPT_OSS)
     scales = [each.clone() for each in stored.tensors[4:]]
     scales[0][::2] = scales[1][::3] = 0
     dead = dataclasses.replace(stored, tensors=(*stored.tensors[:4], *scales))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
     "case",
     [
         cases.SMALL,
+        cases.SMALL.but("bf16-logits"),
         cases.SMALL.but("pre-routed"),
         cases.CODER,
         cases.NEXT.but("external"),
@@ -26,10 +27,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 def test_right_while_tuning_and_after(rig, tuner, case):
     from flashinfer.autotuner import autotune
 
+    # The model has no tactics, so tuning longer batches on it would only take time.
+    hints = {"tune_max_num_tokens": 64} if rig.level == "python" else {}
+    self_check = rig.computes and case is cases.SMALL
     with autotune(True):
-        results = [cases.run(case, rig.device, self_check=rig.computes and case is cases.SMALL)]
+        results = [cases.run(case, rig.device, self_check=self_check, **hints)]
         assert tuner.is_tuning_mode
-    results += [cases.run(case.but(tokens=tokens), rig.device) for tokens in (8, 23)]
+    results += [cases.run(case.but(tokens=tokens), rig.device, **hints) for tokens in (8, 23)]
     for layer, got, expected in results:
         assert layer.plan.backend == "trtllm"
         if rig.computes:
@@ -43,6 +47,7 @@ def test_tuning_reaches_flashinfer_unless_the_plan_says_otherwise(rig, tuner):
         layer, _, _ = cases.run(cases.SMALL.but("bf16-logits"), rig.device)
     can_tune = not rig.version.startswith("0.4.1")
     kept_out = any("autotuning" in workaround for workaround in layer.plan.workarounds)
+    assert kept_out == (rig.version == "0.6.5")
     assert bool(tuner.profiling_cache) == (can_tune and not kept_out)
 
 
@@ -73,7 +78,7 @@ def test_flashinfer_alone_loses_a_tuned_tile(rig, tuner):
     if rig.level == "python" or not DEFECTS["tuned-tile-not-found"].present_in(fc.probe()):
         pytest.skip("needs the launcher of a build with the defect")
     # 200 tokens take the tactic tuned for 128, whose tile size is not offered for 200.
-    case = cases.SMALL.but(format="static")
+    case = cases.SMALL.but("bf16-logits", format="static")
     tuned, later = (call_for(case.but(tokens=n), rig.device) for n in (128, 200))
     with autotune(True):
         tuned.through_drop_in()

@@ -7,6 +7,7 @@ import torch
 
 import fi_compat as fc
 from tests import dense, oracle, problems
+from tests.rig.known_gaps import is_among
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 EXPERTS, HIDDEN, INNER, UNSEEN = 8, 512, 128, 2
@@ -71,7 +72,8 @@ def test_with_no_scale_to_go_by_another_backend_runs_it(sampled_rig, format, nam
     sound = calibrated(format, sampled_rig.device)
     layer = fc.prepare(sound, ROUTER, "trtllm")
     before, lost = miss(layer, sound), unseen(sound, name, slice(None))
-    if "static-scales-unused" in str(layer.plan):  # This build's block kernel runs the weights.
+    if format == "per-tensor" and is_among(sampled_rig.version, "<0.5.3"):
+        assert "static-scales-unused" in str(layer.plan)  # The block kernel runs the weights.
         layer.update(lost)
         assert miss(layer, sound) == before < 0.15
         return

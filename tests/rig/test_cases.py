@@ -3,7 +3,10 @@
 import pytest
 
 from tests import cases
-from tests.oracle import assert_right
+from tests.flashinfer_calls import call_for
+from tests.oracle import assert_right, is_right
+from tests.rig.alarms import DEFECTS, planted
+from tests.rig.known_gaps import is_among
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 # The model has no code that depends on a longer batch, and it is slow.
@@ -19,11 +22,29 @@ def check(rig, case):
         assert_right(got, expected)
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        listed = cases.CASES
+        if metafunc.config.getoption("--level") == "python":
+            listed = [
+                case if case.tokens <= MODEL_TOKENS else case.but(tokens=17) for case in listed
+            ]
+        metafunc.parametrize("case", [*dict.fromkeys(listed)], ids=str)
+
+
 def test_case(rig, case):
-    if rig.level == "python" and case.tokens > MODEL_TOKENS:
-        case = case.but(tokens=17 if case.tokens < 1000 else 3)
     check(rig, case)
+
+
+@pytest.mark.parametrize("twists", ["", "bf16-logits"], ids=["float32", "bfloat16"])
+def test_who_routes_logits_of_each_type(computing_rig, twists, monkeypatch):
+    """The cases rest on this. A defect planted in FlashInfer's routing shows where that runs."""
+    native, small = computing_rig.native, cases.SMALL.but(twists)
+    monkeypatch.setattr(native, "module", planted(native.module, DEFECTS["reversed logits"]))
+    is_ours = not twists and is_among(computing_rig.version, "<0.6.8")
+    assert is_right(*cases.run(small, computing_rig.device)[1:]) == is_ours
+    call = call_for(small, computing_rig.device)
+    assert is_right(call.through_drop_in(), call.expected) == is_ours
 
 
 def test_random_case(rig, seed):

@@ -48,7 +48,7 @@ def test_every_format_follows_an_update(sampled_rig, api, format):
     assert stateful.live(api, seed, format, sampled_rig.device, steps, backend="trtllm")
 
 
-def test_a_life_shows_an_update_to_new_addresses(computing_rig, monkeypatch):
+def test_a_life_shows_an_update_to_new_addresses(sampled_rig, monkeypatch):
     def rebinding(layer, weights, router, expert_map):
         vars(layer).update(vars(fc.prepare(weights, router, expert_map=expert_map)))
         kept.append(dict(vars(layer)))  # The old memory must not be freed under a graph.
@@ -59,7 +59,7 @@ def test_a_life_shows_an_update_to_new_addresses(computing_rig, monkeypatch):
     )
     monkeypatch.setattr(fc.Layer, "update", rebinding)
     with pytest.raises(AssertionError, match=r"a row is off.*replay$"):
-        stateful.live("prepare", 1, "block", computing_rig.device, 6)
+        stateful.live("prepare", 1, "block", sampled_rig.device, 6)
 
 
 @pytest.mark.parametrize("centre", [0.0, 0.8, 7.0])
@@ -133,7 +133,7 @@ def test_weights_of_zeros_do_not_lose_a_layer_to_triton(nan_rig):
         assert nan_rig.native.calls > before
 
 
-def test_tiny_scales_are_checked_when_they_arrive(computing_rig, monkeypatch):
+def test_tiny_scales_are_checked_when_they_arrive(sampled_rig, monkeypatch):
     """The planted defect is the reported one: such blocks alone are inaccurate."""
 
     def inaccurate_when_tiny(value):
@@ -142,7 +142,7 @@ def test_tiny_scales_are_checked_when_they_arrive(computing_rig, monkeypatch):
             torch.where(value < 1e-7, 2 * value, value) if is_scale and value.ndim == 3 else value
         )
 
-    rig, router = computing_rig, fc.SoftmaxRouter(2)
+    rig, router = sampled_rig, fc.SoftmaxRouter(2)
     stored = problems.experts(32, 256, 128, "block", rig.device)
     tiny = stored.changed(lambda gate_up, _, down, down_scale: down_scale[21].fill_(1e-8)).weights()
     assert fc.prepare(tiny, router, self_check=True).plan.backend == "trtllm"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.versions import NEWEST
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.defects import DEFECTS
+from fi_compat.versions.eras import Fp32Era
 from fi_compat.versions.remedies import Action
 from tests import problems
 from tests.flashinfer_calls import call_for
@@ -89,32 +92,43 @@ def test_flashinfer_alone_fails_where_the_probe_says_so(computing_rig, outcomes,
         assert verdict == ("raises" if name == "missing-tier-unreported" else "ok")
 
 
-def through_us(rig, name):
-    trigger = TRIGGERS[name]
-    call, case = trigger.make(rig.device), trigger.case
+def through_us(name, call):
     if name != "scale-ignored":
-        return direct.judge(call, call.through_drop_in, rig.computes)
+        return call.through_drop_in()
     # The drop-in keeps FlashInfer's meaning of the scale. A router applies it.
-    router = problems.router_for(case.rule, call.arguments["routing_bias"])
-    layer = fc.prepare(call.stored.weights(), router)
-    arguments = {
-        "x_scale": call.arguments["hidden_states_scale"].T,
-        "router_logits": call.arguments["routing_logits"],
-    }
-    x = call.arguments["hidden_states"]
-    return direct.judge(call, lambda: fc.fp8_moe(x, layer, **arguments), rig.computes)
+    given = call.arguments
+    router = problems.router_for(TRIGGERS[name].case.rule, given["routing_bias"])
+    return fc.fp8_moe(
+        given["hidden_states"],
+        fc.prepare(call.stored.weights(), router),
+        x_scale=given["hidden_states_scale"].T,
+        router_logits=given["routing_logits"],
+    )
 
 
-@pytest.mark.parametrize("name", [name for name in TRIGGERS if name != "major-mn"])
-def test_right_through_us(rig, name):
+def ways_in(trigger):
+    """Up to 0.6.7, only bf16 logits can reach FlashInfer's routing, and only without a bias."""
+    if "pre-routed" in trigger.case.twists:
+        return ["ids"]
+    if "bf16-logits" in trigger.case.twists:
+        return ["bfloat16"]
+    return ["float32"] if trigger.case.rule.biased else ["float32", "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [(name, way) for name, each in TRIGGERS.items() if name != "major-mn" for way in ways_in(each)],
+)
+def test_right_through_us(rig, name, way):
     if TRIGGERS[name].needs_gpu and rig.level != "hopper":
         pytest.skip("needs a GPU")
-    verdict, detail = through_us(rig, name)
-    if rig.device == "cpu" and "Triton is not installed" in detail:
-        # The drop-in cannot repack weights, so here it needs the Triton backend.
-        assert TRIGGERS[name].case.format == "static"
-        pytest.skip("falls back to Triton, which needs a GPU")
-    assert verdict == ("ok" if rig.computes else "accepted"), detail
+    call = TRIGGERS[name].make(rig.device)
+    if way == "bfloat16":
+        call.arguments["routing_logits"] = call.arguments["routing_logits"].bfloat16()
+    result = through_us(name, call)
+    if rig.computes:
+        verdict, detail = direct.judge(call, lambda: result)
+        assert verdict == "ok", detail
 
 
 @pytest.mark.parametrize("name", ["grouped-sigmoid-nan", "ungrouped-sigmoid-nan"])
@@ -129,7 +143,7 @@ _REMEDIED = (*_OUTSIDE, Action.AVOID_KERNEL, Action.MEND)
 @pytest.mark.parametrize(
     "name", [name for name in SHOWN if DEFECTS[TRIGGERS[name].defect].action in _REMEDIED]
 )
-def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
+def test_wrong_through_us_once_we_forget_the_defects(rig, outcomes, name, monkeypatch):
     trigger, build = TRIGGERS[name], fc.probe()
     defect = DEFECTS[trigger.defect]
     if rig.level != "python" or trigger.needs_gpu:
@@ -138,7 +152,9 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
         pytest.skip("this build does not show the defect")
     if defect.id in ("output-not-written", "missing-tier-unreported", "minimax-scale-ignored"):
         pytest.skip("a choice that does not depend on the table avoids it too")
-    if defect.id in ("fp32-logits-read-as-bf16", "fp4-logits-misread"):
+    if defect.id == "fp32-logits-read-as-bf16":
+        monkeypatch.setattr(Fp32Era, "logits_type", lambda era, method: "fp32")
+    if defect.id == "fp4-logits-misread":
         modern = {"fp32-logits-read-as-bf16": False, "logits-read-as-given": True}
         claimed = Table({**build.markers, **modern})
         monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, markers=claimed))
@@ -157,15 +173,13 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, name, monkeypatch):
     call = trigger.make("cpu")
     if defect.action in _OUTSIDE:
         monkeypatch.setenv("FI_COMPAT_ROUTING", "native")
-        try:
-            router = problems.router_for(trigger.case.rule, call.arguments["routing_bias"])
-            fc.prepare(call.stored.weights(), router, "trtllm", routing="native")
-        except fc.FiCompatError:
-            pytest.skip("this build cannot route the trigger at all")
-    verdict, detail = direct.judge(call, call.through_drop_in)
-    if "Triton is not installed" in detail:
-        pytest.skip("falls back to Triton, which needs a GPU")
-    assert verdict != "ok"
+    if defect.effect is Effect.RAISES:  # It must be the direct call's error, and no other.
+        _, message = outcomes[name][1].split(": ", 1)
+        with pytest.raises(Exception, match=re.escape(message)):
+            call.through_drop_in()
+    else:
+        result = call.through_drop_in()
+        assert direct.judge(call, lambda: result)[0] == "wrong"
 
 
 def test_major_mn_is_refused_by_name(rig):

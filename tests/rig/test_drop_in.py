@@ -16,6 +16,7 @@ from tests import cases, problems
 from tests.flashinfer_calls import call_for, finalized, laid_out, shuffled
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.oracle import assert_right
+from tests.rig.known_gaps import is_among
 from tests.rig.matrix import PINS
 from tests.rig.upstream_cases import OPTIONS, upstream_cases
 
@@ -23,25 +24,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FUNCTIONS = [name for name in fused_moe.__all__ if name.startswith("trtllm")]
 
 
-def run(rig, call, **changes):
-    """Without a GPU there is no Triton to fall back on, so those calls take the reference."""
-    try:
-        return call.through_drop_in(**changes)
-    except fc.FiCompatError as error:
-        if rig.device == "cpu" and "trtllm: per-tensor-" in str(error):
-            pytest.skip("falls back to Triton, which needs a GPU")
-        raise
-
-
 @pytest.mark.parametrize("name", ENGINE_CALLS | FP4_CALLS)
 def test_engine_call(rig, name):
-    check_engine_call(name, rig.device, lambda call: run(rig, call), rig.computes)
+    check_engine_call(name, rig.device, lambda call: call.through_drop_in(), rig.computes)
 
 
 @pytest.mark.parametrize("twists", ["", "pre-routed"])
 def test_per_channel(rig, twists):
-    if rig.device == "cpu" and not PINS[rig.version].has("per-channel"):
-        pytest.skip("falls back to Triton, which needs a GPU")
     for tokens in (1, 7, 200):
         case = cases.SMALL.but(twists, format="per-channel", tokens=tokens, share=(8, 16))
         call = call_for(case, rig.device)
@@ -62,7 +51,7 @@ def test_this_build_s_order_of_arguments_is_known(rig):
 def test_relu2_with_a_routing_that_needs_our_router(rig):
     """As in Nemotron. Up to 0.6.16 that takes synthetic logits, which leave the activation be."""
     call = call_for(cases.DEEPSEEK.but(format="static"), rig.device)
-    if "activation_type" not in fc.probe().parameters[call.name] or rig.version == "0.6.8":
+    if not is_among(rig.version, ">=0.6.3,!=0.6.8"):
         pytest.skip("this build's per-tensor function cannot do it")
     given, (gate_up, down) = call.arguments, call.stored.dense
     rows = call.stored.tensors[0].view(torch.uint8).chunk(2, 1)[0].contiguous()
@@ -95,19 +84,17 @@ def test_upstream_parametrisation(rig, upstream):
     case, layout = upstream
     x = problems.activations(case.tokens, case.hidden, rig.device) * ("zeros" not in case.twists)
     call = call_for(case, rig.device, layout, x=x)
-    got = run(rig, call)
+    got = call.through_drop_in()
     if rig.computes:
         assert_right(got, call.expected)
 
 
+@pytest.mark.parametrize("twists", ["", "bf16-logits"], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("option", OPTIONS)
-def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeypatch):
-    case, make = OPTIONS[option]
-    if case.format == "static" and rig.version == "0.6.8":
-        pytest.skip("this build's per-tensor function cannot be called at all")
-    call = call_for(case, rig.device)
+def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, twists, monkeypatch):
+    case, make, builds = OPTIONS[option]
+    call = call_for(case.but(twists), rig.device)
     value = make(call)
-    has_it = option in fc.probe().parameters[call.name]
     received = {}
 
     def record(*leading, **arguments):
@@ -116,14 +103,12 @@ def test_an_option_reaches_flashinfer_or_is_refused_by_name(rig, option, monkeyp
 
     monkeypatch.setattr("fi_compat.versions.library.function", lambda name: record)
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")  # On a GPU, Triton would take some over.
-    try:
+    if is_among(rig.version, builds):
         call.through_drop_in(**{option: value})
-    except fc.FiCompatError as error:
-        assert option in str(error)  # noqa: PT017
-        assert not has_it or rig.version != str(NEWEST)
-    else:
-        assert has_it
         assert received[option] is value or received[option].name == value.name
+    else:
+        with pytest.raises(fc.FiCompatError, match=f"{option}|per-tensor-arity"):
+            call.through_drop_in(**{option: value})
 
 
 @pytest.mark.parametrize("finalize", [True, False])
@@ -141,7 +126,7 @@ def test_fused_shared_experts_are_chosen_by_every_token(computing_rig, finalize)
 
 
 def test_a_build_that_moves_its_first_arguments_is_called_by_keyword(computing_rig, monkeypatch):
-    call, build = call_for(cases.SMALL, computing_rig.device), fc.probe()
+    call, build = call_for(cases.SMALL.but("bf16-logits"), computing_rig.device), fc.probe()
     real = library.function(call.name)
     moved = Table({**build.parameters, call.name: build.parameters[call.name][::-1]})
     monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, parameters=moved))
@@ -163,10 +148,8 @@ def test_dead_blocks_are_looked_for_where_the_source_does_not_rule_the_defect_ou
 
 
 @pytest.mark.parametrize("name", ["vllm-block-deepseek", "sglang-block-unfinalized", "fp4-replay"])
-def test_compiled(rig, name):
-    if "unfinalized" in name and not rig.computes:
-        pytest.skip("rows are gathered by an index that only a kernel writes")
-    check_engine_call(name, rig.device, lambda call: call.compiled(), rig.computes)
+def test_compiled(sampled_rig, name):
+    check_engine_call(name, sampled_rig.device, lambda call: call.compiled())
 
 
 def test_a_clamp_is_applied_by_flashinfer(rig):
@@ -203,7 +186,7 @@ def test_signatures_and_enums_are_the_newest_release_s(rig):
 def test_this_build_s_own_enum_members_are_accepted(rig):
     from flashinfer.fused_moe import RoutingMethodType, WeightLayout
 
-    call = call_for(cases.SMALL, rig.device, "shuffled blocked")
+    call = call_for(cases.SMALL.but("bf16-logits"), rig.device, "shuffled blocked")
     got = call.through_drop_in(
         routing_method_type=RoutingMethodType.Renormalize, weight_layout=WeightLayout.BlockMajorK
     )
@@ -226,21 +209,21 @@ def test_our_test_layouts_are_this_build_s(rig):
 def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch):
     import flashinfer.fused_moe
 
-    real = flashinfer.fused_moe.trtllm_fp8_block_scale_moe
+    real, small = flashinfer.fused_moe.trtllm_fp8_block_scale_moe, cases.SMALL.but("bf16-logits")
     listed = lambda *leading, **arguments: [real(*leading, **arguments)]  # noqa: E731
     monkeypatch.setattr(flashinfer.fused_moe, "trtllm_fp8_block_scale_moe", listed)
-    for case in (cases.SMALL, cases.SMALL.but("out"), cases.SMALL.but("fp16")):
+    for case in (small, small.but("out"), small.but("fp16")):
         assert_right(*cases.run(case, computing_rig.device)[1:])
-    call = call_for(cases.SMALL, computing_rig.device)
+    call = call_for(small, computing_rig.device)
     assert_right(call.through_drop_in(), call.expected)
 
 
 def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
     monkeypatch.setattr("fi_compat.backends.trtllm.mending._MAX_GRID_TILES", 48)
     before = computing_rig.native.calls
-    for twists in ("quantized out", "pre-routed"):
+    for twists in ("quantized out", "bf16-logits", "pre-routed"):
         assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])
-    assert computing_rig.native.calls - before >= 6
+    assert computing_rig.native.calls - before >= 9
 
 
 def _not_gated(given):

@@ -1,6 +1,7 @@
 """Per-channel and microscaled weights on FlashInfer's own kernels."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -19,6 +20,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Remedy:fi_compat.FiCompatWarni
 SMALL = cases.SMALL.but(experts=8, hidden=512)
 
 
+def random_case(seed, format):
+    case = cases.random_case(seed, formats=(format,))
+    if cases.takes_quantized(case):
+        return case
+    return dataclasses.replace(case, twists=case.twists.replace("quantized", ""))
+
+
 def pytest_generate_tests(metafunc):
     version, level = (metafunc.config.getoption(name) for name in ("--flashinfer", "--level"))
     pin = Pin(version)
@@ -28,6 +36,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", [case for each in listed for case in each], ids=str)
     if "format" in metafunc.fixturenames:
         metafunc.parametrize("format", formats)
+    if "drawn" in metafunc.fixturenames:
+        seeds = range(0, metafunc.config.getoption("--random-cases"), 5)
+        listed = [random_case(seed, each) for each in formats for seed in seeds]
+        metafunc.parametrize("drawn", listed, ids=str)
     if "absent" in metafunc.fixturenames:
         metafunc.parametrize("absent", sorted({*cases.ROW_SCALED_FORMATS} - {*formats}))
 
@@ -42,21 +54,16 @@ def test_each_tile_size_and_the_widest_routing_find_a_kernel(rig, format):
     weights = problems.experts(8, 256, 128, format).weights(num_experts=512)
     layer = fc.prepare(weights, fc.SoftmaxRouter(10), "trtllm")
     for tokens in (1, 12, 24, 48, 96, 200, 600, 1200, 2400):
-        x, logits = torch.zeros(tokens, 256, dtype=torch.bfloat16), torch.zeros(tokens, 512)
+        x, logits = (torch.zeros(tokens, width, dtype=torch.bfloat16) for width in (256, 512))
         before = rig.native.calls
         assert fc.fp8_moe(x, layer, router_logits=logits).shape == x.shape
         assert rig.native.calls > before
 
 
-def test_random_case(rig, format, seed):
+def test_random_case(rig, drawn):
     if rig.level != "hopper":
         pytest.skip("only real routing kernels make these differ from the listed cases")
-    if seed % 5 == 0:
-        case = cases.random_case(seed, formats=(format,))
-        twists = (
-            case.twists if cases.takes_quantized(case) else case.twists.replace("quantized", "")
-        )
-        check(rig, cases.Case(**vars(case) | {"twists": twists}))
+    check(rig, drawn)
 
 
 def test_a_format_that_the_build_lacks_is_refused_by_name(rig, absent):
@@ -102,11 +109,12 @@ def test_the_ranks_of_a_sharded_layer_sum_to_the_whole(sampled_rig, format):
     oracle.assert_right(total, expected)
 
 
-@pytest.mark.parametrize("twists", ["", "pre-routed"])
+@pytest.mark.parametrize("twists", ["", "bf16-logits", "pre-routed"])
 def test_graphs_compilation_and_launches(rig, format, twists):
     if rig.level != "hopper":
         pytest.skip("needs a GPU")
-    case = SMALL.but(twists, format=format, hidden=352 if twists else 512)
+    is_padded = twists == "pre-routed"
+    case = SMALL.but(twists, format=format, hidden=352 if is_padded else 512)
     graphs.check_replay(case, backend="trtllm")
     graphs.check_one_compilation(case, "cuda", "aot_eager", backend="trtllm")
     layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
@@ -114,7 +122,7 @@ def test_graphs_compilation_and_launches(rig, format, twists):
     launched = graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs))
     theirs = "moe::", "gemm_kernel", "perTokenQuantization"
     ours = [name for name in launched if not any(word in name for word in theirs)]
-    assert ours == ["_stage", "_combine"][: 2 if twists else 1]
+    assert ours == ["_stage", "_combine"][: 2 if is_padded else 1]
 
 
 def test_we_pack_as_this_build_s_own_helpers_do(rig, format):
@@ -199,7 +207,7 @@ def test_formats_are_right_while_tuning_and_after(rig, format):
         pytest.skip("the model has no tactics")
     try:
         with autotune(True):
-            for twists in ("", "pre-routed"):
+            for twists in ("", "bf16-logits", "pre-routed"):
                 check(rig, SMALL.but(twists, format=format))
         for tokens in (8, 23, 200):
             check(rig, SMALL.but(format=format, tokens=tokens))

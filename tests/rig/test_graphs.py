@@ -8,11 +8,13 @@ from tests import cases, graphs, problems, stalls
 from tests.flashinfer_calls import call_for
 from tests.oracle import assert_right
 from tests.rig.direct import call_directly
+from tests.rig.known_gaps import is_among
 from tests.rig.matrix import PINS
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 WAYS = [
     cases.QWEN3,
+    cases.QWEN3.but("bf16-logits"),  # Up to 0.6.7, only these reach FlashInfer's routing.
     cases.CODER,
     cases.NEXT,
     cases.NEXT.but("pre-routed"),
@@ -45,25 +47,28 @@ def test_a_drop_in_call_first_seen_during_capture(gpu_rig, monkeypatch):
     assert_right(out, call.expected)
 
 
-def test_one_compilation(gpu_rig):
-    graphs.check_one_compilation(cases.CODER, "cuda", "aot_eager", backend="trtllm")
+@pytest.mark.parametrize("case", [cases.CODER, WAYS[1]], ids=lambda case: case.name)
+def test_one_compilation(gpu_rig, case):
+    graphs.check_one_compilation(case, "cuda", "aot_eager", backend="trtllm")
 
 
-def test_threads_and_streams(gpu_rig):
-    graphs.check_threads_and_streams(cases.CODER, backend="trtllm")
+@pytest.mark.parametrize("case", [cases.CODER, WAYS[1]], ids=lambda case: case.name)
+def test_threads_and_streams(gpu_rig, case):
+    graphs.check_threads_and_streams(case, backend="trtllm")
 
 
 def _ours(names):
     return [name for name in names if not any(word in name for word in ("moe::", "gemm_kernel"))]
 
 
-@pytest.mark.parametrize("case", WAYS, ids=str)
-@pytest.mark.parametrize("tokens", [1, 600])  # Between these, a per-tensor batch may be copied.
-def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case, tokens):
+# Between these lengths, a per-tensor batch may be copied.
+@pytest.mark.parametrize("case", [each.but(tokens=n) for each in WAYS for n in (1, 600)], ids=str)
+def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case):
     layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
-    inputs, _ = batch(tokens, 0)
+    inputs, _ = batch(case.tokens, 0)
     ours = _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs)))
-    if "late-experts-added" in str(layer.plan):  # That launch takes the place of a second call.
+    if case.experts == 512 and is_among(gpu_rig.version, ">=0.5,<0.6.3"):
+        # That launch takes the place of a second call.
         assert ours.pop() == "_add_left_out"
     assert ours in (["_stage"], ["_stage", "_combine"])
 
@@ -81,7 +86,9 @@ def test_no_extra_launch_where_nothing_needs_mending(gpu_rig):
 
 
 @pytest.mark.usefixtures("compiling_ahead")
-@pytest.mark.parametrize("case", [cases.QWEN3, cases.NEXT, cases.DEEPSEEK], ids=str)
+@pytest.mark.parametrize(
+    "case", [cases.QWEN3, cases.NEXT, cases.DEEPSEEK], ids=lambda case: case.name
+)
 def test_nothing_is_compiled_after_prepare(gpu_rig, case):
     case = case.but(hidden=640)  # No other test has compiled for this size.
     with stalls.compilations() as at_load:

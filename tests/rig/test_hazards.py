@@ -109,7 +109,7 @@ def test_a_short_per_tensor_batch_is_right_when_repeated(computing_rig, twists, 
     layer, got, expected = cases.run(case, computing_rig.device)
     oracle.assert_right(got, expected)
     assert got.is_contiguous()
-    uses_it = "static-scales-unused" not in ids(layer.plan.caveats)
+    uses_it = computing_rig.version != "0.6.8"  # There the block kernel runs the weights.
     assert ("short-intermediates" in ids(layer.plan.workarounds)) == uses_it
 
 

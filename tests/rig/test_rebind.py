@@ -141,9 +141,9 @@ def test_positional_arguments_are_in_this_build_s_order(computing_rig, theirs, c
     assert_right(got[0] if case is NVFP4 else got, call.expected)
 
 
-def test_a_rebound_call_compiles_whole(computing_rig, theirs):
+def test_a_rebound_call_compiles_whole(sampled_rig, theirs):
     fc.rebind()
-    call = call_for(cases.SMALL, computing_rig.device)
+    call = call_for(cases.SMALL, sampled_rig.device)
     assert_right(call.compiled(theirs), call.expected)
 
 

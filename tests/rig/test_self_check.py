@@ -78,6 +78,7 @@ def test_a_named_backend_raises(rig, plant):
         cases.run(cases.SMALL, rig.device, backend="trtllm")
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_a_kernel_defect_rules_flashinfer_out(rig, plant):
     plant(swapped_scales)
     if rig.device == "cpu":
@@ -90,6 +91,7 @@ def test_a_kernel_defect_rules_flashinfer_out(rig, plant):
     assert_right(got, expected)
 
 
+@pytest.mark.usefixtures("sampled_rig")
 def test_the_drop_in_is_checked_too(rig, plant):
     plant(reversed_logits)
     call = call_for(cases.SMALL, rig.device)

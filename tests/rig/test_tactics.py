@@ -85,11 +85,13 @@ def test_no_kernel_that_may_hang_runs_in_tuning_or_after_it(rig, gemms, format):
     ("case", "layout"),
     [
         (FEW, "plain"),
-        (FEW, "shuffled blocked"),
+        (FEW.but("bf16-logits"), "shuffled blocked"),
         (FEW.but("pre-routed"), "shuffled"),
         (FEW.but("bf16-input", format="mxfp4"), "plain"),
     ],
-    ids=str,
+    ids=lambda each: (
+        "-".join([each.format, *each.twists.split()]) if isinstance(each, cases.Case) else each
+    ),
 )
 def test_nor_through_the_drop_in(rig, gemms, case, layout):
     calls = [call_for(case.but(tokens=n), layout=layout) for n in (40, 200, 300, 600)]

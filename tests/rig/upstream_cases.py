@@ -69,11 +69,16 @@ def _per_expert(call):
 
 
 # Those tests' other axes. Activations and biases are checked by value in test_activations.py.
+# Each has a case, a value, and the builds that take it.
 OPTIONS = {
-    "activation_type": (SMALL.but(format="static"), lambda call: ActivationType.SwigluBias),
-    "fp8_quantization_type": (SMALL, lambda call: Fp8QuantizationType.MxFp8),
-    "gemm1_alpha": (SMALL, _per_expert),
-    "gemm1_beta": (SMALL, _per_expert),
-    "gemm1_clamp_limit": (SMALL, _per_expert),
-    "valid_intermediate_size": (SMALL, lambda call: 96),
+    "activation_type": (
+        SMALL.but(format="static"),
+        lambda call: ActivationType.SwigluBias,
+        ">=0.6.3,!=0.6.8",
+    ),
+    "fp8_quantization_type": (SMALL, lambda call: Fp8QuantizationType.MxFp8, ">=0.6.4"),
+    "gemm1_alpha": (SMALL, _per_expert, ">=0.6.18"),
+    "gemm1_beta": (SMALL, _per_expert, ">=0.6.18"),
+    "gemm1_clamp_limit": (SMALL, _per_expert, ">=0.6.18"),
+    "valid_intermediate_size": (SMALL, lambda call: 96, ">=0.7"),
 }
