@@ -119,8 +119,12 @@ def package(session):
                     ["-c", is_this_copy],
                     ["qwen3_next.py"],
                     [site / "bin" / "fi-compat", "--version"],
+                    # With no index and an empty cache, only the packaged records can answer.
+                    [site / "bin" / "fi-compat", "diff", "0.4.1", "0.7.8"],
                 ):
-                    session.run(sys.executable, *arguments, env={"PYTHONPATH": str(site)})
+                    offline = {"PIP_NO_INDEX": "1", "FI_COMPAT_CACHE": str(site / "cache")}
+                    variables = {"PYTHONPATH": str(site), **offline}
+                    session.run(sys.executable, *arguments, env=variables, silent=True)
 
 
 @nox.session

@@ -1,22 +1,25 @@
 """Fails, with a diff, when a FlashInfer build has something that fi_compat does not know.
 
 python -m tests.drift [BUILD]   the newest release, or any side that `fi-compat diff` takes
-python -m tests.drift --all     every published release, each against the one before it
+python -m tests.drift --all     every published release, against the one before it and its record
 """
 
 import argparse
 import os
 import sys
 
-from fi_compat import FiCompatError, models, plan, versions
+from packaging.version import Version
+
+from fi_compat import FiCompatError, features, models, plan, versions
 from fi_compat.cli import document, sources
 from fi_compat.cli.diff import changes
 from fi_compat.cli.diff.comparison import Comparison
 from fi_compat.cli.document import Section, Sentence
 from fi_compat.cli.lineup import Lineup
-from fi_compat.cli.sources import index
 from fi_compat.probing.markers import MARKERS
 from fi_compat.spec import gpus
+from tests import record_releases
+from tests.rig.releases import downloaded
 
 B200 = gpus.named("b200")
 
@@ -49,15 +52,17 @@ def against(known, build):
 
 
 def every_release():
-    with index.connect() as found:
-        published = sorted(
-            {file.version for file in found.files if file.version >= versions.OLDEST}
-        )
-    unknown, parts, previous = [*found.failures], [], None
+    published = record_releases.published("--pre")
+    unknown, parts, previous = [], [], None
     for version in published:
-        build = sources.load(str(version))
+        with downloaded(f"flashinfer-python=={version}", "--ignore-requires-python") as archive:
+            build = features.probe(archive)
+            if not Version(version).is_prerelease and record_releases.stale_fields(
+                version, archive
+            ):
+                unknown.append(f"{version}: {record_releases.STALE}")
         unknown += [f"{version}: {gap}" for gap in gaps(build)]
-        unknown += [f"{version} calls itself {build.version}"] * (build.version != str(version))
+        unknown += [f"{version} calls itself {build.version}"] * (build.version != version)
         defects = changes.between(previous or build, build).defects
         signed = [*(f"+{name}" for name in defects.introduced), *(f"-{n}" for n in defects.fixed)]
         parts += [f"{version}: {' '.join(signed)}"] * bool(signed)

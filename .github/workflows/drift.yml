@@ -21,8 +21,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      # The probe needs no torch.
-      - run: pip install --no-deps . && pip install nox packaging pyyaml filelock unearth "httpx2[socks]" truststore certifi
+      # The probe needs no torch. The last two let pip read the 0.4.1 sdist, for --all.
+      - run: pip install --no-deps . && pip install nox packaging pyyaml filelock "setuptools>=77" apache-tvm-ffi
       - run: nox -s drift -- "$BUILD"
         env:
           BUILD: ${{ inputs.build || 'latest' }}

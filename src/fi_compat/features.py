@@ -9,8 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from packaging.version import Version
+
 from fi_compat.errors import InputError
-from fi_compat.probing import files, identity, installation, limits, markers, packages, python_api
+from fi_compat.probing import (
+    files,
+    identity,
+    installation,
+    limits,
+    markers,
+    packages,
+    python_api,
+    records,
+)
 
 Value = TypeVar("Value", covariant=True)
 
@@ -47,6 +58,7 @@ class Features:
     """release, candidate, post, nightly, local or checkout."""
     commit: str | None = None
     location: str | None = None
+    """The folder or archive that was read. None for the packaged record of a release."""
     problems: tuple[str, ...] = ()
     """What is wrong with the installation. Only some problems make it `broken`."""
     parameters: Table[tuple[str, ...]] = Table()
@@ -96,6 +108,12 @@ def probe(path: str | os.PathLike[str] | None = None) -> Features:
     `import flashinfer` would load is probed, once per process; missing or broken is then an answer.
     """
     return _installed() if path is None else _read(Path(path).expanduser(), in_use=False)
+
+
+def recorded(version: Version) -> Features | None:
+    """What `probe` finds in this published release, if the package has it on record."""
+    fields = records.by_version().get(version)
+    return Features.from_dict(fields) if fields else None
 
 
 @functools.cache

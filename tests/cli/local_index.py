@@ -1,77 +1,56 @@
-"""A package index on loopback, which also serves as a proxy, and the means to download from it."""
+"""A package index on loopback, and the wheels to put on it."""
 
 import base64
 import contextlib
-import functools
 import hashlib
 import http.server
-import json
 import os
 import re
 import shutil
 import tempfile
 import threading
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from fi_compat.cli.sources import download
-from tests.builds import copy_of
+from tests.builds import copy_of, stamped
 
-WHEEL = "flashinfer_python-0.6.3-py3-none-any.whl"
 SECRET = "s3cret-token"
 
 
-@functools.cache
-def wheel():
+def wheel(version):
+    """The name and bytes of a wheel with 0.6.3's MoE source, which calls itself `version`."""
     with tempfile.TemporaryDirectory() as scratch:
-        source = copy_of("0.6.3", Path(scratch, "in"))
-        return Path(shutil.make_archive(Path(scratch, "wheel"), "zip", source)).read_bytes()
+        top = copy_of("0.6.3", Path(scratch, "in"), stamped(version))
+        shutil.rmtree(next(top.glob("*.dist-info")))
+        (info := top / f"flashinfer_python-{version}.dist-info").mkdir()
+        (info / "WHEEL").write_text("Wheel-Version: 1.0\nTag: py3-none-any\n")
+        (info / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: flashinfer-python\nVersion: {version}\n"
+            "Requires-Python: >=3.99\nRequires-Dist: not-published\n"
+        )
+        data = Path(shutil.make_archive(Path(scratch, "wheel"), "zip", top)).read_bytes()
+    return {f"flashinfer_python-{version}-py3-none-any.whl": data}
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
+class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        server, name = self.server, urlsplit(self.path).path.rpartition("/")[2]
+        server, name = self.server, self.path.rpartition("/")[2]
         server.requests.append(self.path)
-        if server.login:
-            expected = f"Basic {base64.b64encode(server.login.encode()).decode()}"
-            if self.headers["Authorization"] != expected:
-                return self.answer(b"", status=401)
+        login = base64.b64encode(f"user:{SECRET}".encode()).decode()
+        if self.headers["Authorization"] != f"Basic {login}":
+            return self.answer(b"", status=401)
         if name:
             return server.send(self, server.files[name])
-        server.send_listing(self)
-
-    def do_CONNECT(self):
-        """Open a tunnel, and play the server at its far end."""
-        self.answer(b"", length=False)
-        with (
-            contextlib.suppress(OSError),  # The client may refuse the certificate.
-            self.server.tunnel_tls.wrap_socket(self.connection, server_side=True) as tunnel,
-        ):
-            Handler(tunnel, self.client_address, self.server)
-
-    def list_as_html(self):
         links = (
-            f'<a href="{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
-            for name, data in self.server.files.items()
+            f'<a href="{name}#sha256={hashlib.sha256(data).hexdigest()}"'
+            f"{' data-yanked=broken' * (name in server.yanked)}>{name}</a>"
+            for name, data in server.files.items()
         )
-        self.answer("".join(links).encode())
+        self.answer(f"<!DOCTYPE html>{''.join(links)}".encode(), server.status)
 
-    def list_as_json(self, facts):
-        """`facts` maps a file's name to further fields of its entry."""
-        entries = [
-            {"filename": name, "url": name, "hashes": {"sha256": hashlib.sha256(data).hexdigest()}}
-            | facts.get(name, {})
-            for name, data in self.server.files.items()
-        ]
-        kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
-        self.answer(json.dumps({"files": entries}).encode(), headers=kind)
-
-    def answer(self, data, status=200, length=True, headers=()):
+    def answer(self, data, status=200):
         self.send_response(status)
-        for name, value in ({"Content-Type": "text/html"} | dict(headers)).items():
-            self.send_header(name, value)
-        if length:
-            self.send_header("Content-Length", len(data) if length is True else length)
+        self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", len(data))
         self.end_headers()
         self.wfile.write(data)
 
@@ -80,14 +59,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(tls=None):
-    """Yield a server that publishes one wheel. Tests change its attributes as it runs."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.files, server.login, server.requests = {WHEEL: wheel()}, None, []
-        server.send, server.send_listing = Handler.answer, Handler.list_as_html
+def serving():
+    """Yield an empty index that asks for a login. Tests change its attributes as it runs."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.files, server.yanked, server.requests = {}, {}, []
+        server.status, server.send = 200, _Handler.answer
         server.host = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://user:{SECRET}@{server.host}/{SECRET}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
@@ -97,36 +75,13 @@ def serving(tls=None):
 
 @contextlib.contextmanager
 def as_the_only_index(monkeypatch, home):
-    """Yield a server, with this user's own settings hidden and pip's pointed at it."""
-    for name in {"NETRC", *os.environ}:
-        if re.search("^(PIP_|SSL_CERT_|NETRC|XDG_CONFIG)|(_PROXY|_CA_BUNDLE)$", name.upper()):
-            monkeypatch.setenv(name, "")  # So that one that is set later is removed again.
+    """Yield an index, with this user's own settings hidden and pip's pointed at it."""
+    for name in [*os.environ]:
+        if re.search("^(PIP_|NETRC|XDG_)|_PROXY$", name.upper()):
             monkeypatch.delenv(name)
     with serving() as server:
         monkeypatch.setenv("HOME", str(home))
         monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
         monkeypatch.setenv("PIP_RETRIES", "0")
-        monkeypatch.setenv("PIP_INDEX_URL", f"http://user:{SECRET}@{server.host}/{SECRET}")
+        monkeypatch.setenv("PIP_INDEX_URL", server.url)
         yield server
-
-
-def report(cli, source="0.6.3"):
-    """Return the exit status, the version that was read, and stderr."""
-    status, out, err = cli("report", "--flashinfer", source, "--gpu", "b200", "--json")
-    assert SECRET not in out + err
-    return status, out and json.loads(out)["flashinfer"]["version"], err
-
-
-def cached():
-    return sorted(path.name for path in download.cache().rglob("*"))
-
-
-def assert_served(result, version="0.6.3"):
-    assert result[:2] == (0, version), result[2]
-
-
-def assert_refused(result, message):
-    status, out, err = result
-    (line,) = (line for line in err.splitlines() if not line.startswith("Downloading"))
-    assert (status, out, cached()) == (2, "", []), err
-    assert message in line, line

@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fi_compat import models, versions
-from fi_compat.cli.sources import download, remembered
-from tests.builds import copy_of, features_of, stamped
+from tests.builds import copy_of, stamped
+from tests.cli.local_index import as_the_only_index
 from tests.rig.matrix import PINS, ROOT
 from tests.rig.releases import release
 
@@ -19,14 +19,6 @@ def choose(cli):
         return status, json.loads(out)
 
     return run
-
-
-@pytest.fixture
-def fetched(monkeypatch):
-    """The versions that were asked of the package index. The rig's copies answer."""
-    asked = []
-    monkeypatch.setattr(download, "release", lambda v: asked.append(str(v)) or release(str(v)))
-    return asked
 
 
 @pytest.mark.parametrize(
@@ -69,20 +61,11 @@ def test_the_known_releases_are_those_that_the_matrix_tests():
     assert [*versions.KNOWN] == [version for version in PINS if ".dev" not in version]
 
 
-def test_without_builds_it_weighs_the_known_releases_and_reads_each_once(cli, fetched, monkeypatch):
-    monkeypatch.setattr(versions, "KNOWN", ("0.4.1", "0.6.3"))
-    first, second = (cli("choose", "--model", "qwen3-next-80b") for _ in range(2))
-    assert first == second
-    assert first[1].startswith("Take 0.6.3")
-    assert fetched == [*versions.KNOWN]
-
-
-def test_a_remembered_probe_that_was_cut_short_is_made_again(fetched):
-    remembered.release("0.6.3")
-    (path,) = download.cache().glob("probed/*")
-    path.write_text(path.read_text()[:100])
-    assert remembered.release("0.6.3") == remembered.release("0.6.3") == features_of("0.6.3")
-    assert fetched == ["0.6.3"] * 2
+def test_without_builds_it_weighs_the_known_releases_with_no_download(cli, monkeypatch, tmp_path):
+    with as_the_only_index(monkeypatch, tmp_path) as index:
+        status, out, err = cli("choose", "--model", "qwen3-next-80b", "--json")
+    assert (status, err, index.requests) == (0, "", [])
+    assert [each["version"] for each in json.loads(out)["builds"]] == [*versions.KNOWN]
 
 
 @pytest.mark.parametrize("count", [2, 11])

@@ -1,5 +1,6 @@
-"""Which file of an index is chosen, and how it comes into the cache."""
+"""A version that is not on record: the real pip, against an index on loopback."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,162 +8,153 @@ import sys
 from pathlib import Path
 
 import pytest
-from packaging.version import Version
 
 from fi_compat.cli.sources import download
-from fi_compat.probing import files
-from tests.builds import copy_of
-from tests.cli.local_index import (
-    SECRET,
-    WHEEL,
-    as_the_only_index,
-    assert_refused,
-    assert_served,
-    cached,
-    report,
-    wheel,
-)
+from tests.cli.local_index import SECRET, as_the_only_index, serving, wheel
 
-NEWER = WHEEL.replace("0.6.3", "0.6.6")
+VERSION = "0.6.90"
+REPORT = "report", "--gpu", "b200", "--model", "qwen3-30b-a3b", "--json", "--flashinfer"
 
 
 @pytest.fixture
 def index(monkeypatch, tmp_path):
     with as_the_only_index(monkeypatch, tmp_path) as server:
+        server.files |= wheel(VERSION)
         yield server
 
 
-def test_a_private_index_is_asked_once_and_a_damaged_entry_again(index, cli):
-    index.login = f"user:{SECRET}"
-    status, version, err = report(cli, "v0.6.3")
-    assert (status, version, cached()) == (0, "0.6.3", ["flashinfer_python-0.6.3.whl"])
-    assert err.startswith("Downloading flashinfer-python 0.6.3")
-    assert err.endswith("100%\n")
+@pytest.fixture
+def read(cli):
+    """Return the version of the build that `report` has read."""
 
-    served, index.files = index.files, {}
-    assert report(cli, "0.6.3.0") == (0, "0.6.3", "")
+    def run(source=VERSION):
+        status, out, err = cli(*REPORT, source)
+        assert status == 0, err
+        assert SECRET not in out + err
+        return json.loads(out)["flashinfer"]["version"]
 
-    index.files = served
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Return the one line of the error, which leaves nothing in the cache."""
+
+    def run(source=VERSION):
+        status, out, err = cli(*REPORT, source)
+        (line,) = (line for line in err.splitlines() if not line.startswith("Downloading"))
+        assert (status, out, cached()) == (2, "", []), err
+        assert SECRET not in err
+        return line
+
+    return run
+
+
+def cached():
+    return sorted(path.name for path in download.cache().rglob("*"))
+
+
+def test_a_wheel_is_downloaded_once_and_a_damaged_one_again(index, read):
+    assert (read(f"v{VERSION}"), cached()) == (VERSION, [f"flashinfer_python-{VERSION}.whl"])
+    index.requests.clear()
+    assert (read(f"{VERSION}.0"), index.requests) == (VERSION, [])
     os.truncate(download.cache() / cached()[0], 1000)
-    assert_served(report(cli))
+    assert read() == VERSION
 
 
-def test_an_sdist_is_read_and_never_run(index, cli, tmp_path, monkeypatch):
-    top, mark = copy_of("0.4.1", tmp_path / "flashinfer_python-0.4.1"), tmp_path / "mark"
-    for name in ("setup.py", "backend.py"):
-        (top / name).write_text(f"open({str(mark)!r}, 'w')")
+def test_several_processes_share_one_cache(index):
+    command = sys.executable, "-m", "fi_compat", *REPORT, VERSION
+    running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    first, second = (each.communicate()[0] for each in running)
+    assert [each.returncode for each in running] == [0, 0]
+    assert (first, cached()) == (second, [f"flashinfer_python-{VERSION}.whl"])
+
+
+def test_nothing_is_built_or_run_whatever_pip_is_set_to(index, refusal, tmp_path, monkeypatch):
+    top, mark = tmp_path / "flashinfer_python-0.3.1", tmp_path / "mark"
+    top.mkdir()
+    for script in (top / "backend.py", tmp_path / "pip.py"):
+        script.write_text(f"open({str(mark)!r}, 'w')")
     (top / "pyproject.toml").write_text(
         '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     )
     sdist = Path(shutil.make_archive(top, "gztar", tmp_path, top.name))
     index.files[sdist.name] = sdist.read_bytes()
-    # Some servers label every .gz file so. The hash is that of the packed bytes.
-    index.send = lambda to, data: to.answer(data, headers={"Content-Encoding": "gzip"})
-    monkeypatch.setenv("PIP_ONLY_BINARY", ":all:")
-    assert_served(report(cli, "0.4.1"), "0.4.1")
-    assert not mark.exists()
-    assert cached() == [sdist.name]
-
-
-def test_a_wheel_comes_before_an_sdist(index, cli, monkeypatch):
-    index.files = {"flashinfer_python-0.6.3.tar.gz": b"", **index.files}
+    (tmp_path / "more.txt").write_text(str(top))
+    monkeypatch.setenv("PIP_REQUIREMENT", str(tmp_path / "more.txt"))
     monkeypatch.setenv("PIP_NO_BINARY", ":all:")
-    assert_served(report(cli))
+    monkeypatch.chdir(tmp_path)
+    assert "published only as source" in refusal("0.3.1")
+    assert not mark.exists()
 
 
-def test_a_yanked_release_is_not_the_latest_but_can_be_named(index, cli):
-    index.files[NEWER] = wheel()
-    index.send_listing = lambda to: to.list_as_json({NEWER: {"yanked": True}})
-    assert "Downloading flashinfer-python 0.6.3" in report(cli, "latest")[2]
-    assert_served(report(cli, "0.6.6"))
+def test_latest_is_the_newest_final_release(index, read, tmp_path, monkeypatch):
+    index.yanked = wheel("0.6.91")
+    index.files |= wheel("0.6.89") | index.yanked | wheel("0.6.92rc1")
+    (tmp_path / "pins.txt").write_text("flashinfer-python==0.6.89")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "pins.txt"))
+    for name in ("PIP_PRE", "PIP_REQUIRE_HASHES"):
+        monkeypatch.setenv(name, "1")
+    assert [*map(read, ("latest", "0.6.91", "0.6.92rc1"))] == [VERSION, "0.6.91", "0.6.92rc1"]
 
 
-def test_a_candidate_is_not_the_latest_but_can_be_named(index, cli, monkeypatch):
-    index.files[WHEEL.replace("0.6.3", "0.7.0rc1")] = wheel()
-    monkeypatch.setenv("PIP_PRE", "1")
-    assert "Downloading flashinfer-python 0.6.3" in report(cli, "latest")[2]
-    assert_served(report(cli, "0.7.0rc1"))
+def test_latest_needs_every_index_and_a_version_only_one(index, read, refusal, monkeypatch):
+    monkeypatch.setenv("PIP_QUIET", "3")
+    with serving() as other:
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"http://{other.host}/{SECRET}")
+        assert f"{other.host} answers HTTP 401" in refusal("latest")
+        assert read() == VERSION
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", other.url)
+        other.status = 404  # It has answered: it has no such project.
+        assert read("latest") == VERSION
 
 
-def test_a_release_for_another_python_is_read(index, cli):
-    index.send_listing = lambda to: to.list_as_json({WHEEL: {"requires-python": ">=4"}})
-    assert_served(report(cli))
+def test_a_nightly_comes_from_another_index(index, read, refusal, monkeypatch):
+    assert "add its index to PIP_EXTRA_INDEX_URL" in refusal(f"{VERSION}.dev20260101")
+    with serving() as other:
+        other.files |= wheel(f"{VERSION}.dev20260101")
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", other.url)
+        assert read(f"nightly-v{VERSION}-20260101") == f"{VERSION}.dev20260101"
 
 
-def test_a_wheel_for_another_platform_is_passed_over(index, cli):
-    index.files[NEWER.replace("py3-none-any", "cp27-cp27m-win32")] = b""
-    assert_served(report(cli, "latest"))
+def test_a_login_from_a_keyring(index, read, tmp_path, monkeypatch):
+    (tmp_path / "keyring.py").write_text(f"def get_password(url, name): return {SECRET!r}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://user@{index.host}/simple")
+    assert read() == VERSION
 
 
-def test_a_hash_in_a_json_listing_is_checked(index, cli):
-    hashes = {"unheard-of": "0", "sha512": "0" * 128}
-    index.send_listing = lambda to: to.list_as_json({WHEEL: {"hashes": hashes}})
-    assert_refused(report(cli), "does not match the index's hash")
+def test_an_unpublished_version_is_not_guessed(index, refusal):
+    index.files |= wheel("0.6.89")
+    assert f"no index has it, and the newest is {VERSION}." in refusal("0.6.95")
 
 
-SPOILT = {
-    "broke off": lambda to, data: to.answer(data[:5000], length=len(data)),
-    "does not match the index's hash": lambda to, data: to.answer(data[:5000], length=None),
-    "over the limit of 2048 MiB": lambda to, data: to.answer(b"", length=2**31 + 1),
-    "HTTP 403": lambda to, data: to.answer(b"", status=403),
-    "HTTP 404": lambda to, data: to.answer(b"", status=404),
-    "no connection": lambda to, data: None,
-}
-
-
-@pytest.mark.parametrize("message", SPOILT)
-def test_a_spoilt_download_leaves_nothing(index, cli, message):
-    index.send = SPOILT[message]
-    assert_refused(report(cli), message)
-
-
-def test_the_limit_holds_when_no_size_is_announced(index, cli, monkeypatch):
-    index.send = lambda to, data: to.answer(data, length=None)
-    monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 5000)
-    assert_refused(report(cli), "over the limit")
-
-
-def test_a_published_file_that_is_no_archive_is_not_kept(index, cli):
-    index.files[WHEEL] = b"<html>Sign in</html>"
-    assert_refused(report(cli), "The download of flashinfer-python 0.6.3 cannot be read")
-
-
-def test_a_cache_that_cannot_be_written(index, cli):
-    download.cache().write_text("")
-    assert_refused(report(cli), "Set FI_COMPAT_CACHE")
-
-
-def run_in_a_new_process():
-    """Return stderr, which has Python's list of imports and whatever a library logs."""
-    command = ["-X", "importtime", "-m", "fi_compat", "report", "--flashinfer", "0.6.3"]
-    return subprocess.run(
-        [sys.executable, *command, "--gpu", "b200"], capture_output=True, text=True
-    ).stderr
-
-
-def test_only_a_download_imports_unearth(index):
-    downloading, from_the_cache = run_in_a_new_process(), run_in_a_new_process()
-    assert "unearth" in downloading
-    assert "fi_compat.cli.sources.download" in from_the_cache
-    assert "unearth" not in from_the_cache
-    assert "httpx2" not in from_the_cache
-
-
-def test_no_library_logs_an_address(index):
-    index.send_listing = lambda to: to.answer(b"", status=404)
-    err = run_in_a_new_process()
-    assert "finds no release" in err
-    assert SECRET not in err
-
-
-def test_an_unpublished_version_is_not_guessed(index, cli):
-    assert_refused(report(cli, "0.6.3.dev20260101"), "Did you mean 0.6.3?")
+def test_an_index_that_is_down_is_not_taken_for_a_missing_version(index, refusal):
+    index.status = 503
+    assert f"{index.host} answers HTTP 503" in refusal()
+    index.shutdown()
+    index.server_close()
+    assert f"{index.host} cannot be reached" in refusal()
 
 
 @pytest.mark.parametrize(
-    ("asked", "nearest"),
-    [("0.6.30", "0.6.18"), ("0.6.4", "0.6.3"), ("0.8", "0.7.8"), ("0.3", "0.6.3"), ("7", "0.7.8")],
+    ("message", "send"),
+    [
+        ("DO NOT MATCH THE HASHES", lambda to, data: to.answer(data[:5000])),
+        ("403", lambda to, data: to.answer(b"", status=403)),
+    ],
 )
-def test_the_nearest_version(asked, nearest):
-    published = map(Version, ("0.6.3", "0.6.3.post1", "0.6.18", "0.7.0", "0.7.8rc1", "0.7.8"))
-    assert download._nearest(Version(asked), published) == Version(nearest)
+def test_a_spoilt_download_leaves_nothing(index, refusal, message, send):
+    index.send = send
+    assert message in refusal()
+
+
+def test_a_line_of_a_broken_pip_conf_is_not_shown(index, refusal, tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text(f"password {SECRET}")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    assert "Configuration file could not be loaded" in refusal()
+
+
+def test_a_cache_that_cannot_be_written(index, refusal):
+    download.cache().write_text("")
+    assert "Set FI_COMPAT_CACHE" in refusal()

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from fi_compat.engines import history
+from tests.cli import local_index
 from tests.engines import wheels
 from tests.rig.matrix import Engine
 from tests.rig.releases import release
@@ -102,6 +105,8 @@ def test_a_release_is_downloaded_once_as_a_wheel(cli, vllm, tmp_path, monkeypatc
     of_the_file = verdict(wheel)
     assert _parts(of_the_file)["GDN prefill"] == "Triton"
     assert verdict("vllm==0.36.0") == of_the_file
+    os.truncate(next((tmp_path / "cache").glob("engines/*")), 1000)
+    assert verdict("vllm==0.36.0") == of_the_file
     wheel.unlink()
     assert verdict("vLLM == 0.36.0") == of_the_file
     status, _, err = cli("report", "--engine", "vllm==0.1.99", *NEXT)
@@ -142,6 +147,27 @@ def test_a_saved_report_is_judged_by_the_record_or_not_at_all(cli, vllm, tmp_pat
     status, _, err = cli("check", "--engine", vllm, "--flashinfer", saved, *NEXT)
     assert status == 1
     assert "cannot be judged: the build's source is not at hand" in err
+
+
+def test_a_name_outside_the_record_is_looked_up_in_the_wheel(cli, vllm, tmp_path, monkeypatch):
+    def judged(build):
+        out = cli("report", "--json", "--engine", vllm, "--flashinfer", build, *NEXT)[1]
+        return json.loads(out)["engines"][0]
+
+    monkeypatch.setitem(history._record(), "parameters", {})
+    expected = judged(release("0.6.3"))
+    made = shutil.make_archive(tmp_path / "made", "zip", _python_of(release("0.6.3"), tmp_path))
+    with local_index.as_the_only_index(monkeypatch, tmp_path) as index:
+        index.files["flashinfer_python-0.6.3-py3-none-any.whl"] = Path(made).read_bytes()
+        assert expected["runs"]
+        assert judged("0.6.3") == expected
+        assert judged("0.4.1")["runs"] is None  # It has no wheel.
+
+
+def _python_of(build, folder):
+    """A copy of an unpacked build, less the bulk that no signature is read from."""
+    bulk = shutil.ignore_patterns("cutlass", "spdlog", "include", "nv_internal", "__pycache__")
+    return shutil.copytree(build, folder / "python", ignore=bulk)
 
 
 def test_diff_counts_a_part_that_leaves_flashinfer(cli, vllm):

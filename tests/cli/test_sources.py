@@ -13,7 +13,7 @@ REPORT = sample("schema_1").read_text()
 
 
 def test_a_report_saved_by_the_first_release_is_a_side(cli):
-    sides = sample("schema_1"), release("0.5.0")
+    sides = sample("schema_1"), release("0.6.7")
     status, out, _ = cli("diff", *sides, "--model", "qwen3-next-80b", "--json")
     (model,) = json.loads(out)["models"]
     assert (status, model["old"]["routing"], model["new"]["routing"]) == (0, "external", "native")

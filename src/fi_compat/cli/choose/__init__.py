@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from packaging.version import Version
+
 from fi_compat import __version__, plan, versions
 from fi_compat.cli import builds, engines, flags, lineup, sources
 from fi_compat.cli.choose import installing, ranking
@@ -13,7 +15,6 @@ from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_mode
 from fi_compat.cli.engines import showing
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
 from fi_compat.cli.outcomes import way
-from fi_compat.cli.sources import remembered
 from fi_compat.plan import Choice
 from fi_compat.spec import gpus
 from fi_compat.spec.gpus import Gpu
@@ -46,7 +47,8 @@ def add_to(add_parser: flags.AddParser) -> None:
 def run(options: argparse.Namespace) -> int:
     asked = lineup.read(options)
     gpu = gpus.named("b200" if options.gpu is None else options.gpu)
-    found = [*map(sources.load, options.builds)] or map(remembered.release, versions.KNOWN)
+    known = (sources.release(Version(each)) for each in versions.KNOWN)
+    found = [*map(sources.load, options.builds)] or known
     judge = engines.judge_of(options, asked)
     contenders = [ranking.contender(build, gpu, asked.specs, judge(build, gpu)) for build in found]
     advice = _Advice(options, gpu, asked, contenders)

@@ -13,14 +13,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from fi_compat import versions
 from fi_compat.cli.document import Commands, Folded, Part, Sentence
 from fi_compat.cli.sources import download
-from fi_compat.cli.sources.project import PROJECT
+from fi_compat.cli.sources.download import FIRST_WHEEL, PROJECT
 from fi_compat.features import Features
 from fi_compat.probing.commands import CUBIN, JIT_CACHE
 from fi_compat.probing.identity import parse_version
 
-# Earlier releases are sdists, which ask for a withdrawn apache-tvm-ffi both to be built and to run.
-# They need what this one needs.
-_FIRST_WHEEL = "0.5.0"
 # The known releases from 0.7.7 on ask for an nccl-extensions that an index may lack, and that only
 # flashinfer.moe_ep uses. The release before them brings their other dependencies.
 _FIRST_UNRESOLVED, _BEFORE_THAT = "0.7.7", "0.7.6.post1"
@@ -73,9 +70,11 @@ def _steps(build: Features, target: str, tool: list[str], unasked: list[str]) ->
 
     # Those of another version keep most builds from being imported.
     clear = shlex.join([*tool, "uninstall", *unasked, CUBIN, JIT_CACHE])
-    if versions.precedes(build, _FIRST_WHEEL):
+    if versions.precedes(build, FIRST_WHEEL):
+        # The sdists ask for a withdrawn apache-tvm-ffi, both to be built and to run. Otherwise
+        # they need what the first wheel needs.
         swap = [install(*_TO_BUILD), install("--no-deps", "--no-build-isolation", target)]
-        return Steps([clear, *swap], [clear, install(f"{PROJECT}=={_FIRST_WHEEL}"), *swap])
+        return Steps([clear, *swap], [clear, install(f"{PROJECT}=={FIRST_WHEEL}"), *swap])
     swap = [install("--no-deps", target)]
     if versions.precedes(build, _FIRST_UNRESOLVED) or versions.is_newer(build):
         return Steps([clear, *swap], [clear, install(target)])

@@ -1,13 +1,10 @@
 """Turns what a user gives as `--engine` into the source of that engine."""
 
+import contextlib
 import os
-import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
-
-from packaging.version import Version
 
 from fi_compat.cli.sources import download
 from fi_compat.engines import engine
@@ -18,7 +15,7 @@ from fi_compat.probing.identity import parse_version
 KINDS = "vllm or sglang for the installed one, vllm==VERSION, a wheel, a folder, or none"
 # The engines' Python is the same in all their wheels, so any machine can ask for these.
 _PLATFORMS = "manylinux1_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 45))
-_PYTHON = "3.12"
+_ANY_MACHINE = "--python-version=3.12", *(f"--platform={each}" for each in _PLATFORMS)
 
 
 def load(text: str | None) -> list[Engine]:
@@ -59,35 +56,26 @@ def _release(name: str, text: str) -> Engine:
     if (here := engine.installed(name)) and parse_version(here.version) == version:
         return here
     kept = download.cache() / "engines" / f"{name}-{version}.zip"
-    try:
-        if not zipfile.is_zipfile(kept):
-            _download(name, version, kept)
-    except OSError as error:
-        raise download.unwritable_cache(error) from error
+    with contextlib.suppress(InputError):  # An entry that is absent or damaged is downloaded.
+        if found := engine.at(kept):
+            return found[0]
+    with download.staged_wheel(name, version, _ANY_MACHINE) as wheel:
+        staged = _python_of(wheel)
+        if not engine.at(staged):
+            raise InputError(f"{wheel.name} does not hold {name}. Name a wheel or a folder.")
+        kept.parent.mkdir(exist_ok=True)
+        staged.replace(kept)
     return engine.at(kept)[0]
 
 
-def _download(name: str, version: Version, kept: Path) -> None:
-    """Only a wheel is taken, so nothing is built or run. Its Python is kept, a tenth of it."""
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    print(f"Downloading {name} {version}, once.", file=sys.stderr)
-    with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
-        command = [sys.executable, "-m", "pip", "download", "--no-input", "--quiet", "--no-deps"]
-        command += ["--only-binary=:all:", f"--python-version={_PYTHON}", f"--dest={scratch}"]
-        command += [*(f"--platform={each}" for each in _PLATFORMS), f"{name}=={version}"]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            said = done.stderr.strip().rpartition("\n")[2]
-            raise InputError(
-                f"pip cannot download a wheel of {name} {version} ({said}). Check the version and "
-                "`pip config list`, or name a wheel or a folder."
-            )
-        staged = Path(scratch, kept.name)
-        with (
-            zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel,
-            zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as python,
-        ):
-            for member in wheel.namelist():
-                if member.endswith((".py", "/METADATA")):
-                    python.writestr(member, wheel.read(member))
-        staged.replace(kept)
+def _python_of(wheel: Path) -> Path:
+    """Copy the Python and the metadata, a tenth of the wheel, into an archive beside it."""
+    copy = wheel.with_suffix(".zip")
+    with (
+        zipfile.ZipFile(wheel) as whole,
+        zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as python,
+    ):
+        for member in whole.namelist():
+            if member.endswith((".py", "/METADATA")):
+                python.writestr(member, whole.read(member))
+    return copy
