@@ -64,7 +64,7 @@ GAPS = (
     Gap(
         "the per-tensor function cannot be called at all, and the drop-in needs Triton",
         "==0.6.8",
-        "trtllm: per-tensor-arity",
+        r"trtllm( \(native routing\))?: per-tensor-arity",
         (
             r"test_engine_call\[(vllm|sglang)-(per-tensor|llama4).*\]",
             r"test_right_through_us\[(per-tensor|llama4|activation-type)-.*\]",

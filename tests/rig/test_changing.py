@@ -12,11 +12,14 @@ from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.versions.defects import DEFECTS
 from tests import cases, oracle, placements, problems, stateful
 from tests.flashinfer_calls import call_for
+from tests.rig import alarms
 from tests.rig.alarms import planted
 from tests.rig.matrix import PINS
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 OTHER_FORMATS = ("static", "per-tensor", *cases.ROW_SCALED_FORMATS)
+BOTH_WAYS = 5
+"""The seed of a life with batches for FlashInfer's routing, and up to 0.6.7 others for ours."""
 
 
 @pytest.fixture
@@ -32,12 +35,22 @@ def needs(rig, format):
 
 
 @pytest.mark.parametrize("api", stateful.APIS)
-@pytest.mark.parametrize("life", range(2))
-def test_no_row_is_wrong_in_a_server_s_life(computing_rig, api, life):
+@pytest.mark.parametrize("life", [0, 1, BOTH_WAYS])
+def test_no_row_is_wrong_in_a_server_s_life(computing_rig, api, life, request):
+    if life == 1:  # It has an expert map throughout, so our router does all the routing.
+        request.getfixturevalue("sampled_rig")
     steps = 60 if computing_rig.level == "hopper" else 14
     before = computing_rig.native.calls
     assert stateful.live(api, life, "block", computing_rig.device, steps, self_check=False)
     assert computing_rig.native.calls > before
+
+
+@pytest.mark.parametrize("api", stateful.APIS)
+def test_a_life_reaches_flashinfer_s_routing(sampled_rig, api, monkeypatch):
+    native = sampled_rig.native
+    monkeypatch.setattr(native, "module", planted(native.module, alarms.DEFECTS["reversed logits"]))
+    with pytest.raises(AssertionError, match="a row is off"):
+        stateful.live(api, BOTH_WAYS, "block", sampled_rig.device, 14, self_check=False)
 
 
 @pytest.mark.parametrize("format", OTHER_FORMATS)
@@ -64,7 +77,9 @@ def test_a_life_shows_an_update_to_new_addresses(sampled_rig, monkeypatch):
 
 @pytest.mark.parametrize("centre", [0.0, 0.8, 7.0])
 @pytest.mark.parametrize("replay", [False, True])
-def test_a_bias_that_arrives_after_the_warm_up(computing_rig, centre, replay):
+def test_a_bias_that_arrives_after_the_warm_up(computing_rig, centre, replay, request):
+    if centre < 7:  # The largest is the one that every build's own routing gets wrong.
+        request.getfixturevalue("sampled_rig")
     case, device = cases.DEEPSEEK.but(tokens=48), computing_rig.device
     bias = centre + 0.03 * torch.randn(256, generator=problems.generator(0)).to(device)
     call = call_for(case, device, bias=bias)
