@@ -5,11 +5,9 @@ import pytest
 from docs import generate
 from fi_compat.cli import main
 from fi_compat.cli.engines import naming
-from fi_compat.cli.sources import download
 from fi_compat.engines import engine
 from tests.engines import wheels
 from tests.rig.matrix import ROOT, Engine
-from tests.rig.releases import release
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -45,9 +43,8 @@ def _from_the_rig(name, version):
 
 @pytest.mark.parametrize(("command", "shown"), SESSIONS, ids=[command for command, _ in SESSIONS])
 def test_output_that_is_shown_is_real(capsys, monkeypatch, command, shown):
-    """A line of `...` stands for any lines. A release is read from the rig's cache."""
+    """A line of `...` stands for any lines. An engine is read from the rig's cache."""
     monkeypatch.setenv("COLUMNS", "100")
-    monkeypatch.setattr(download, "release", lambda version: release(str(version)))
     monkeypatch.setattr(naming, "_release", _from_the_rig)
     arguments = [re.sub(r"flashinfer_python-([\d.]+\d).*", r"\1", each) for each in command.split()]
     assert main(arguments) == 0

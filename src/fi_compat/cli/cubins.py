@@ -1,5 +1,6 @@
 """Whether the installed FlashInfer can get the files that its kernels need at run time."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 
@@ -32,12 +33,13 @@ def problems(
 def _failure_to_fetch(address: str) -> str | None:
     if "://" not in address:  # FlashInfer copies from a folder too.
         return None if os.path.isfile(address) else f"{address} does not exist"
-    import httpx2
+    # FlashInfer requires this package and downloads with it, so the same proxies and logins apply.
+    if importlib.util.find_spec("requests") is None:
+        return "requests is not installed"
+    import requests
 
     try:
-        with httpx2.stream(
-            "GET", address, timeout=_PATIENCE_SECONDS, follow_redirects=True
-        ) as response:
-            return None if response.is_success else f"their server answers {response.status_code}"
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:  # Its text may show a password.
+        with requests.get(address, timeout=_PATIENCE_SECONDS, stream=True) as response:
+            return None if response.ok else f"their server answers {response.status_code}"
+    except (OSError, ValueError) as error:  # Its text may show a password.
         return f"their server cannot be reached ({type(error).__name__})"

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from fi_compat import features
+from packaging.version import Version
+
+from fi_compat import features, versions
 from fi_compat.cli.sources import download
 from fi_compat.engines import history, source
 from fi_compat.engines.api import Api, Parameters, Python, SourceApi
@@ -10,11 +12,15 @@ from fi_compat.features import Features
 
 
 def of(build: Features) -> Api | None:
-    """Its own source, if that is at hand. For a published release the record is quicker."""
+    """Its own source, if that is at hand. Otherwise the record of a published release."""
     location = Path(build.location or "")
     is_recorded = build.kind in ("release", "post") and build.version in history.releases()
-    if is_recorded and location.is_relative_to(download.cache().absolute()) and location.exists():
-        return history.RecordedApi(build.version or "", _OnFirstUse(location))
+    if (
+        is_recorded
+        and build.location is None
+        and not versions.precedes(build, download.FIRST_WHEEL)
+    ):
+        return history.RecordedApi(build.version or "", _OnFirstUse(Version(build.version or "")))
     # A saved report names a place on its own machine, where this one may have another build.
     is_at_hand = build is features.probe() or (
         location.is_absolute() and location.exists() and _is_at(build, location)
@@ -33,10 +39,10 @@ def _is_at(build: Features, location: Path) -> bool:
 
 
 class _OnFirstUse:
-    """Opening an archive can take seconds, and the record seldom leaves anything to look up."""
+    """Downloads the wheel only if an engine uses a name that the record does not hold."""
 
-    def __init__(self, archive: Path) -> None:
-        self._archive = archive
+    def __init__(self, version: Version) -> None:
+        self._version = version
         self._api: Api | None = None
 
     def parameters(self, name: str) -> Parameters | None:
@@ -47,8 +53,8 @@ class _OnFirstUse:
 
     def _opened(self) -> Api:
         if self._api is None:
-            found = source.at("flashinfer", self._archive)
+            found = source.at("flashinfer", download.release(self._version))
             if found is None:
-                raise history.NotRecorded(self._archive)
+                raise history.NotRecorded(self._version)
             self._api = SourceApi(found)
         return self._api
