@@ -65,6 +65,8 @@ def test_files_as_people_save_them(encoding, tmp_path):
         (quantized("mxfp8"), "mxfp8", False),
         (quantized("mxfp4"), "mxfp4", False),
         (quantized("fp8", expert_dtype="fp4", weight_block_size=[128, 128]), "mxfp4", False),
+        (quantized("modelopt", quant_algo="W4A16_MXFP4"), "mxfp4", False),
+        (quantized("modelopt", quant_algo="W4A8_MXFP4_FP8"), "mxfp4", False),
         (quantized("modelopt", quant_algo="W4A16_NVFP4"), "nvfp4", False),
         (quantized("modelopt", quant_algo="NVFP4", config_groups={}), "nvfp4", True),
         (

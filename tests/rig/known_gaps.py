@@ -36,7 +36,7 @@ GAPS = (
     Gap(
         "fp32 logits need our router, which a call in this format cannot take",
         ">=0.6.4,<0.6.8",
-        "a call with fp8_quantization_type cannot be split",
+        "would round to bf16.*or pass bf16 logits",
         (r"test_an_option_reaches_flashinfer_or_is_refused_by_name\[fp8_quant.*-float32\]",),
         levels=(*WITHOUT_A_GPU, "hopper"),
     ),

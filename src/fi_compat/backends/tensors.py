@@ -19,7 +19,7 @@ class Projection(NamedTuple):
 
     A weight is its value, times its tile's `scale`, times its matrix's `global_scale`. In the
     first projection the gate's rows and the up rows count as two matrices. Where there is no
-    gate, the rows take the gate's fields, since they are the ones that the activation bends.
+    gate, the rows take the gate's fields, since the activation is applied to them.
     """
 
     values: Tensor

@@ -17,11 +17,8 @@ from fi_compat.backends.trtllm.staging import Staged
 from fi_compat.errors import KnownDefectError, warn_once
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, parts
-from fi_compat.versions import library, tuner
+from fi_compat.versions import kernels, library, tuner
 from fi_compat.versions.call_setup import CallSetup, Recipe
-
-_WIDE = torch.float32, torch.float16
-"""Types of logits that bf16 cannot hold."""
 
 
 class TrtllmRunner(Runner):
@@ -51,6 +48,7 @@ class TrtllmRunner(Runner):
         if self._wide_logits is not self._from_logits:
             self.logits_types = ("bfloat16",) if isinstance(wide, str) else ("bfloat16", "float32")
         self._is_prepared = not spec.drop_in
+        self._needs_native_routing = not kernels.EMULATED.isdisjoint(spec.options)
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
@@ -87,15 +85,15 @@ class TrtllmRunner(Runner):
         return self._wide_logits
 
     def takes_unaltered(self, batch: Batch) -> bool:
-        path, is_wide = self._from_logits, getattr(batch.logits, "dtype", None) in _WIDE
-        if is_wide and self._wide_logits is not path:
+        path = self._path_of(batch)
+        if path is not self._from_logits and self._needs_native_routing:
             return False
         return path.min_tokens <= len(batch.x) <= path.max_tokens
 
     def unaltered(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra
     ) -> Tensor | Sequence[Tensor]:
-        return self._from_logits.call_once(tensors, batch, out, extra)
+        return self._path_of(batch).call_once(tensors, batch, out, extra)
 
     def sizes_to_check(self, pre_routed: bool) -> Sequence[int]:
         return (self._pre_routed if pre_routed else self._from_logits).sizes_for_every_tile

@@ -114,8 +114,8 @@ def _activation(module: nn.Module) -> Activation | None:
         value = getattr(module, name, None) or getattr(module, f"swiglu_{name}", None)
         return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None
 
-    bent = (SwiGLU(attribute("alpha") or 1.0, beta, attribute("limit")) for beta in (0.0, 1.0))
-    for each in (SwiGLU(), GeGLU(), *bent):
+    clamped = (SwiGLU(attribute("alpha") or 1.0, beta, attribute("limit")) for beta in (0.0, 1.0))
+    for each in (SwiGLU(), GeGLU(), *clamped):
         expected = activations.apply(type(each), gate_up, **terms_of(each))
         if got.shape == expected.shape and torch.allclose(got, expected, 1e-4, 1e-6):
             return each
