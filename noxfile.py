@@ -22,9 +22,9 @@ nox.options.allow_parallel = True
 # The extras have an environment each, since transformers needs a later huggingface_hub than we do.
 LOWEST_TESTS = {
     "checkpoints": "tests/checkpoints/test_loading.py tests/cli tests/fused_moe "
-    "tests/test_compile.py tests/test_layer.py tests/test_module.py tests/test_updates.py "
-    "tests/test_weights.py",
-    "transformers": "tests/checkpoints tests/integrations tests/test_models.py",
+    "tests/layer/test_compile.py tests/layer/test_call.py tests/layer/test_updates.py "
+    "tests/module tests/weights/test_weights.py",
+    "transformers": "tests/checkpoints tests/integrations tests/models/test_models.py",
 }
 TEST_TOOLS = (
     *("pytest", "pyyaml", "filelock", "ninja", "psutil", "markdown-it-py", "setuptools>=77"),
@@ -160,7 +160,7 @@ def lowest(session, extra):
 @nox.session(default=False)
 def drift(session):
     """The newest release against the newest known. `-- --all` probes every published one."""
-    python(session, "-m", "tests.drift", *session.posargs)
+    python(session, "-m", "tests.scripts.drift", *session.posargs)
 
 
 @nox.session(default=False)
@@ -180,7 +180,7 @@ def newest_engine(session, name):
 def installing(session, tool, engine):
     """The commands of docs/installing.md, in a new virtual environment."""
     beside = ["--engine", str(engine)] if engine else []
-    python(session, "-m", "tests.installing", tool, "0.4.1", "0.6.3", "0.7.8", *beside)
+    python(session, "-m", "tests.scripts.installing", tool, "0.4.1", "0.6.3", "0.7.8", *beside)
 
 
 @nox.session(default=False)

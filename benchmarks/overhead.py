@@ -15,9 +15,9 @@ import torch
 
 import fi_compat as fc
 from fi_compat import fused_moe
-from tests import cases
-from tests.flashinfer_calls import call_for
 from tests.rig import seams
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
 
 # Short turns tend to cost us more, probably as our code leaves the CPU's caches between them.
 TURNS, CALLS = (5, 50), 5000

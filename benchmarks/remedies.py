@@ -16,12 +16,12 @@ import torch
 
 import fi_compat as fc
 from benchmarks import overhead, workload
-from fi_compat.backends.trtllm import fused_repair
+from fi_compat.backends.trtllm import triton_repair
 from fi_compat.backends.trtllm.staging import Staged
-from fi_compat.versions import pre_routing
-from fi_compat.versions.defects import DEFECTS
-from tests import problems
+from fi_compat.versions.trtllm import pre_routing
+from fi_compat.versions.trtllm.defects import DEFECTS
 from tests.rig import seams
+from tests.support import problems
 
 TOKENS = (1, 16, 64, 1024)
 SIZE, REPLAYS = 128, 41
@@ -78,7 +78,7 @@ def left_out():
             choices[:rows, 0] = 400 << 16 | 0x3D00
             staged = Staged(x.to(torch.float8_e4m3fn), torch.ones(16, len(x)), (), left_out=choices)
             if rows:
-                fused_repair.add_left_out(spec, layer._tensors, staged, x)
+                triton_repair.add_left_out(spec, layer._tensors, staged, x)
 
         return add
 

@@ -11,13 +11,13 @@ import multiprocessing
 import torch
 
 from benchmarks import workload
-from fi_compat.backends.tensors import Batch, as_stored
-from fi_compat.backends.triton import configs
-from fi_compat.backends.triton.configs import Hopper, Strips
 from fi_compat.backends.triton.runner import TritonRunner
+from fi_compat.kernels.common import configs
+from fi_compat.kernels.common.configs import Hopper, Strips
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.spec.formats import BLOCK_FP8
-from tests.backends.without_gpu import compiling_for
+from fi_compat.tensors import Batch, as_stored
+from tests.kernels.without_gpu import compiling_for
 
 STRIPS = [Strips(*each) for each in ((2, 32, 1), (4, 64, 2), (8, 64, 2), (4, 128, 4), (8, 256, 8))]
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from tests.engines import machine, models
-from tests.oracle import Rule
+from tests.support.oracle import Rule
 
 LAYERS = int(sys.argv[1]) if sys.argv[1:] else 4
 MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, "block", 2048, 768, layers=LAYERS)

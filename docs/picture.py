@@ -4,9 +4,9 @@ from fi_compat import models, plan
 from fi_compat.backends.trtllm import support
 from fi_compat.backends.trtllm.direct import forecast, outcome_of
 from fi_compat.spec import gpus
-from fi_compat.versions.defect import Call
-from fi_compat.versions.defects import affecting
-from fi_compat.versions.remedies import Action
+from fi_compat.versions.trtllm.defect import Call
+from fi_compat.versions.trtllm.defects import affecting
+from fi_compat.versions.trtllm.remedies import Action
 
 # Each outcome's colour, sign and meaning. The signs serve where the colours cannot be told apart.
 OUTCOMES = {

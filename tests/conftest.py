@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.oracle", "tests.cases", "tests.engines.vllm_runs")
+pytest.register_assert_rewrite(
+    "tests.support.oracle", "tests.support.cases", "tests.engines.vllm_runs"
+)
 pytest.register_assert_rewrite("tests.engines.verdicts")
 
 
@@ -58,7 +60,7 @@ def _compile_on_first_use(request, monkeypatch):
     """Most tests run one batch on a layer of their own, and would compile a dozen more kernels."""
     is_on_gpu = request.node.get_closest_marker("gpu") or request.config.option.level == "hopper"
     if is_on_gpu and "compiling_ahead" not in request.fixturenames:
-        monkeypatch.setattr("fi_compat.backends.ahead.compile_all", lambda *args: None)
+        monkeypatch.setattr("fi_compat.backends.precompile.compile_all", lambda *args: None)
 
 
 @pytest.fixture

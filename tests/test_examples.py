@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from tests import problems
 from tests.checkpoints import writing
+from tests.support import problems
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

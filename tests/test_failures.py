@@ -8,11 +8,11 @@ import torch
 
 import fi_compat as fc
 from fi_compat import failures, fused_moe
-from fi_compat.backends import ahead
+from fi_compat.backends import precompile
 from fi_compat.backends.registry import BACKENDS
 from fi_compat.spec import gpus
 from fi_compat.versions import library
-from tests import problems
+from tests.support import problems
 
 WEIGHTS = problems.experts(4, 128, 128).weights()
 OFFLINE = ConnectionError("no route to the artifact server")
@@ -50,7 +50,7 @@ def prepare(slow, monkeypatch):
     pytest.importorskip("triton")
     warnings.filterwarnings("ignore", "Block FP8 on Hopper takes slower kernels")
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("h100"))
-    monkeypatch.setattr(ahead, "compile_all", slow)
+    monkeypatch.setattr(precompile, "compile_all", slow)
     return lambda: fc.prepare(WEIGHTS, fc.SoftmaxRouter(2), self_check=False)
 
 

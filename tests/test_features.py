@@ -12,9 +12,9 @@ import fi_compat as fc
 from fi_compat import versions
 from fi_compat.probing import files
 from fi_compat.probing.markers import MARKERS
-from tests.builds import copy_of, features_of, stamped
 from tests.rig.matrix import PINS
 from tests.rig.releases import release
+from tests.support.builds import copy_of, features_of, stamped
 
 
 def behaviour(build):

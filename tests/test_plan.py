@@ -12,11 +12,11 @@ from fi_compat.plan import choose, refusal
 from fi_compat.spec import formats, gpus
 from fi_compat.spec.activations import Activation
 from fi_compat.spec.layer import Hints
-from fi_compat.versions.defects import DEFECTS
-from fi_compat.versions.remedies import Remedy
-from tests.builds import copy_of, features_of, stamped
+from fi_compat.versions.trtllm.defects import DEFECTS
+from fi_compat.versions.trtllm.remedies import Remedy
 from tests.rig.matrix import PINS
 from tests.rig.triggers import TRIGGERS
+from tests.support.builds import copy_of, features_of, stamped
 
 B200 = gpus.named("b200")
 RELEASES = [name for name, pin in PINS.items() if not pin.nightly]

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fi_compat.backends.triton.language import let_next_start, swiglu, wait_for_previous
-from fi_compat.backends.triton.language import quantize as to_fp8
+from fi_compat.kernels.common.language import let_next_start, swiglu, wait_for_previous
+from fi_compat.kernels.common.language import quantize as to_fp8
 from fi_compat.spec import parts
 
 _BLOCKS, _SUM_WIDTH = 16, 1024

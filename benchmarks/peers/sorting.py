@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from benchmarks.peers.glue import Quantized, take_over
-from fi_compat.backends.triton.language import power_of_two, quantize
+from fi_compat.kernels.common.language import power_of_two, quantize
 from fi_compat.spec import parts, round_up
 
 _APART = tl.constexpr(32)

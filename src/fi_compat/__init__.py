@@ -11,8 +11,9 @@ from fi_compat.errors import FiCompatError, FiCompatWarning, InputError, Unsuppo
 if TYPE_CHECKING:
     from fi_compat.checkpoints.loading import load_layer
     from fi_compat.features import Features, probe
-    from fi_compat.layer import Experts, Layer, fp8_moe, prepare
+    from fi_compat.layer import Layer, fp8_moe, prepare
     from fi_compat.models import ModelDescription, describe_model, register_family
+    from fi_compat.module import Experts
     from fi_compat.plan import Plan
     from fi_compat.rebinding import rebind
     from fi_compat.routers import (
@@ -75,8 +76,9 @@ __all__ = [
 _MODULES = {
     "checkpoints.loading": ("load_layer",),
     "features": ("Features", "probe"),
-    "layer": ("Experts", "Layer", "fp8_moe", "prepare"),
+    "layer": ("Layer", "fp8_moe", "prepare"),
     "models": ("ModelDescription", "describe_model", "register_family"),
+    "module": ("Experts",),
     "plan": ("Plan",),
     "rebinding": ("rebind",),
     "routers": (

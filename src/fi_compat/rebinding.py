@@ -23,7 +23,8 @@ def rebind() -> None:
 
 def rebind_now() -> None:
     from fi_compat import features, fused_moe
-    from fi_compat.versions import exports, library
+    from fi_compat.versions import library
+    from fi_compat.versions.patches import exports
 
     if library.originals:
         return

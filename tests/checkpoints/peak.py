@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import fi_compat as fc
-from tests import oracle
 from tests.checkpoints import writing
+from tests.support import oracle
 
 QWEN3_30B, FOUR_OF_SCOUT = (128, 2048, 768), (4, 5120, 8192)
 CASES = [

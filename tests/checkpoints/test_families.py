@@ -11,8 +11,8 @@ from packaging.version import Version
 
 import fi_compat as fc
 from fi_compat.models.families import BUILT_IN, UNSUPPORTED
-from tests import dense, oracle, problems, tiny_models
-from tests.tiny_models import EXPERTS, HIDDEN, INNER
+from tests.support import dense, oracle, problems, tiny_models
+from tests.support.tiny_models import EXPERTS, HIDDEN, INNER
 
 X = problems.activations(24, HIDDEN)
 ALL = [*tiny_models.SETTINGS, *tiny_models.OTHERS]

@@ -9,9 +9,9 @@ import torch
 
 import fi_compat as fc
 from fi_compat.checkpoints import experts
-from tests import dense, oracle, problems
 from tests.checkpoints import writing
 from tests.checkpoints.writing import PREFIX
+from tests.support import dense, oracle, problems
 
 SHARES = [
     {},

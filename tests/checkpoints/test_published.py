@@ -8,10 +8,10 @@ import torch
 
 import fi_compat as fc
 from fi_compat import models
-from tests import dense, oracle, problems
 from tests.checkpoints import writing
 from tests.checkpoints.test_loading import SHARES, assert_same, floats, quantized
 from tests.checkpoints.writing import PREFIX
+from tests.support import dense, oracle, problems
 
 X = problems.activations(16, 384) / 16
 IDS = torch.stack([torch.arange(16) % 3, (torch.arange(16) + 1) % 3], 1)

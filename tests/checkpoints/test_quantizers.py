@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fi_compat as fc
-from tests import dense, oracle, problems, tiny_models
+from tests.support import dense, oracle, problems, tiny_models
 
 
 def assert_close_to(original, folder, format, static):

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from tests.builds import copy_of, stamped
+from tests.support.builds import copy_of, stamped
 
 SECRET = "s3cret-token"
 

@@ -1,8 +1,8 @@
 import pytest
 
 from fi_compat.spec import gpus
-from tests.builds import copy_of
 from tests.rig.releases import release
+from tests.support.builds import copy_of
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fi_compat import models, versions
-from tests.builds import copy_of, stamped
 from tests.cli.local_index import as_the_only_index
 from tests.rig.matrix import PINS, ROOT
 from tests.rig.releases import release
+from tests.support.builds import copy_of, stamped
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from fi_compat import models
 from fi_compat.cli import document
 from fi_compat.cli.diff import changes, impact
 from fi_compat.spec import gpus
-from tests.builds import copy_of, features_of, stamped
 from tests.cli.samples import assert_same_keys, sample
 from tests.rig.releases import release
+from tests.support.builds import copy_of, features_of, stamped
 from tests.test_plan import ids
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests import drift
-from tests.builds import copy_of, stamped
 from tests.rig.releases import release
+from tests.scripts import drift
+from tests.support.builds import copy_of, stamped
 
 KNOWN = "0.6.3"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fi_compat.probing import files, identity, installation
-from tests.builds import copy_of, stamped
+from tests.support.builds import copy_of, stamped
 
 JIT, PROVIDER = "flashinfer_jit_cache", "flashinfer_jit_cache_sm100a"
 

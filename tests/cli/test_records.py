@@ -10,9 +10,9 @@ from fi_compat.engines import history
 from fi_compat.probing import records
 from tests.cli.local_index import as_the_only_index
 from tests.engines import wheels
-from tests.record_releases import STALE, as_published, stale_fields
 from tests.rig.matrix import Engine
 from tests.rig.releases import CACHE
+from tests.scripts.record_releases import STALE, as_published, stale_fields
 
 RECORDED = [*map(str, records.by_version())]
 

@@ -11,9 +11,9 @@ from fi_compat import models
 from fi_compat.cli import main
 from fi_compat.plan import choose
 from fi_compat.spec import gpus
-from tests.builds import copy_of, stamped
 from tests.cli.samples import assert_same_keys, sample
 from tests.rig.releases import release
+from tests.support.builds import copy_of, stamped
 
 SAMPLE = json.loads(sample("schema_1").read_text())
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from fi_compat.cli import sources
-from tests.builds import copy_of, features_of
 from tests.cli.samples import sample
 from tests.rig.releases import release
+from tests.support.builds import copy_of, features_of
 
 REPORT = sample("schema_1").read_text()
 

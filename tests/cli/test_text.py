@@ -11,9 +11,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fi_compat.cli import document
-from tests.builds import copy_of, stamped
 from tests.checkpoints import writing
 from tests.rig.releases import release
+from tests.support.builds import copy_of, stamped
 
 CONTROLS = "a\x1b[2J\x1b]0;t\x07\r\x08\x9b\u202e\u2028"
 ODD = f"{CONTROLS}\udcff\nFORGED <b>*x*"

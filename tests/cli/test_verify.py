@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from docs import picture
 from fi_compat import models
-from tests.builds import features_of
 from tests.cli.samples import assert_same_keys, sample
 from tests.rig.matrix import ROOT
+from tests.support.builds import features_of
 
 BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 STATIC = {"quant_method": "fp8", "activation_scheme": "static"}

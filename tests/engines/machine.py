@@ -34,7 +34,7 @@ def provide_flashinfer(version, level):
         lambda flashinfer: rigs.append(seams.install(version, level)), "flashinfer"
     )
     if os.environ.get("FI_COMPAT_BACKEND") != "triton":
-        choosing = "fi_compat.integrations.engines.vllm_backend.choosing"
+        choosing = "fi_compat.integrations.vllm.backend.eligibility"
         wrapt.register_post_import_hook(_import_flashinfer_for_a_layer, choosing)
     return rigs
 

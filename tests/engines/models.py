@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from safetensors.torch import save_file
 
-from tests import oracle, problems
 from tests.engines import checkpoints, qwen3_next
-from tests.oracle import Rule
+from tests.support import oracle, problems
+from tests.support.oracle import Rule
 
 LAYERS, VOCABULARY, _HEAD = 2, 512, 64
 

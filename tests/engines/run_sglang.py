@@ -13,10 +13,10 @@ from unittest import mock
 import torch
 
 from fi_compat import FiCompatError
-from tests import cases, microscales, oracle, problems
 from tests.engines import machine
 from tests.engines.models import MODELS
-from tests.flashinfer_calls import call_for, finalized
+from tests.support import cases, microscales, oracle, problems
+from tests.support.flashinfer_calls import call_for, finalized
 
 _TOKENS = 40
 

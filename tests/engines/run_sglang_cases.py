@@ -17,7 +17,7 @@ import wrapt
 
 from fi_compat.engines.api import SourceApi
 from fi_compat.engines.sglang import IMPORTS
-from fi_compat.integrations.engines.sglang import options
+from fi_compat.integrations.sglang import options
 from tests.engines import sglang_machine, sglang_stages
 
 # By the part, the module of SGLang's whose functions the plug-in replaces.

@@ -17,9 +17,9 @@ from unittest import mock
 import torch
 
 import fi_compat as fc
-from tests import oracle, problems
 from tests.engines import checkpoints, machine, vllm_cpu
-from tests.oracle import Activation
+from tests.support import oracle, problems
+from tests.support.oracle import Activation
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
 DEVICE = "cuda" if JOB["level"] == "hopper" else "cpu"

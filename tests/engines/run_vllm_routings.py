@@ -14,10 +14,10 @@ import torch
 import wrapt
 
 from fi_compat import FiCompatError
-from tests import microscales, oracle, problems
 from tests.engines import checkpoints, claimed_gpu, machine, triton_kernels, vllm_operations
 from tests.engines.models import Model
-from tests.oracle import Rule
+from tests.support import microscales, oracle, problems
+from tests.support.oracle import Rule
 
 TOKENS = 48
 

@@ -4,7 +4,7 @@ import inspect
 import types
 from unittest import mock
 
-from tests import interpreter
+from tests.support import interpreter
 
 
 def install():

@@ -7,8 +7,8 @@ from unittest.mock import MagicMock
 import torch
 import wrapt
 
-from tests import microscales
 from tests.engines import machine
+from tests.support import microscales
 
 _ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",

@@ -27,9 +27,9 @@ from vllm.model_executor.models.utils import AutoWeightsLoader
 from vllm.v1.worker.gpu_worker import Worker
 
 from fi_compat import InputError, UnsupportedError
-from fi_compat.integrations.engines.vllm_backend import graphs
-from tests import oracle, problems
+from fi_compat.integrations.vllm.backend import graphs
 from tests.engines import checkpoints
+from tests.support import oracle, problems
 
 EXPERTS, REDUNDANT, TOP_K, HIDDEN, LAYERS, VOCABULARY = 8, 2, 2, 512, 2, 64
 _POOL = 12
@@ -139,7 +139,7 @@ class GraphOnACpu:
         pass
 
     def replay(self):
-        shared = "fi_compat.integrations.engines.vllm_backend.shared_weights.SharedWeights"
+        shared = "fi_compat.integrations.vllm.backend.shared_weights.SharedWeights"
         with mock.patch(f"{shared}.take_back"):
             for output, values in zip(self._outputs, self._run(), strict=True):
                 output.copy_(values)

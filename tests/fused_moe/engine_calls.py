@@ -3,9 +3,9 @@
 import torch
 
 from fi_compat.fused_moe import ActivationType, Fp8QuantizationType, RoutingMethodType, WeightLayout
-from tests.cases import CODER, DEEPSEEK, LLAMA4, SMALL
-from tests.flashinfer_calls import call_for, finalized
-from tests.oracle import assert_right
+from tests.support.cases import CODER, DEEPSEEK, LLAMA4, SMALL
+from tests.support.flashinfer_calls import call_for, finalized
+from tests.support.oracle import assert_right
 
 _BLOCK = {
     "tune_max_num_tokens": 8192,

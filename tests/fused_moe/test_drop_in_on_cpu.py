@@ -9,10 +9,10 @@ import torch
 
 import fi_compat as fc
 from fi_compat.fused_moe import layers
-from tests import cases
-from tests.flashinfer_calls import call_for, finalized
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
-from tests.oracle import Rule, assert_right
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for, finalized
+from tests.support.oracle import Rule, assert_right
 
 SIGMOID = cases.SMALL.but(rule=Rule("Sigmoid", 4))
 

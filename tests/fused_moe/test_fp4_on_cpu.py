@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import FP8
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import FP8
 
 FP4 = cases.SMALL.but(format="nvfp4", experts=8)
 GatedActType = IntEnum("GatedActType", {"SwiGlu": 0, "GeGlu": 1})

@@ -6,9 +6,9 @@ import torch
 import fi_compat as fc
 from fi_compat import fused_moe
 from fi_compat.fused_moe.positional import Reader
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import Rule, assert_right
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import Rule, assert_right
 
 SIGMOID = cases.SMALL.but(rule=Rule("Sigmoid", 4))
 ROUTED, STATIC = cases.SMALL.but("pre-routed"), cases.SMALL.but(format="static")

@@ -15,8 +15,8 @@ from transformers.distributed import DistributedConfig
 
 import fi_compat as fc
 from fi_compat.integrations import transformers as integration
-from tests import oracle, tiny_models
 from tests.integrations.test_transformers import TOKENS, assert_same_files
+from tests.support import oracle, tiny_models
 
 
 @torch.no_grad()

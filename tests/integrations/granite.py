@@ -18,8 +18,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import fi_compat as fc
 from fi_compat.integrations import transformers as integration
-from tests import oracle
 from tests.rig import seams
+from tests.support import oracle
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import fi_compat as fc
 from fi_compat.integrations import transformers as integration
 from fi_compat.numerics import fp8
-from tests import oracle, problems, tiny_models
-from tests.tiny_models import EXPERTS, HIDDEN
+from tests.support import oracle, problems, tiny_models
+from tests.support.tiny_models import EXPERTS, HIDDEN
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOKENS = torch.arange(3, 15).view(2, 6)

@@ -10,7 +10,7 @@ import torch
 from torch import distributed, nn
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (It registers the backend.)
 
-from fi_compat.integrations.engines.vllm_backend import watching
+from fi_compat.integrations.vllm.backend import watching
 
 
 @pytest.fixture

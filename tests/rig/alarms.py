@@ -15,10 +15,10 @@ import torch
 
 import fi_compat as fc
 from fi_compat.layer import self_check
-from tests import dense, problems
-from tests.oracle import Rule
 from tests.rig import seams
 from tests.rig.matrix import PINS
+from tests.support import dense, problems
+from tests.support.oracle import Rule
 
 UNLUCKY = (66, 263, 264, 340, 391, 461, 922)
 """Seeds whose first six tokens miss the tolerance on 0.7.8's model."""

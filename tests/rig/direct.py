@@ -12,10 +12,10 @@ import sys
 import torch
 from packaging.version import Version
 
-from tests import oracle
-from tests.flashinfer_calls import finalized
 from tests.rig.matrix import ROOT
 from tests.rig.triggers import TRIGGERS
+from tests.support import oracle
+from tests.support.flashinfer_calls import finalized
 
 _PREFIX = "outcome: "
 

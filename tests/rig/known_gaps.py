@@ -33,13 +33,6 @@ class Gap:
 
 
 GAPS = (
-    Gap(
-        "fp32 logits need our router, which a call in this format cannot take",
-        ">=0.6.4,<0.6.8",
-        "would round to bf16.*or pass bf16 logits",
-        (r"test_an_option_reaches_flashinfer_or_is_refused_by_name\[fp8_quant.*-float32\]",),
-        levels=(*WITHOUT_A_GPU, "hopper"),
-    ),
     # A prepared layer is repacked for the block kernel instead. The drop-in must not repack.
     Gap(
         "the per-tensor kernel is right only for Llama 4, and the drop-in needs Triton",

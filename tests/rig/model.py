@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from packaging.version import Version
 
-from tests.problems import as_float
 from tests.rig import model_activation, model_row_scaled
 from tests.rig.model_routing import METHODS, Era, check, raw, route
+from tests.support.problems import as_float
 
 FP8 = torch.float8_e4m3fn
 _MOST_TOKENS_WHEN_TUNING = 600

@@ -2,11 +2,11 @@
 
 import torch
 
-from tests import microscales
-from tests.oracle import FP8
-from tests.problems import as_float
 from tests.rig import model_activation
 from tests.rig.model_routing import check, raw
+from tests.support import microscales
+from tests.support.oracle import FP8
+from tests.support.problems import as_float
 
 
 def check_call(era, call, kernel):

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 import fi_compat as fc
-from fi_compat.versions.defects import DEFECTS
-from tests import cases, oracle, problems
-from tests.cases import ACTIVATION_CASE, ACTIVATIONS, GPT_OSS
-from tests.flashinfer_calls import call_for
+from fi_compat.versions.trtllm.defects import DEFECTS
 from tests.rig.direct import call_directly
 from tests.rig.known_gaps import is_among
 from tests.rig.test_cases import check
+from tests.support import cases, oracle, problems
+from tests.support.cases import ACTIVATION_CASE, ACTIVATIONS, GPT_OSS
+from tests.support.flashinfer_calls import call_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FORMATS = "block", "static", *cases.ROW_SCALED_FORMATS

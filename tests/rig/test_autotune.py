@@ -3,11 +3,11 @@
 import pytest
 
 import fi_compat as fc
-from fi_compat.versions.defects import DEFECTS
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import assert_right
+from fi_compat.versions.trtllm.defects import DEFECTS
 from tests.rig.direct import call_directly
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import dense, oracle, problems
 from tests.rig.known_gaps import is_among
+from tests.support import dense, oracle, problems
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 EXPERTS, HIDDEN, INNER, UNSEEN = 8, 512, 128, 2

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import assert_right, is_right
 from tests.rig.alarms import DEFECTS, planted
 from tests.rig.known_gaps import is_among
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import assert_right, is_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 # The model has no code that depends on a longer batch, and it is slow.

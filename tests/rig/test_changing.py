@@ -7,14 +7,14 @@ import torch
 
 import fi_compat as fc
 from fi_compat import fused_moe
-from fi_compat.backends.trtllm import mending
 from fi_compat.backends.trtllm.repair import Repair
-from fi_compat.versions.defects import DEFECTS
-from tests import cases, oracle, placements, problems, stateful
-from tests.flashinfer_calls import call_for
+from fi_compat.versions.trtllm import workarounds
+from fi_compat.versions.trtllm.defects import DEFECTS
 from tests.rig import alarms
 from tests.rig.alarms import planted
 from tests.rig.matrix import PINS
+from tests.support import cases, oracle, placements, problems, stateful
+from tests.support.flashinfer_calls import call_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 OTHER_FORMATS = ("static", "per-tensor", *cases.ROW_SCALED_FORMATS)
@@ -216,5 +216,5 @@ def test_what_needs_our_router_is_refused_under_named_native_routing(rig):
 
 
 def test_an_out_that_overlaps_the_input_of_a_later_chunk(computing_rig, monkeypatch):
-    monkeypatch.setattr(mending, "_MAX_GRID_TILES", 48)  # At most 32 tokens a call.
+    monkeypatch.setattr(workarounds, "_MAX_GRID_TILES", 48)  # At most 32 tokens a call.
     placements.check_overlaps(cases.SMALL.but(tokens=70), computing_rig.device, backend="trtllm")

@@ -15,14 +15,14 @@ from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.versions import NEWEST
-from fi_compat.versions.defect import Effect
-from fi_compat.versions.defects import DEFECTS
-from fi_compat.versions.eras import Fp32Era
-from fi_compat.versions.remedies import Action
-from tests import problems
-from tests.flashinfer_calls import call_for
+from fi_compat.versions.trtllm.defect import Effect
+from fi_compat.versions.trtllm.defects import DEFECTS
+from fi_compat.versions.trtllm.eras import Fp32Era
+from fi_compat.versions.trtllm.remedies import Action
 from tests.rig import direct
 from tests.rig.triggers import TRIGGERS
+from tests.support import problems
+from tests.support.flashinfer_calls import call_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 RECORDED = Path(__file__).parent / "recorded"

@@ -12,13 +12,13 @@ from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.fused_moe.positional import Reader
 from fi_compat.versions import NEWEST, library
-from tests import cases, problems
-from tests.flashinfer_calls import call_for, finalized, laid_out, shuffled
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
-from tests.oracle import assert_right
 from tests.rig.known_gaps import is_among
 from tests.rig.matrix import PINS
 from tests.rig.upstream_cases import OPTIONS, upstream_cases
+from tests.support import cases, problems
+from tests.support.flashinfer_calls import call_for, finalized, laid_out, shuffled
+from tests.support.oracle import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FUNCTIONS = [name for name in fused_moe.__all__ if name.startswith("trtllm")]
@@ -219,7 +219,7 @@ def test_the_list_that_0_8_0_will_return_is_accepted(computing_rig, monkeypatch)
 
 
 def test_a_long_batch_is_the_same_in_chunks(computing_rig, monkeypatch):
-    monkeypatch.setattr("fi_compat.backends.trtllm.mending._MAX_GRID_TILES", 48)
+    monkeypatch.setattr("fi_compat.versions.trtllm.workarounds._MAX_GRID_TILES", 48)
     before = computing_rig.native.calls
     for twists in ("quantized out", "bf16-logits", "pre-routed"):
         assert_right(*cases.run(cases.SMALL.but(twists, tokens=70), computing_rig.device)[1:])

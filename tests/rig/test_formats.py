@@ -9,12 +9,13 @@ import torch
 import fi_compat as fc
 from fi_compat.fused_moe import ActivationType
 from fi_compat.layer.preparation import bind_weights
-from fi_compat.versions import NEWEST, binaries
-from tests import cases, graphs, oracle, problems
-from tests.flashinfer_calls import call_for, swizzled
+from fi_compat.versions import NEWEST
+from fi_compat.versions.trtllm import binaries
 from tests.rig.direct import call_directly
 from tests.rig.matrix import Pin
 from tests.rig.test_cases import check
+from tests.support import cases, graphs, oracle, problems
+from tests.support.flashinfer_calls import call_for, swizzled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Remedy:fi_compat.FiCompatWarning")
 SMALL = cases.SMALL.but(experts=8, hidden=512)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import cases, graphs, problems, stalls
-from tests.flashinfer_calls import call_for
-from tests.oracle import assert_right
 from tests.rig.direct import call_directly
 from tests.rig.known_gaps import is_among
 from tests.rig.matrix import PINS
+from tests.support import cases, graphs, problems, stalls
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 WAYS = [
@@ -69,8 +69,8 @@ def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case):
     ours = _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs)))
     if case.experts == 512 and is_among(gpu_rig.version, ">=0.5,<0.6.3"):
         # That launch takes the place of a second call.
-        assert ours.pop() == "_add_left_out"
-    assert ours in (["_stage"], ["_stage", "_combine"])
+        assert ours.pop() == "complete_rows"
+    assert ours in (["stage_rows"], ["stage_rows", "combine_rows"])
 
 
 def test_no_extra_launch_where_nothing_needs_mending(gpu_rig):
@@ -102,17 +102,17 @@ def test_nothing_is_compiled_after_prepare(gpu_rig, case):
 def test_a_rehearsal_asks_only_for_launches_that_exist(sampled_rig, case, format, monkeypatch):
     """If it raised, the layer would lose FlashInfer. Here nothing is compiled."""
     pytest.importorskip("triton")
-    from fi_compat.backends import ahead
-    from fi_compat.backends.triton import availability, language
+    from fi_compat.backends import precompile
+    from fi_compat.kernels.common import availability, language
 
     if not PINS[sampled_rig.version].has(format):
         pytest.skip("this build has no kernel for it")
     monkeypatch.setattr(availability, "launches_on", lambda device: True)
-    monkeypatch.setattr(ahead, "compile_all", ahead.rehearse)
+    monkeypatch.setattr(precompile, "compile_all", precompile.rehearse)
     weights = problems.experts(16, 512, 128, format, sampled_rig.device).weights()
     token = language.rehearsal.set(language.Rehearsal(launches := [], {}))
     try:
         fc.prepare(weights, problems.router_for(case.rule, None), "trtllm")
     finally:
         language.rehearsal.reset(token)
-    assert "_stage" in {each.function.__name__ for each in launches}
+    assert "stage_rows" in {each.function.__name__ for each in launches}

@@ -8,9 +8,9 @@ import torch
 import fi_compat as fc
 from fi_compat.spec import gpus
 from fi_compat.versions import library
-from fi_compat.versions.defects import DEFECTS
-from tests import cases, oracle, problems
-from tests.flashinfer_calls import call_for
+from fi_compat.versions.trtllm.defects import DEFECTS
+from tests.support import cases, oracle, problems
+from tests.support.flashinfer_calls import call_for
 from tests.test_plan import ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
@@ -156,11 +156,11 @@ def test_a_binary_that_cannot_be_loaded_is_not_tried_for_every_layer(
 def test_flashinfer_runs_where_triton_cannot(rig, monkeypatch, lack):
     if rig.level != "hopper":
         pytest.skip("on a CPU every test runs without Triton")
-    from fi_compat.backends.triton import availability
-    from fi_compat.backends.trtllm import fused_staging
+    from fi_compat.backends.trtllm import triton_staging
+    from fi_compat.kernels.common import availability
     from fi_compat.spec import triton_trial
 
-    monkeypatch.delattr(fused_staging, "stage")
+    monkeypatch.delattr(triton_staging, "stage")
     if lack == "architecture":
         without = dataclasses.replace(gpus.of_device(rig.device), triton=False)
         monkeypatch.setattr(gpus, "of_device", lambda device: without)

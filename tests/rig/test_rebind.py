@@ -17,10 +17,10 @@ from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.versions import library
-from tests import cases, problems
-from tests.flashinfer_calls import call_for, packed
-from tests.oracle import FP8, Rule, assert_right
 from tests.rig import test_tactics
+from tests.support import cases, problems
+from tests.support.flashinfer_calls import call_for, packed
+from tests.support.oracle import FP8, Rule, assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 BLOCK, FP4 = "trtllm_fp8_block_scale_moe", "trtllm_fp4_block_scale_moe"
@@ -350,7 +350,7 @@ def test_the_layout_helpers_that_engines_import(theirs):
     from flashinfer.fused_moe.core import _maybe_get_cached_w3_w1_permute_indices as first_rows
     from flashinfer.quantization.fp4_quantization import block_scale_interleave
 
-    from tests.flashinfer_calls import shuffled
+    from tests.support.flashinfer_calls import shuffled
 
     rows = torch.arange(128, dtype=torch.uint8)[:, None].repeat(1, 4)
     gated = torch.stack(rows.chunk(2), 1).flatten(0, 1)

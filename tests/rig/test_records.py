@@ -3,7 +3,7 @@
 import pytest
 from packaging.version import Version
 
-from tests.record_releases import STALE, as_published, stale_fields
+from tests.scripts.record_releases import STALE, as_published, stale_fields
 
 
 def test_the_packaged_record_is_what_the_probe_finds(rig):

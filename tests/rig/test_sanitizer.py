@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.sanitizer import assert_clean
+from tests.scripts.sanitizer import assert_clean
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck"])

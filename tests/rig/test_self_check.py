@@ -10,11 +10,11 @@ import torch
 import fi_compat as fc
 from fi_compat import fused_moe
 from fi_compat.layer import binding
-from tests import cases, problems
-from tests.flashinfer_calls import call_for
-from tests.oracle import assert_right
 from tests.rig import alarms
 from tests.rig.alarms import DEFECTS, planted
+from tests.support import cases, problems
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*on FlashInfer:fi_compat.FiCompatWarning")
 reversed_logits, swapped_scales = DEFECTS["reversed logits"], DEFECTS["swapped scales"]

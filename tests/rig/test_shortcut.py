@@ -5,9 +5,9 @@ import torch
 
 import fi_compat as fc
 from fi_compat.backends.trtllm.runner import TrtllmRunner
-from tests import cases
-from tests.flashinfer_calls import call_for
-from tests.oracle import assert_right
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 # As many tokens as blocks, so that scales which lie the other way have the same shape.

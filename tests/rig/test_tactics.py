@@ -7,13 +7,13 @@ import torch
 from packaging.version import Version
 
 import fi_compat as fc
-from fi_compat.versions.defects import DEFECTS
-from tests import cases, problems
-from tests.flashinfer_calls import call_for
-from tests.oracle import Rule
+from fi_compat.versions.trtllm.defects import DEFECTS
 from tests.rig import descriptors
 from tests.rig.direct import call_directly
 from tests.rig.matrix import PINS
+from tests.support import cases, problems
+from tests.support.flashinfer_calls import call_for
+from tests.support.oracle import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FEW = cases.SMALL.but(experts=8, rule=Rule("Renormalize", 2), hidden=512)

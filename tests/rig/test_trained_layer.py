@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fi_compat as fc
-from tests import oracle, problems
 from tests.rig.trained_layer import PATH
+from tests.support import oracle, problems
 
 
 @pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fi_compat.versions import tuner
-from tests import cases
-from tests.flashinfer_calls import call_for
+from fi_compat.versions.patches import autotuning
+from tests.support import cases
+from tests.support.flashinfer_calls import call_for
 
 
 def test_a_skipped_operation_is_not_tuned(rig):
@@ -17,10 +17,10 @@ def test_a_skipped_operation_is_not_tuned(rig):
         AutoTuner.get().profiling_cache,
     )
     before = len(tactics)
-    with tuner.tuning(skip_ops={"flashinfer::trtllm_fp8_block_scale_moe"}):
+    with autotuning.tuning(skip_ops={"flashinfer::trtllm_fp8_block_scale_moe"}):
         call.through_drop_in(tune_max_num_tokens=8)
     assert len(tactics) == before
-    with tuner.tuning(skip_ops={"another operation"}):
+    with autotuning.tuning(skip_ops={"another operation"}):
         call.through_drop_in(tune_max_num_tokens=8)
     assert len(tactics) > before
     AutoTuner.get().clear_cache()

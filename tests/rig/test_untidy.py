@@ -3,7 +3,7 @@
 import pytest
 from packaging.version import Version
 
-from tests import cases, untidy
+from tests.support import cases, untidy
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tests import problems
-from tests.cases import CODER, DEEPSEEK, KIMI, LLAMA4, NEXT, QWEN3, SMALL, Case
-from tests.flashinfer_calls import call_for, packed
-from tests.oracle import Rule
+from tests.support import problems
+from tests.support.cases import CODER, DEEPSEEK, KIMI, LLAMA4, NEXT, QWEN3, SMALL, Case
+from tests.support.flashinfer_calls import call_for, packed
+from tests.support.oracle import Rule
 
 
 @dataclass(frozen=True)

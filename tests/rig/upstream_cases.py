@@ -8,8 +8,8 @@ import itertools
 import torch
 
 from fi_compat.fused_moe import ActivationType, Fp8QuantizationType
-from tests.cases import SMALL, Case
-from tests.oracle import Rule
+from tests.support.cases import SMALL, Case
+from tests.support.oracle import Rule
 
 _ALL = ("plain", "shuffled", "shuffled blocked")
 _PLAIN = ("plain",)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fi_compat.backends.tensors import Batch, ExpertTensors
+    from fi_compat.tensors import Batch, ExpertTensors
 
 Extra = Mapping[str, object] | None
 """A drop-in call's further arguments, by FlashInfer's names."""

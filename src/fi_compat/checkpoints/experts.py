@@ -17,7 +17,7 @@ from fi_compat.numerics import codecs, fp8, microscaling
 from fi_compat.spec import Format
 from fi_compat.spec.activations import halves, terms_of
 from fi_compat.spec.sharding import Share
-from fi_compat.weights import KINDS, Weights, calibration, cutting, format_of
+from fi_compat.weights import KINDS, Weights, calibration, format_of, slicing
 
 _LEAST_BAND = 2**17
 
@@ -33,7 +33,7 @@ class _Job(NamedTuple):
     band_size: int
 
     def window(self, rows: int, columns: int) -> tuple[slice, slice]:
-        return cutting.tiles(self.rows, rows), cutting.tiles(self.columns, columns)
+        return slicing.tiles(self.rows, rows), slicing.tiles(self.columns, columns)
 
     def bands(self, *dtypes: str, per_byte: int = 1) -> Iterator[tuple[slice, slice, Tensor]]:
         name = self.source.name(matrix.VALUES, dtypes)
@@ -140,8 +140,8 @@ def _blank(
     shape = *leading, rows, columns // format.values_per_byte
     grid = *leading, *format.weight_scale.grid(rows, columns)
     return (
-        cutting.blank(shape, codecs.value_type(format), device, scale=False),
-        cutting.blank(grid, codecs.scale_type(format), device, scale=True),
+        slicing.blank(shape, codecs.value_type(format), device, scale=False),
+        slicing.blank(grid, codecs.scale_type(format), device, scale=True),
     )
 
 
@@ -176,7 +176,7 @@ def _quantize(job: _Job, format: Format) -> None:
         height, width = band.shape
         padded = torch.nn.functional.pad(band.to(device), (0, -width % wide, 0, -height % high))
         values, scales = codecs.quantize(format, tile, padded)
-        stored = cutting.tiles(range(columns.start, columns.stop), format.values_per_byte)
+        stored = slicing.tiles(range(columns.start, columns.stop), format.values_per_byte)
         job.values[rows, stored] = values[:height, : stored.stop - stored.start]
         top, left = rows.start // high, columns.start // wide
         job.scales[top : top + len(scales), left : left + scales.shape[1]] = scales

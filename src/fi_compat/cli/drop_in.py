@@ -4,7 +4,7 @@ import dataclasses
 
 from fi_compat.spec import BLOCK, LayerSpec, Routing, round_up
 from fi_compat.spec.activations import BIASES
-from fi_compat.versions import kernels, methods
+from fi_compat.versions.trtllm import kernels, routing_methods
 
 _PADDED_HIDDEN_UNIT = 256
 
@@ -42,8 +42,8 @@ def method_of(routing: Routing) -> str | None:
     """The `RoutingMethodType` that means exactly this routing, with its scale."""
     groups, has_bias = (routing.n_group, routing.topk_group), bool(routing.bias)
     wanted = dataclasses.replace(routing, weight_on_input=False)
-    for method in methods.methods_for(routing):
-        if wanted == methods.routing_of(
+    for method in routing_methods.methods_for(routing):
+        if wanted == routing_methods.routing_of(
             method, routing.top_k, groups, routing.scale, has_bias, True
         ):
             return method

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import ExpertTensors, Projection
 from fi_compat.errors import InputError, MisreadInputError
-from fi_compat.versions.kernels import Kernel
+from fi_compat.tensors import ExpertTensors, Projection
+from fi_compat.versions.trtllm.kernels import Kernel
 
 Arguments = dict[str, Any]
 Inputs = tuple[Tensor, Tensor | None, Tensor] | tuple[Tensor, Tensor | None, None, Tensor, Tensor]

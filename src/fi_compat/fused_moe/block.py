@@ -11,7 +11,7 @@ from fi_compat.fused_moe.arguments import (
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.versions import kernels
+from fi_compat.versions.trtllm import kernels
 
 _KERNEL = kernels.BLOCK_FP8
 _EXTRAS = Extras(

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fi_compat.backends.tensors import hidden_size
 from fi_compat.fused_moe import enums
+from fi_compat.tensors import hidden_size
 from fi_compat.versions import library
 
 # These return more than the operator does, or hold objects that it cannot take.

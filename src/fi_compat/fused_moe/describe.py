@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from fi_compat import checks
-from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError, MisreadInputError, UnsupportedError, warn_once
 from fi_compat.fused_moe.enums import RoutingMethodType, WeightLayout, by_name
 from fi_compat.numerics import codecs, fp8
 from fi_compat.routers import selection
 from fi_compat.spec import BLOCK, LayerSpec, Layout, Routing
 from fi_compat.spec.activations import Activation, SwiGLU
-from fi_compat.versions import methods
-from fi_compat.versions.kernels import RESHAPING, Kernel, for_layer
+from fi_compat.tensors import ExpertTensors
+from fi_compat.versions.trtllm import routing_methods
+from fi_compat.versions.trtllm.kernels import RESHAPING, Kernel, for_layer
 
 _FP32 = (torch.float32,)
 _LLAMA4 = RoutingMethodType.Llama4.value
@@ -117,7 +117,7 @@ def routing_of(settings: Settings, has_bias: bool) -> Routing:
     method = by_name(RoutingMethodType, "routing_method_type", settings.routing_method_type).name
     normalize = bool(settings.norm_topk_prob)
     groups = _groups(settings, method)
-    routing = methods.routing_of(method, top_k, groups, scale, has_bias, normalize)
+    routing = routing_methods.routing_of(method, top_k, groups, scale, has_bias, normalize)
     if routing is None:
         raise InputError(f"routing_method_type is {method}; routing from logits needs a method.")
     if routing.bias == "logits" and not has_bias:

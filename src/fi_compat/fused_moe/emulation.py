@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch
 from fi_compat.spec import LayerSpec
+from fi_compat.tensors import Batch
 
 
 def write_replay(replay: Tensor, ids: Tensor) -> None:

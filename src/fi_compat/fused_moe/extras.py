@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from fi_compat import features
-from fi_compat.backends.tensors import hidden_size
 from fi_compat.errors import UnsupportedError
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, ActivationType, Fp8QuantizationType, by_name
 from fi_compat.spec import LayerSpec
-from fi_compat.versions import kernels, library
+from fi_compat.tensors import hidden_size
+from fi_compat.versions import library
+from fi_compat.versions.trtllm import kernels
 
 _ENUMS: dict[str, type[enum.IntEnum]] = {
     "activation_type": ActivationType,

@@ -12,8 +12,8 @@ from fi_compat.fused_moe.arguments import Arguments, Given, with_output_scales, 
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, LINEAR_LAYOUT, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.versions import kernels
-from fi_compat.versions.kernels import FP4_EXTRAS, Kernel
+from fi_compat.versions.trtllm import kernels
+from fi_compat.versions.trtllm.kernels import FP4_EXTRAS, Kernel
 
 _UNSET = object()
 _OPTIONS = (

@@ -13,10 +13,9 @@ from torch import Tensor
 from fi_compat import checks, failures
 from fi_compat.backends import variables
 from fi_compat.backends.base import Shortcut
-from fi_compat.backends.own_router import OwnRouter
-from fi_compat.backends.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
+from fi_compat.backends.external_router import ExternalRouter
 from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import absorbing, arguments, describe, emulation, shared_experts
+from fi_compat.fused_moe import arguments, describe, emulation, known_options, shared_experts
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs, hints_of, unpack_choice
 from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
 from fi_compat.fused_moe.extras import in_this_build
@@ -24,8 +23,9 @@ from fi_compat.layer import binding
 from fi_compat.layer.batch_checks import BatchChecker, input_types
 from fi_compat.layer.executor import Executor, is_writable
 from fi_compat.spec import LayerSpec, Routing
+from fi_compat.tensors import Batch, ExpertTensors, hidden_size, is_capturing, on_device
 from fi_compat.versions import library
-from fi_compat.versions.kernels import EMULATED, Kernel, has_known_output
+from fi_compat.versions.trtllm.kernels import EMULATED, Kernel, has_known_output
 
 Result = Tensor | list[Tensor]
 
@@ -75,7 +75,7 @@ def call(
     as one. `options` are the extras that the caller has set.
     """
     (tensors, outline), arithmetic = given, PLAIN
-    if options and (own := absorbing.absorbed(settings, tensors, inputs, options)):
+    if options and (own := known_options.taken_into_layer(settings, tensors, inputs, options)):
         settings, tensors, arithmetic, options = own
     x, x_scale, logits, weights = inputs[0], inputs[1], inputs[2], tensors.first.values
     names = frozenset(options) if options else None
@@ -131,7 +131,7 @@ class CachedLayer:
 
     def __init__(self, spec: LayerSpec, tensors: ExpertTensors) -> None:
         self.spec, self.checker = spec, BatchChecker(spec, tensors.device)
-        self._own_router = OwnRouter(spec, tensors.device)
+        self._external_router = ExternalRouter(spec, tensors.device)
         self._stand_in: CachedLayer | None = None
         self._slow_calls = 0
         self.shortcut: Shortcut | None = None
@@ -245,7 +245,7 @@ class CachedLayer:
         if batch.logits is None:
             weights, ids = batch.choice(self.spec, None)
         else:
-            weights, ids = self._own_router(tensors, batch.logits)
+            weights, ids = self._external_router(tensors, batch.logits)
         if (replay := options.get("routing_replay_out")) is not None:
             emulation.write_replay(replay, ids)
         if spec is not self.spec:

@@ -7,7 +7,7 @@ from fi_compat.fused_moe.arguments import Arguments, with_output_scales
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.fused_moe.extras import Extras
-from fi_compat.versions import kernels
+from fi_compat.versions.trtllm import kernels
 
 _EXTRAS = Extras("do_finalize", "activation_type")
 

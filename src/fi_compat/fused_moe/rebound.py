@@ -1,7 +1,7 @@
 """What `rebind()` puts in the place of a function that the installed build has.
 
 It takes calls as that build did, and as the drop-in does. A call that fi_compat cannot run goes to
-the build's own function, if `passing_on` can keep it clear of the known defects.
+the build's own function, if `pass_through` can keep it clear of the known defects.
 """
 
 import functools
@@ -15,10 +15,10 @@ from fi_compat.backends import registry
 from fi_compat.errors import FiCompatError, InputError, WrongIfDirect
 from fi_compat.fused_moe import compiled, layers, overrides, positional
 from fi_compat.fused_moe.enums import ActivationType
-from fi_compat.fused_moe.passing_on import PassingOn
+from fi_compat.fused_moe.pass_through import PassingOn
 from fi_compat.fused_moe.positional import Named
-from fi_compat.versions import kernels
 from fi_compat.versions.library import MoeFunction
+from fi_compat.versions.trtllm import kernels
 
 
 def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Callable[..., object]:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.errors import InputError
 from fi_compat.spec import LayerSpec
+from fi_compat.tensors import ExpertTensors
 
 OPTION = "num_fused_shared_experts"
 

@@ -18,7 +18,7 @@ def _start(engine: str) -> None:
     if not mode:
         return
     from fi_compat.engines import modes
-    from fi_compat.integrations.engines import hooks
+    from fi_compat.integrations.common import hooks
     from fi_compat.rebinding import rebind_now
 
     _show_our_log()
@@ -31,11 +31,11 @@ def _start(engine: str) -> None:
             hooks.warn("FI_COMPAT_PLUGIN has no effect: FlashInfer is not installed.")
             return
         if engine == "vllm":
-            from fi_compat.integrations.engines import vllm as in_vllm
+            from fi_compat.integrations import vllm as in_vllm
 
             in_vllm.install(mode, has_flashinfer)
         else:
-            from fi_compat.integrations.engines import sglang as in_sglang
+            from fi_compat.integrations import sglang as in_sglang
 
             in_sglang.install()
 

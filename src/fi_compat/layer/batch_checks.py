@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.errors import InputError
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import LayerSpec
-from fi_compat.versions import kernels
+from fi_compat.tensors import Batch, ExpertTensors
+from fi_compat.versions.trtllm import kernels
 
 _BF16 = (torch.bfloat16,)
 

@@ -9,7 +9,6 @@ import torch
 from fi_compat import failures, features, ledger, plan
 from fi_compat.backends.base import Review
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
 from fi_compat.errors import InputError, KnownDefectError, log_once, warn_once
 from fi_compat.layer import self_check
 from fi_compat.layer.executor import Executor
@@ -17,7 +16,8 @@ from fi_compat.numerics.precision import without_autocast
 from fi_compat.plan import Candidate, Choice
 from fi_compat.spec import LayerSpec, gpus
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.kernels import EMULATED
+from fi_compat.tensors import ExpertTensors, is_capturing, on_device
+from fi_compat.versions.trtllm.kernels import EMULATED
 
 # More than any model has. Beyond it, a drop-in's caller is moving weights between calls.
 _MOST_LAYERS = 256

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from fi_compat import checks
-from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap
 from fi_compat.errors import InputError
 from fi_compat.layer import custom_op, updating
 from fi_compat.layer.batch_checks import BatchChecker
 from fi_compat.layer.binding import Binding
 from fi_compat.layer.executor import Executor
-from fi_compat.layer.intake import ExpertMap
+from fi_compat.layer.validation import ExpertMap
 from fi_compat.plan import Choice, Plan
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
+from fi_compat.tensors import Batch, ExpertTensors, may_overlap
 from fi_compat.weights import Weights
 
 _State = tuple[LayerSpec, Choice, ExpertTensors, bool, bool, Router]
@@ -158,7 +158,7 @@ def _check_ids_out(
 def _chosen(layer: Layer, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The weights and ids for logits [tokens, experts], from our router or a user's."""
     if not layer._asks_router:
-        return layer._executor.own_router(layer._tensors, logits)
+        return layer._executor.external_router(layer._tensors, logits)
     choice = layer._router.select_experts(logits)
     if not isinstance(choice, (tuple, list)) or len(choice) != 2:
         raise InputError(

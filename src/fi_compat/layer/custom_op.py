@@ -9,9 +9,9 @@ import hashlib
 import torch
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.errors import UnsupportedError
 from fi_compat.layer.executor import Executor
+from fi_compat.tensors import Batch, ExpertTensors
 
 _executors: dict[str, Executor] = {}
 

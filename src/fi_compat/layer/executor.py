@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from fi_compat import features, plan
-from fi_compat.backends import ahead
+from fi_compat.backends import precompile
 from fi_compat.backends.base import Extra
-from fi_compat.backends.own_router import OwnRouter
+from fi_compat.backends.external_router import ExternalRouter
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.backends.tensors import Batch, ExpertTensors, may_overlap, on_device, present
 from fi_compat.errors import UnsupportedError
 from fi_compat.numerics.precision import without_autocast
 from fi_compat.plan import Choice
 from fi_compat.spec import LayerSpec, gpus, parts
+from fi_compat.tensors import Batch, ExpertTensors, may_overlap, on_device, present
 
 
 def is_writable(out: Tensor, batch: Batch) -> bool:
@@ -36,7 +36,7 @@ class Executor:
         self.backend = BACKENDS[choice.backend]
         with on_device(device):
             self.runner = self.backend.runner(choice.assessment, spec, device)
-        self.own_router = OwnRouter(spec, device)
+        self.external_router = ExternalRouter(spec, device)
         self._device_type = device.type
         self._one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
 
@@ -62,7 +62,7 @@ class Executor:
 
     @without_autocast()
     def compile_ahead(self, tensors: ExpertTensors) -> None:
-        ahead.compile_all(self.spec, tensors, self.runner, self.own_router)
+        precompile.compile_all(self.spec, tensors, self.runner, self.external_router)
 
     def launch(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None

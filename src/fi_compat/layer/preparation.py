@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from fi_compat.backends.tensors import ExpertTensors
-from fi_compat.layer import binding, intake
+from fi_compat.layer import binding, validation
 from fi_compat.layer.call import Layer
-from fi_compat.layer.intake import ExpertMap
+from fi_compat.layer.validation import ExpertMap
 from fi_compat.routers import Router
 from fi_compat.spec.layer import NO_HINTS, Hints
+from fi_compat.tensors import ExpertTensors
 from fi_compat.weights import Weights, tensors_of
 
 
@@ -33,8 +33,8 @@ def prepare(
     batch that FlashInfer tunes for, and that the self-check runs. With `batch_invariant`, a
     token's bits do not depend on its batch.
     """
-    intake.check_options(backend, routing, self_check)
-    hints = intake.hints_of(enable_pdl, tune_max_num_tokens, batch_invariant)
+    validation.check_options(backend, routing, self_check)
+    hints = validation.hints_of(enable_pdl, tune_max_num_tokens, batch_invariant)
     bound = bind_weights(weights, router, backend, routing, self_check, hints, expert_map)
     return Layer(bound, router)
 
@@ -48,11 +48,11 @@ def bind_weights(
     hints: Hints = NO_HINTS,
     expert_map: ExpertMap | None = None,
 ) -> binding.Binding:
-    spec = intake.spec_of(weights, router, mapped=expert_map is not None)
-    spec, stored = dataclasses.replace(spec, hints=hints), intake.experts_of(weights)
-    stored = stored._replace(router_bias=intake.bias_of(router, spec, stored.device))
+    spec = validation.spec_of(weights, router, mapped=expert_map is not None)
+    spec, stored = dataclasses.replace(spec, hints=hints), validation.experts_of(weights)
+    stored = stored._replace(router_bias=validation.bias_of(router, spec, stored.device))
     if expert_map is not None:
-        stored = stored._replace(expert_map=intake.map_of(expert_map, spec, stored.device))
+        stored = stored._replace(expert_map=validation.map_of(expert_map, spec, stored.device))
     bound = binding.bind(spec, stored, backend, routing, check)
     bound.tensors = _apart_from(weights, bound.tensors)
     return bound

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fi_compat.backends.base import Runner
 from fi_compat.backends.reference.runner import ReferenceRunner
-from fi_compat.backends.tensors import Batch, ExpertTensors
-from fi_compat.layer import hard_inputs
+from fi_compat.layer import self_check_inputs
 from fi_compat.layer.executor import Executor
-from fi_compat.layer.hard_inputs import PATTERN
+from fi_compat.layer.self_check_inputs import PATTERN
 from fi_compat.numerics import codecs
+from fi_compat.tensors import Batch, ExpertTensors
 
 # FlashInfer and our kernels switch implementation with the batch size. Repeating the same tokens
 # reaches the larger ones without giving the reference more experts to dequantise.
@@ -63,7 +63,7 @@ def run(executor: Executor, loaded: ExpertTensors, stored: ExpertTensors) -> Out
     """Compare the executor on `loaded` with the reference on `stored`, the same weights."""
     spec, runner = executor.spec, executor.runner
     suspects = suspects_in(executor, stored)
-    loaded, stored = (hard_inputs.with_own_routing(spec, each) for each in (loaded, stored))
+    loaded, stored = (self_check_inputs.with_own_routing(spec, each) for each in (loaded, stored))
     with runner.untuned():
         return Comparison(runner, loaded, reference_for(executor), stored).outcome(suspects)
 
@@ -85,8 +85,10 @@ class Comparison:
         spec = self.reference.spec
         # A drop-in call from logits is never given a choice instead.
         pre_routed = not spec.drop_in or spec.routing.score == "custom"
-        general = dict(hard_inputs.batches(spec, self.stored, self.runner.logits_types, pre_routed))
-        batches = general | dict(hard_inputs.aimed_at(spec, self.stored, suspects))
+        general = dict(
+            self_check_inputs.batches(spec, self.stored, self.runner.logits_types, pre_routed)
+        )
+        batches = general | dict(self_check_inputs.aimed_at(spec, self.stored, suspects))
         answers = [self.reference(self.stored, batch, None) for batch in batches.values()]
         conclusive = is_telling = _is_telling(torch.cat(answers[: len(general)]))
         for (label, batch), expected in zip(batches.items(), answers, strict=True):
@@ -126,7 +128,7 @@ class Comparison:
         """
         spec, count = self.reference.spec, _SECOND_LOOKS * PATTERN
         generator = torch.Generator().manual_seed(1)
-        x, x_scale = hard_inputs.activations(spec, self.stored, count, generator)
+        x, x_scale = self_check_inputs.activations(spec, self.stored, count, generator)
         pool = batch.take(torch.arange(count, device=x.device) % PATTERN)
         pool = pool._replace(x=x, x_scale=x_scale)
         looks = [tokens + start for start in range(0, count, PATTERN)]
@@ -137,7 +139,7 @@ class Comparison:
         ]
 
         x = codecs.dequantize(spec.format, x, None if x_scale is None else x_scale.T)
-        noise = _FP8_NOISE * (2 * hard_inputs.uniform(generator, *x.shape).to(x.device) - 1)
+        noise = _FP8_NOISE * (2 * self_check_inputs.uniform(generator, *x.shape).to(x.device) - 1)
         exact, noisy = (
             ReferenceRunner(spec)(self.stored, pool._replace(x=each, x_scale=None), None)
             for each in (x, x * (1 + noise))

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 
 from fi_compat import routers
-from fi_compat.backends.tensors import ExpertTensors, is_capturing, on_device
 from fi_compat.errors import InputError, KnownDefectError, UnsupportedError
-from fi_compat.layer import intake, self_check
+from fi_compat.layer import self_check, validation
 from fi_compat.layer.binding import Binding
-from fi_compat.layer.intake import ExpertMap
+from fi_compat.layer.validation import ExpertMap
 from fi_compat.numerics.precision import without_autocast
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
+from fi_compat.tensors import ExpertTensors, is_capturing, on_device
 from fi_compat.weights import Weights, on
 
 _PREPARE_AGAIN = "An update changes only values; prepare a new layer for this."
@@ -44,14 +44,14 @@ def checked(
     _refuse_capture(device)
     if router is not None:
         _check_router(spec, current, router)
-        new = new._replace(router_bias=intake.bias_of(router, spec, device))
+        new = new._replace(router_bias=validation.bias_of(router, spec, device))
     if expert_map is not None:
         if not spec.mapped:
             raise InputError(
                 "expert_map is given, but this layer was prepared without one. Pass expert_map= "
                 "when preparing a layer whose experts will move."
             )
-        new = new._replace(expert_map=intake.map_of(expert_map, spec, device))
+        new = new._replace(expert_map=validation.map_of(expert_map, spec, device))
     if weights is not None:
         stored = stored_for(bound, weights)
         stored = new._replace(first=stored.first, second=stored.second)
@@ -63,7 +63,7 @@ def checked(
 def stored_for(bound: Binding, weights: Weights) -> ExpertTensors:
     """Check that these weights fit the layer, and bring them to its device."""
     executor = bound.executor
-    new = intake.spec_of(weights, Router(1), executor.spec.mapped)
+    new = validation.spec_of(weights, Router(1), executor.spec.mapped)
     if new.split_limit and not executor.backend.takes_split_limit:
         raise InputError(
             "gate_up_global_scale has one value for gate and one for up, but this layer runs on "
@@ -71,7 +71,9 @@ def stored_for(bound: Binding, weights: Weights) -> ExpertTensors:
             "layer from these weights, which then runs on Triton."
         )
     _check_weights(executor.spec, new)
-    return intake.experts_of(weights if weights.gate_up.is_meta else on(executor.device, weights))
+    return validation.experts_of(
+        weights if weights.gate_up.is_meta else on(executor.device, weights)
+    )
 
 
 def update_experts(bound: Binding, experts: slice, stored: ExpertTensors) -> None:

@@ -1,7 +1,7 @@
 """What the probe found in each published release, so that none has to be downloaded.
 
-`python -m tests.record_releases` writes records.json from the releases themselves. It holds the
-oldest release in full, and for each later one the fields that differ from the release before it.
+`python -m tests.scripts.record_releases` writes records.json from the releases themselves. It holds
+the oldest release in full, and for each later one the fields that differ from the one before it.
 """
 
 import functools

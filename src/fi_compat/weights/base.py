@@ -14,7 +14,7 @@ from fi_compat.numerics import codecs, microscaling
 from fi_compat.spec import Format
 from fi_compat.spec.activations import ACTIVATIONS, BIASES, SWIGLU, Activation, halves, terms_of
 from fi_compat.spec.sharding import Ranks
-from fi_compat.weights import cutting
+from fi_compat.weights import slicing
 
 _Self = TypeVar("_Self", bound="Weights")
 
@@ -94,21 +94,21 @@ class Weights:
         share = Ranks(tp_rank, tp_size, ep_rank, ep_size).share(self._format, local, inner)
         if tp_size == ep_size == 1:
             return self
-        first = functools.partial(cutting.gate_up, halves=halves(self.activation))
+        first = functools.partial(slicing.gate_up, halves=halves(self.activation))
         parts: dict[str, Any] = {
             "gate_up": first(self.gate_up, share, inner),
-            "down": cutting.down(self.down, share, inner),
+            "down": slicing.down(self.down, share, inner),
         }
         for name, scale in scales_of(self).items():
             if name in self._inner_scales:
-                cut = cutting.down if name == "down_scale" else first
+                cut = slicing.down if name == "down_scale" else first
                 parts[name] = cut(scale, share, inner, scale=True)
             else:
-                parts[name] = cutting.experts(scale, share)
+                parts[name] = slicing.experts(scale, share)
         if self.gate_up_bias is not None:
             parts["gate_up_bias"] = first(self.gate_up_bias, share, inner)
         if self.down_bias is not None:
-            parts["down_bias"] = cutting.down_bias(self.down_bias, share)
+            parts["down_bias"] = slicing.down_bias(self.down_bias, share)
         offset = self.expert_offset + share.experts.start
         return dataclasses.replace(self, **parts, expert_offset=offset)
 

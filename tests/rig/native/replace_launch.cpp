@@ -52,7 +52,7 @@ struct StandInInterface : BatchedGemmInterface {
     gemm.shuffle_group = shuffle_group_for(is_shuffled(options), options.mEpilogueTileM);
     gemm.depth_block = options.mLayoutA == gemm::MatrixLayout::BlockMajorK ? options.mBlockK : 0;
     gemm.block_scaled = options.mUseDeepSeekFp8;
-    gemm.activation = bend_for(options.mFusedAct, int(options.mActType), eltwise_type(options, 0));
+    gemm.activation = activation_for(options.mFusedAct, int(options.mActType), eltwise_type(options, 0));
     gemm.fp4_weights = bits_of(options.mDtypeA) == 4;
     gemm.input_bits = bits_of(options.mDtypeB);
     gemm.scale_group = scale_group_for(options.mDtypeA);

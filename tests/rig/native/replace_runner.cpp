@@ -58,7 +58,7 @@ void Runner::run(int, int weight_rows, int depth, Batches, int tokens, int, int 
       .depth_block = blocked ? 128 : 0,
       .scale_group = scale_group_for(mOptions.dtypeA),
       .block_scaled = mOptions.deepSeekFp8,
-      .activation = bend_for(mOptions.fusedAct, int(mOptions.actType), int(mOptions.eltwiseActType)),
+      .activation = activation_for(mOptions.fusedAct, int(mOptions.actType), int(mOptions.eltwiseActType)),
       .fp4_weights = bits_of(mOptions.dtypeA) == 4,
       .input_bits = bits_of(mOptions.dtypeB),
       .quantized_output = mOptions.dtypeC != gen::Dtype::Bfloat16,

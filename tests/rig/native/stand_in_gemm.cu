@@ -153,18 +153,18 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
   };
 
   // As BatchedGemmInterface.h describes it: the bias, limit and beta come before any scalar.
-  bool const gated = g.activation == Bend::kSwiglu || g.activation == Bend::kGeglu;
+  bool const gated = g.activation == GemmActivation::kSwiglu || g.activation == GemmActivation::kGeglu;
   float value = sum(gated ? 2 * column : column);
   if (gated) {
     float const limit = of_expert(g.limit, INFINITY), raw = sum(2 * column + 1);
     float const gate = (raw > limit ? limit : raw) * of_expert(g.gate_scalars, 1.f);
     float const z = of_expert(g.alpha, 1.f) * gate;
-    float const share = g.activation == Bend::kSwiglu
+    float const share = g.activation == GemmActivation::kSwiglu
                             ? 1.f / (1.f + expf(-z))
                             : 0.5f + 0.5f * tanhf(0.7978845608f * (z + 0.044715f * z * z * z));
     value = value > limit ? limit : value < -limit ? -limit : value;
     value = (value + of_expert(g.beta, 0.f)) * gate * share;
-  } else if (g.activation == Bend::kRelu2) {
+  } else if (g.activation == GemmActivation::kRelu2) {
     value *= of_expert(g.gate_scalars, 1.f);
     value = value < 0 ? 0.f : value * value;
   }

@@ -6,7 +6,7 @@
 // Of MXFP8 and NVFP4 scales, numbered as the releases' SfLayout.
 enum class ScaleLayout { kLinear = 0, k8x4 = 1, k128x4 = 3 };
 
-enum class Bend { kNone, kSwiglu, kGeglu, kRelu2 };
+enum class GemmActivation { kNone, kSwiglu, kGeglu, kRelu2 };
 
 struct StandInGemm {
   int weight_rows;    // per expert
@@ -18,7 +18,7 @@ struct StandInGemm {
   int depth_block;    // 0, or the block width of BlockMajorK weights
   int scale_group;    // 0, or the values per scale: 32 for MXFP8 and MXFP4, 16 for NVFP4
   bool block_scaled;
-  Bend activation;
+  GemmActivation activation;
   bool fp4_weights;
   int input_bits;         // 4, 8, or 16 for bf16, which has no scales
   bool quantized_output;  // in the format of the input, not bf16
@@ -47,7 +47,7 @@ struct StandInGemm {
   int32_t const* tile_to_row_limit;
   int32_t const* used_tiles;
 
-  int halves() const { return activation == Bend::kSwiglu || activation == Bend::kGeglu ? 2 : 1; }
+  int halves() const { return activation == GemmActivation::kSwiglu || activation == GemmActivation::kGeglu ? 2 : 1; }
 };
 
 int launch_stand_in_gemm(StandInGemm const& gemm, void* stream);
@@ -63,9 +63,9 @@ int bits_of(Dtype type) {
 }
 
 // The releases number SwiGlu 0 and GeGlu 1 among the gated ones, and Relu2 2 among the others.
-inline Bend bend_for(bool fused, int gated, int eltwise) {
-  if (fused) return gated == 1 ? Bend::kGeglu : Bend::kSwiglu;
-  return eltwise == 2 ? Bend::kRelu2 : Bend::kNone;
+inline GemmActivation activation_for(bool fused, int gated, int eltwise) {
+  if (fused) return gated == 1 ? GemmActivation::kGeglu : GemmActivation::kSwiglu;
+  return eltwise == 2 ? GemmActivation::kRelu2 : GemmActivation::kNone;
 }
 
 inline int shuffle_group_for(bool shuffled, int epilogue_tile) {

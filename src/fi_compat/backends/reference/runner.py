@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fi_compat.backends import factors, layouts
 from fi_compat.backends.base import Extra, Runner
-from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.numerics import activations, codecs
 from fi_compat.numerics.precision import without_autocast
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import halves
+from fi_compat.tensors import Batch, ExpertTensors, layouts, present, scale_factors
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class ReferenceRunner(Runner):
         if self.rounds and not weighted_first and batch.x.itemsize > 1:
             x = codecs.rounded(format, x, input_step)
 
-        total, terms = torch.zeros_like(x), factors.terms(tensors, spec)._asdict()
+        total, terms = torch.zeros_like(x), scale_factors.terms(tensors, spec)._asdict()
         for expert in torch.unique(local[local >= 0]).tolist():
             tokens, places = (local == expert).nonzero(as_tuple=True)
             weight = weights[tokens, places, None].float()
@@ -77,12 +76,14 @@ def _matrices(spec: LayerSpec, one: ExpertTensors) -> list[Tensor]:
         return [codecs.dequantize(spec.format, *each) for each in pairs]
 
     if codecs.scale_type(spec.format) == torch.float32:
-        return dequantized([each[0] for each in factors.fp32_scales(one, spec)[::step]])
+        return dequantized([each[0] for each in scale_factors.fp32_scales(one, spec)[::step]])
     stored = present(first.scale)[0], present(second.scale)[0]
     matrices = dequantized(
         in_order(*(map(layouts.unswizzle, stored) if layout.shuffle else stored))
     )
-    for matrix, factor in zip(matrices, factors.global_scales(one, spec)[::step], strict=True):
+    for matrix, factor in zip(
+        matrices, scale_factors.global_scales(one, spec)[::step], strict=True
+    ):
         if factor is not None:
             matrix *= factor[0]
     return matrices

@@ -1,1 +1,1 @@
-"""The triton backend, and the fused work around FlashInfer. Importing it imports Triton."""
+"""The triton backend, which runs a layer on our own kernels."""

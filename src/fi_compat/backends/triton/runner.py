@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.base import Extra, Runner
-from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain
-from fi_compat.backends.triton import configs
-from fi_compat.backends.triton.configs import MAX_TOKENS, Config, FewTokens, Hopper, Step
-from fi_compat.backends.triton.few_tokens_path import FewTokensPath
-from fi_compat.backends.triton.grouped_path import GroupedPath
-from fi_compat.backends.triton.hopper import driver
-from fi_compat.backends.triton.hopper.path import HopperPath
-from fi_compat.backends.triton.language import OtherKernelError
-from fi_compat.backends.triton.microscaled_path import MicroscaledPath
 from fi_compat.errors import warn_once
+from fi_compat.kernels.common import configs
+from fi_compat.kernels.common.configs import MAX_TOKENS, Config, FewTokens, Hopper, Step
+from fi_compat.kernels.common.language import OtherKernelError
+from fi_compat.kernels.sm90 import driver
+from fi_compat.kernels.sm90.launch import HopperPath
+from fi_compat.kernels.triton.gemv_launch import FewTokensPath
+from fi_compat.kernels.triton.grouped_gemm_launch import GroupedPath
+from fi_compat.kernels.triton.microscaled_gemm_launch import MicroscaledPath
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
+from fi_compat.tensors import Batch, ExpertTensors, is_plain
 
 _FULL_TILE = 128
 """Pairs per expert that fill the largest tiles."""
@@ -75,7 +75,7 @@ class TritonRunner(Runner):
         if self._hopper.failure:
             _warn_of_slower_kernels(f"its own kernel failed with {self._hopper.failure}")
             return self._portable_steps
-        # Hopper's copy engine needs an alignment that a view of a larger buffer may lack.
+        # Hopper's TMA unit needs an alignment that a view of a larger buffer may lack.
         is_aligned = is_plain(tensors.first.values) and is_plain(tensors.second.values)
         return self._steps if is_aligned else self._portable_steps
 

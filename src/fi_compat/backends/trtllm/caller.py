@@ -14,21 +14,22 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.base import Extra
-from fi_compat.backends.tensors import ExpertTensors
 from fi_compat.backends.trtllm.notes import tuning_warnings
 from fi_compat.errors import warn_once
 from fi_compat.features import Features
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, round_up
 from fi_compat.spec.activations import Activation, GeGLU, SwiGLU
-from fi_compat.versions import kernels, library, methods, route_map
-from fi_compat.versions.call_setup import CallSetup
-from fi_compat.versions.defect import Call
-from fi_compat.versions.kernels import ACTIVATION_TYPES
-from fi_compat.versions.remedies import Remedy
-from fi_compat.versions.silence import holds
-from fi_compat.versions.tactics import Guard
-from fi_compat.versions.tiles import ANY_TILE, STATIC_TILE, TileRule, Work
+from fi_compat.tensors import ExpertTensors
+from fi_compat.versions import library
+from fi_compat.versions.assumptions import holds
+from fi_compat.versions.trtllm import kernels, route_map, routing_methods
+from fi_compat.versions.trtllm.call_setup import CallSetup
+from fi_compat.versions.trtllm.defect import Call
+from fi_compat.versions.trtllm.kernels import ACTIVATION_TYPES
+from fi_compat.versions.trtllm.remedies import Remedy
+from fi_compat.versions.trtllm.tactics import Guard
+from fi_compat.versions.trtllm.tiles import ANY_TILE, STATIC_TILE, TileRule, Work
 
 # In synthetic logits, spare columns and unchosen experts both have a sigmoid of zero. This bias
 # makes the spare columns win.
@@ -210,7 +211,7 @@ def _fixed_arguments(
         "routed_scaling_factor": spec.routing.scale if native else 1.0,
         "routing_method_type": features.enums["RoutingMethodType"][setup.method],
     }
-    if setup.method in methods.SCALED:
+    if setup.method in routing_methods.SCALED:
         bias = torch.zeros(setup.columns, dtype=torch.bfloat16, device=device)
         if not native:
             bias[setup.slice_size :].fill_(_SPARE_BIAS)

@@ -6,11 +6,11 @@ from fi_compat.backends.trtllm import support
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions import methods
-from fi_compat.versions.call_setup import CallSetup
-from fi_compat.versions.defect import Call, Defect, Effect
-from fi_compat.versions.defects import affecting
-from fi_compat.versions.remedies import Action
+from fi_compat.versions.trtllm import routing_methods
+from fi_compat.versions.trtllm.call_setup import CallSetup
+from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defects import affecting
+from fi_compat.versions.trtllm.remedies import Action
 
 # The other actions are for defects of input that a plain call need not have.
 _MET = Action.ROUTE_OUTSIDE, Action.OUTSIDE_UNLESS_NAMED, Action.AVOID_KERNEL, Action.MEND
@@ -39,7 +39,7 @@ def forecast(features: Features, gpu: Gpu | None, spec: LayerSpec) -> Forecast:
     setup = support.plain_setup(features, spec)
     if setup is None:
         return Forecast(None, ("this build has no kernel for these weights, or no such routing",))
-    limits = tuple(methods.objections(features, spec, setup.kernel, setup.method))
+    limits = tuple(routing_methods.objections(features, spec, setup.kernel, setup.method))
     return Forecast(setup, limits, tuple(affecting(Call(features, spec, setup, gpu), *_MET)))
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from fi_compat import versions
 from fi_compat.backends.base import Note
 from fi_compat.spec import BLOCK, round_up
-from fi_compat.versions.call_setup import CallSetup, Recipe
-from fi_compat.versions.defect import Call, Defect
-from fi_compat.versions.defects import affecting
-from fi_compat.versions.remedies import Action, Remedy
-from fi_compat.versions.silence import holds
+from fi_compat.versions.assumptions import holds
+from fi_compat.versions.trtllm.call_setup import CallSetup, Recipe
+from fi_compat.versions.trtllm.defect import Call, Defect
+from fi_compat.versions.trtllm.defects import affecting
+from fi_compat.versions.trtllm.remedies import Action, Remedy
 
 
 def workarounds(call: Call, recipe: Recipe, avoided: Iterable[Defect]) -> Iterator[Note]:

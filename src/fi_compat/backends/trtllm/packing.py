@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from fi_compat.backends import layouts
-from fi_compat.backends.factors import fp32_scales
-from fi_compat.backends.tensors import ExpertTensors, Projection, is_capturing, present
-from fi_compat.backends.trtllm import scans
+from fi_compat.backends.trtllm import weight_scans
 from fi_compat.errors import InputError
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import BLOCK, LayerSpec, Layout, parts, round_up
 from fi_compat.spec.activations import halves
-from fi_compat.versions import kernels
-from fi_compat.versions.call_setup import CallSetup
-from fi_compat.versions.remedies import Remedy
+from fi_compat.tensors import ExpertTensors, Projection, is_capturing, layouts, present
+from fi_compat.tensors.scale_factors import fp32_scales
+from fi_compat.versions.trtllm import kernels
+from fi_compat.versions.trtllm.call_setup import CallSetup
+from fi_compat.versions.trtllm.remedies import Remedy
 from fi_compat.weights import calibration
 
 _LEAST_UNIT = 1e-25
@@ -86,14 +85,14 @@ def repack(
         first = first._replace(global_scale=None, gate_global_scale=None)
         second = second._replace(global_scale=None)
     if Remedy.CLEAR_ZEROS in setup.remedies:
-        _mute(first, second, setup.layout, scans.dead_blocks(stored, spec))
+        _mute(first, second, setup.layout, weight_scans.dead_blocks(stored, spec))
     return stored._replace(first=first, second=second)
 
 
 def muted_experts(stored: ExpertTensors, spec: LayerSpec, setup: CallSetup) -> list[int]:
     if Remedy.CLEAR_ZEROS not in setup.remedies:
         return []
-    experts: list[int] = scans.dead_blocks(stored, spec).any(1).nonzero()[:, 0].tolist()
+    experts: list[int] = weight_scans.dead_blocks(stored, spec).any(1).nonzero()[:, 0].tolist()
     return experts
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.reference.runner import ReferenceRunner
-from fi_compat.backends.tensors import Batch, ExpertTensors, is_capturing, present
 from fi_compat.backends.trtllm.staging import Staged
 from fi_compat.errors import UnsupportedError
 from fi_compat.spec import BLOCK, LayerSpec, Routing, round_up
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.tensors import Batch, ExpertTensors, is_capturing, present
+from fi_compat.versions.trtllm.call_setup import CallSetup
 
 
 class LeftOut:
@@ -29,9 +29,9 @@ class LeftOut:
 
     def __call__(self, tensors: ExpertTensors, staged: Staged, out: Tensor) -> None:
         if self._fused:
-            from fi_compat.backends.trtllm import fused_repair
+            from fi_compat.backends.trtllm import triton_repair
 
-            fused_repair.add_left_out(self._as_loaded, tensors, staged, out)
+            triton_repair.add_left_out(self._as_loaded, tensors, staged, out)
             return
         packed = present(staged.left_out)
         if len(rows := packed[:, 0].nonzero()[:, 0]):
@@ -59,9 +59,9 @@ class Repair:
 
     def __call__(self, tensors: ExpertTensors, batch: Batch, out: Tensor) -> None:
         if self._fused:
-            from fi_compat.backends.trtllm import fused_repair
+            from fi_compat.backends.trtllm import triton_repair
 
-            fused_repair.repair(self._spec, tensors, batch, out, self._was_needed)
+            triton_repair.repair(self._spec, tensors, batch, out, self._was_needed)
         elif is_capturing(out.device):
             raise UnsupportedError(
                 "zero-block-nan: this FlashInfer can give rows of NaN, and without Triton 3.4 a "

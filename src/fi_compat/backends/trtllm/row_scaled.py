@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain, present
 from fi_compat.numerics import codecs
 from fi_compat.spec import Format, LayerSpec
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.tensors import Batch, ExpertTensors, is_plain, present
+from fi_compat.versions.trtllm.call_setup import CallSetup
 
 
 def quantized(

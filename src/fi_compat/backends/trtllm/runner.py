@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.base import Extra, Runner
-from fi_compat.backends.tensors import Batch, ExpertTensors, present
-from fi_compat.backends.triton import availability
 from fi_compat.backends.trtllm import staging
 from fi_compat.backends.trtllm.caller import Caller, sizes_for_every_tile
-from fi_compat.backends.trtllm.ready import Readiness
+from fi_compat.backends.trtllm.fast_path import FastPath
 from fi_compat.backends.trtllm.repair import LeftOut, Repair
 from fi_compat.backends.trtllm.staging import Staged
 from fi_compat.errors import KnownDefectError, warn_once
 from fi_compat.features import Features
+from fi_compat.kernels.common import availability
 from fi_compat.spec import LayerSpec, parts
-from fi_compat.versions import kernels, library, tuner
-from fi_compat.versions.call_setup import CallSetup, Recipe
+from fi_compat.tensors import Batch, ExpertTensors, present
+from fi_compat.versions import library
+from fi_compat.versions.patches import autotuning
+from fi_compat.versions.trtllm import kernels
+from fi_compat.versions.trtllm.call_setup import CallSetup, Recipe
 
 
 class TrtllmRunner(Runner):
@@ -52,7 +54,7 @@ class TrtllmRunner(Runner):
         self._repair = Repair(spec, device, fused) if recipe.from_logits.repairs(spec) else None
         # Per-tensor weights on the block kernel take their input's scale in another shape.
         as_given = spec.format is recipe.from_logits.kernel.format and not spec.options
-        if as_given and self._from_logits.readiness.is_possible:
+        if as_given and self._from_logits.fast_path.is_possible:
             self.shortcut = self._from_logits.shortcut
 
     def __call__(
@@ -109,7 +111,7 @@ class TrtllmRunner(Runner):
 
     def tuning(self) -> contextlib.AbstractContextManager[None]:
         library.tuner().clear_cache()
-        return tuner.tuning(skip_ops=())
+        return autotuning.tuning(skip_ops=())
 
     def untuned(self) -> contextlib.AbstractContextManager[None]:
         return library.untuned()
@@ -128,19 +130,19 @@ class _Path:
     ) -> None:
         self.min_tokens, self.max_tokens = setup.min_tokens, setup.max_tokens
         self.sizes_for_every_tile = sizes_for_every_tile(features, spec, setup)
-        self.readiness = Readiness(spec, setup, device)
+        self.fast_path = FastPath(spec, setup, device)
         self._spec, self._setup, self._direct = spec, setup, setup.direct
         self._slices, self._experts = setup.slices(spec), spec.local_experts
         # Calling a bound method takes less host time than calling the object.
         self._call = Caller(features, spec, setup, device).__call__
-        self._accepts = self.readiness.accepts
+        self._accepts = self.fast_path.accepts
         self._static_input = setup.kernel.static_input
         self._add_left_out = None if setup.most_late is None else LeftOut(spec, setup, fused)
         self._stage, self._combine = staging.stage, staging.combine
         if fused:
-            from fi_compat.backends.trtllm import fused_staging
+            from fi_compat.backends.trtllm import triton_staging
 
-            self._stage, self._combine = fused_staging.stage, fused_staging.combine
+            self._stage, self._combine = triton_staging.stage, triton_staging.combine
 
     def shortcut(
         self,

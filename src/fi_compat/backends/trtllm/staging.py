@@ -1,6 +1,6 @@
 """The work on either side of FlashInfer's call, in PyTorch.
 
-On a GPU, `fused_staging` does the same in one launch each. This is its definition, and the path
+On a GPU, `triton_staging` does the same in one launch each. This is its definition, and the path
 for machines without Triton.
 """
 
@@ -10,21 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch, ExpertTensors, is_plain, present
 from fi_compat.backends.trtllm import row_scaled
 from fi_compat.numerics import fp8
+from fi_compat.numerics.staging import LEAST_SUM, NEVER, QUIET, SPARE
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.versions.call_setup import FIRST_LATE, CallSetup
-from fi_compat.versions.remedies import Remedy
-
-QUIET = 1e-6
-"""A row with no value above this may underflow to an all-zero block."""
-SPARE = torch.finfo(torch.bfloat16).min
-"""A spare column's TopK logit: below every weight, above the -inf of an expert not chosen."""
-NEVER = -80.0
-"""A logit whose sigmoid the kernel rounds to exactly zero."""
-LEAST_SUM = 1e-30
-"""Weights that sum to no more get equal sigmoids, so that the kernel does not divide 0 by 0."""
+from fi_compat.tensors import Batch, ExpertTensors, is_plain, present
+from fi_compat.versions.trtllm.call_setup import FIRST_LATE, CallSetup
+from fi_compat.versions.trtllm.remedies import Remedy
 
 
 class Staged(NamedTuple):

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, NamedTuple
 import fi_compat.features
 from fi_compat import versions
 from fi_compat.backends.base import Assessment, Backend, Cost, Note, Review, Runner
-from fi_compat.backends.trtllm import mending, notes
+from fi_compat.backends.trtllm import notes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions import arithmetic, kernels, methods, pre_routing
-from fi_compat.versions.call_setup import CallSetup, Recipe
-from fi_compat.versions.defect import Call, Defect, Effect
-from fi_compat.versions.defects import affecting
-from fi_compat.versions.eras import era_of, reads_logits_as_known
-from fi_compat.versions.kernels import Kernel
-from fi_compat.versions.remedies import Action, Remedy
-from fi_compat.versions.silence import holds
+from fi_compat.versions.assumptions import holds
+from fi_compat.versions.trtllm import arithmetic, kernels, pre_routing, routing_methods, workarounds
+from fi_compat.versions.trtllm.call_setup import CallSetup, Recipe
+from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defects import affecting
+from fi_compat.versions.trtllm.eras import era_of, reads_logits_as_known
+from fi_compat.versions.trtllm.kernels import Kernel
+from fi_compat.versions.trtllm.remedies import Action, Remedy
 
 if TYPE_CHECKING:
     import torch
 
-    from fi_compat.backends.tensors import ExpertTensors
+    from fi_compat.tensors import ExpertTensors
 
 
 class _Way(NamedTuple):
@@ -62,18 +62,18 @@ class TrtllmBackend(Backend):
         return TrtllmRunner(fi_compat.features.probe(), spec, recipe_of(assessment), device)
 
     def review(self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors") -> Review:
-        from fi_compat.backends.trtllm import scans
+        from fi_compat.backends.trtllm import weight_scans
 
         setup = recipe_of(assessment).from_logits
-        return scans.review(Call(fi_compat.features.probe(), spec, setup), tensors)
+        return weight_scans.review(Call(fi_compat.features.probe(), spec, setup), tensors)
 
     def suspect_experts(
         self, assessment: Assessment, spec: LayerSpec, tensors: "ExpertTensors"
     ) -> list[int]:
-        from fi_compat.backends.trtllm import scans
+        from fi_compat.backends.trtllm import weight_scans
 
         setup = recipe_of(assessment).from_logits
-        return scans.with_tiny_scales(Call(fi_compat.features.probe(), spec, setup), tensors)
+        return weight_scans.with_tiny_scales(Call(fi_compat.features.probe(), spec, setup), tensors)
 
     def altered_by_load(
         self, assessment: Assessment, spec: LayerSpec, stored: "ExpertTensors"
@@ -109,8 +109,8 @@ def _assess(
     objections += _shapes(features, spec, kernel, avoided)
     objections += arithmetic.lacks(features, spec, kernel)
     inside = _native(features, spec, kernel)
-    outside = _external(features, spec, kernel, own_router=True)
-    pre_routed = _external(features, spec, kernel, own_router=False)
+    outside = _external(features, spec, kernel, external_router=True)
+    pre_routed = _external(features, spec, kernel, external_router=False)
     way = inside if native else outside
     objections += way.objections
     if not (spec.options or (spec.drop_in and spec.terms)):  # Those may have only one way in.
@@ -118,12 +118,14 @@ def _assess(
     if objections or way.setup is None:
         return Assessment(tuple(objections), wrong_if_direct=_is_wrong_if_direct(features, spec))
 
-    call = Call(features, spec, mending.mended(Call(features, spec, way.setup, gpu)), gpu)
+    call = Call(
+        features, spec, workarounds.with_remedies(Call(features, spec, way.setup, gpu)), gpu
+    )
     if call.setup.min_tokens > call.setup.max_tokens:
         return Assessment(("no batch is both long enough for the buffers and safe from a hang",))
     second = None
     if pre_routed.setup is not None and not pre_routed.objections:
-        second = mending.mended(call._replace(setup=pre_routed.setup))
+        second = workarounds.with_remedies(call._replace(setup=pre_routed.setup))
     if native:
         return _with_native_routing(call, Recipe(call.setup, second), avoided)
     avoided += inside.avoided
@@ -137,7 +139,7 @@ def _with_native_routing(call: Call, recipe: Recipe, avoided: list[Defect]) -> A
     features, spec, setup, _ = call
     # The drop-in does without the options that it can emulate, so those stand in no way.
     bare = dataclasses.replace(spec, options=spec.options - kernels.EMULATED)
-    ours, hindrances, _ = _external(features, bare, setup.kernel, own_router=True)
+    ours, hindrances, _ = _external(features, bare, setup.kernel, external_router=True)
     staying = affecting(call, Action.OUTSIDE_UNLESS_NAMED)
     named = _accepted(call, recipe, avoided, notes.left_in_place(call, staying))
     if staying:
@@ -149,7 +151,7 @@ def _with_native_routing(call: Call, recipe: Recipe, avoided: list[Defect]) -> A
         return named
     wide = "; ".join(hindrances) or ours
     if isinstance(wide, CallSetup):
-        wide = mending.mended(call._replace(spec=bare, setup=wide))
+        wide = workarounds.with_remedies(call._replace(spec=bare, setup=wide))
     found = _accepted(call, dataclasses.replace(recipe, wide_logits=wide), avoided)
     return dataclasses.replace(found, if_named=named)
 
@@ -176,7 +178,9 @@ def plain_setup(features: Features, spec: LayerSpec) -> CallSetup | None:
     None where the build has no kernel for the weights, or no method for the router.
     """
     known = set(features.enums.get("RoutingMethodType", ()))
-    method = next((each for each in methods.methods_for(spec.routing) if each in known), None)
+    method = next(
+        (each for each in routing_methods.methods_for(spec.routing) if each in known), None
+    )
     kernel = kernels.for_layer(spec)
     lacks = *kernels.absences(features, spec), *arithmetic.lacks(features, spec, kernel)
     if method is None or lacks:
@@ -252,7 +256,7 @@ def _as_given(features: Features, spec: LayerSpec, kernel: Kernel, method: str) 
         offset=spec.expert_offset,
         logits=era.logits_type(method),
         groups=era.groups(method, spec.routing),
-        padded_hidden=mending.padded_hidden(features, spec, kernel),
+        padded_hidden=workarounds.padded_hidden(features, spec, kernel),
     )
 
 
@@ -263,9 +267,9 @@ def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
         return _Way(None, ["this build's source does not show how it reads logits"], [])
     objections: list[str] = []
     avoided: list[Defect] = []
-    for method in methods.methods_for(spec.routing):
+    for method in routing_methods.methods_for(spec.routing):
         setup = _as_given(features, spec, kernel, method)
-        found = [*methods.objections(features, spec, kernel, method)]
+        found = [*routing_methods.objections(features, spec, kernel, method)]
         defects = affecting(Call(features, spec, setup), Action.ROUTE_OUTSIDE)
         if method not in features.limits:
             defects = []
@@ -278,11 +282,11 @@ def _native(features: Features, spec: LayerSpec, kernel: Kernel) -> _Way:
     return _Way(None, unique or ["no FlashInfer routing method computes this router"], avoided)
 
 
-def _external(features: Features, spec: LayerSpec, kernel: Kernel, own_router: bool) -> _Way:
-    setup = pre_routing.cheapest(features, spec, kernel, own_router)
+def _external(features: Features, spec: LayerSpec, kernel: Kernel, external_router: bool) -> _Way:
+    setup = pre_routing.cheapest(features, spec, kernel, external_router)
     if setup is None:
         return _Way(None, ["this build's source shows no safe way to take chosen experts"], [])
-    setup = mending.mended(Call(features, spec, setup))
+    setup = workarounds.with_remedies(Call(features, spec, setup))
     objections = [*_signature(features, spec, setup)]
     if setup.kind != "packed" or not setup.direct or spec.routing.weight_on_input:
         # Synthetic logits renumber the experts, and sums of calls mix per-call results.

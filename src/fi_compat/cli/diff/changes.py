@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from fi_compat.cli.document import Section
 from fi_compat.features import Features
-from fi_compat.versions.defects import DEFECTS
+from fi_compat.versions.trtllm.defects import DEFECTS
 
 Tiers = tuple[tuple[int, int], ...]
 _Value = TypeVar("_Value")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fi_compat.backends.tensors import Batch
 from fi_compat.cli.verify.trials import PADDING, Trial, Twist
+from fi_compat.tensors import Batch
 
 Call = Callable[[Batch], Tensor]
 

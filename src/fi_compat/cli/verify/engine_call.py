@@ -10,14 +10,14 @@ from torch import Tensor
 from fi_compat import fused_moe
 from fi_compat.backends.base import Extra
 from fi_compat.backends.reference.runner import ReferenceRunner
-from fi_compat.backends.tensors import Batch, ExpertTensors, present
 from fi_compat.backends.trtllm import packing
 from fi_compat.cli import drop_in
 from fi_compat.numerics import codecs, fp8
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import SwiGLU
-from fi_compat.versions import kernels
-from fi_compat.versions.call_setup import CallSetup
+from fi_compat.tensors import Batch, ExpertTensors, present
+from fi_compat.versions.trtllm import kernels
+from fi_compat.versions.trtllm.call_setup import CallSetup
 
 
 class EngineCall:

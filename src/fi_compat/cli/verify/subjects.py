@@ -11,7 +11,6 @@ from fi_compat.backends import variables
 from fi_compat.backends.base import Runner, ids
 from fi_compat.backends.reference.runner import ReferenceRunner
 from fi_compat.backends.registry import BACKENDS
-from fi_compat.backends.tensors import Batch, ExpertTensors
 from fi_compat.backends.trtllm import packing, support
 from fi_compat.backends.trtllm.runner import TrtllmRunner
 from fi_compat.cli import drop_in
@@ -24,10 +23,11 @@ from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.layer import NO_HINTS, Hints
-from fi_compat.versions import defect
-from fi_compat.versions.call_setup import Recipe
-from fi_compat.versions.defects import affecting
-from fi_compat.versions.remedies import Action
+from fi_compat.tensors import Batch, ExpertTensors
+from fi_compat.versions.trtllm import defect
+from fi_compat.versions.trtllm.call_setup import Recipe
+from fi_compat.versions.trtllm.defects import affecting
+from fi_compat.versions.trtllm.remedies import Action
 from fi_compat.weights import Weights
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fi_compat.backends.base import Runner
-from fi_compat.backends.tensors import Batch, ExpertTensors
-from fi_compat.cli.verify import provoking
-from fi_compat.layer import hard_inputs
+from fi_compat.cli.verify import defect_triggers
+from fi_compat.layer import self_check_inputs
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.layer import NO_HINTS
+from fi_compat.tensors import Batch, ExpertTensors
 
 _DISTINCT_TOKENS = 144
 # FlashInfer and our kernels have their own paths for batches of up to 16 tokens.
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 
 def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> Iterator[Trial]:
-    pools = dict(hard_inputs.batches(spec, stored, ("float32",), True, _DISTINCT_TOKENS))
+    pools = dict(self_check_inputs.batches(spec, stored, ("float32",), True, _DISTINCT_TOKENS))
     hard, pre_routed = pools["from logits"], pools["pre-routed"]
     assert hard.logits is not None
     everyone = torch.arange(_DISTINCT_TOKENS, device=hard.x.device)
@@ -74,7 +74,7 @@ def for_layer(spec: LayerSpec, stored: ExpertTensors, sizes: Sequence[int]) -> I
     yield trial("many topk_ids", pre_routed, _MANY)
     yield trial("strided input", plain, _MANY, "strided")
     yield trial("NaN padding", plain, _FEW - PADDING, "padded")
-    for each in provoking.for_layer(spec, stored.router_bias, _ENOUGH_TOKENS, stored.device):
+    for each in defect_triggers.for_layer(spec, stored.router_bias, _ENOUGH_TOKENS, stored.device):
         pool = plain.take(alive[:_ENOUGH_TOKENS])._replace(logits=each.logits)
         yield Trial(each.name, pool, everyone[None, :_ENOUGH_TOKENS], None, each.defect, each.bias)
     if hard.x.is_cuda:

@@ -14,7 +14,7 @@ from fi_compat.cli.verify import calling, subjects, trials
 from fi_compat.cli.verify.layers import Layers
 from fi_compat.cli.verify.messages import DIRECT, DROP_IN, End, Machine, Measure, Step, Task
 from fi_compat.errors import InputError
-from fi_compat.layer import intake, self_check
+from fi_compat.layer import self_check, validation
 from fi_compat.spec import gpus, sharding
 
 _LONGEST_DETAIL = 400
@@ -27,10 +27,10 @@ class _Share:
     def __init__(self, layers: Layers, task: Task) -> None:
         self.key = task.model, task.ranks
         self.weights, self.router = layers.of(task.model, task.ranks)
-        self.spec = intake.spec_of(self.weights, self.router, mapped=False)
-        stored = intake.experts_of(self.weights)
+        self.spec = validation.spec_of(self.weights, self.router, mapped=False)
+        stored = validation.experts_of(self.weights)
         self.stored = stored._replace(
-            router_bias=intake.bias_of(self.router, self.spec, stored.device)
+            router_bias=validation.bias_of(self.router, self.spec, stored.device)
         )
         self.trials = [*trials.for_layer(self.spec, self.stored, task.tokens)]
         self._expected: dict[tuple[ReferenceRunner, int], Tensor] = {}

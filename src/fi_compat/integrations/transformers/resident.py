@@ -13,7 +13,7 @@ from fi_compat import checks
 from fi_compat.integrations.transformers import expert_parallel, modules
 from fi_compat.integrations.transformers.originals import Origin, Originals
 from fi_compat.integrations.transformers.sources import Quantised, Stored
-from fi_compat.layer import Experts, window
+from fi_compat.module import Experts, write_through
 from fi_compat.numerics import fp8
 from fi_compat.routers import Router
 from fi_compat.spec import Format
@@ -120,14 +120,14 @@ class Resident:
         is_fp8 = not self._originals()
         held = self.experts.state_dict() if is_fp8 else {}
         ready = {
-            name: window.memory_of(held[modules.NAMES[name]])
+            name: write_through.memory_of(held[modules.NAMES[name]])
             for name in names
             if is_fp8 and held[modules.NAMES[name]].dtype == self._sources[name].dtype
         }
         ready |= self._values(module, [name for name in names if name not in ready])
         for name, values in ready.items():
             mine = values.to(device) if self._parallel else values
-            state[prefix + name] = self._whole(window.filled(self._sources[name], mine))
+            state[prefix + name] = self._whole(write_through.filled(self._sources[name], mine))
 
     def _intact(self, module: nn.Module) -> list[str]:
         return [name for name, each in self._shown.items() if module.get_parameter(name) is each]
@@ -149,7 +149,9 @@ class Resident:
             shape = expert_parallel.local(module, name).shape
             like = torch.empty(shape, dtype=source.dtype, device="meta")
             self._put(
-                module, name, like if device.type == "meta" else window.onto(source, like, device)
+                module,
+                name,
+                like if device.type == "meta" else write_through.onto(source, like, device),
             )
         self._shown = {name: module.get_parameter(name) for name in self._sources}
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.transformers import modules
 from fi_compat.integrations.transformers.originals import Originals
-from fi_compat.layer import Experts
+from fi_compat.module import Experts
 from fi_compat.numerics import codecs
 from fi_compat.spec import Format
 from fi_compat.weights import KINDS, tensors_of

@@ -1,0 +1,1 @@
+"""What the plug-in does alike in vLLM and in SGLang."""

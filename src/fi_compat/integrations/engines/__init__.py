@@ -1,1 +1,0 @@
-"""What vLLM and SGLang need, beyond `rebind()`, to use any FlashInfer build."""

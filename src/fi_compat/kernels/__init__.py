@@ -1,0 +1,1 @@
+"""Our device code, and the little host code that launches it. Only this package imports Triton."""

@@ -1,0 +1,1 @@
+"""What all our kernels share: routing, quantising, the final sum, and compiling ahead of time."""

@@ -1,0 +1,174 @@
+"""Tile sizes by problem size, so that no call has to tune. benchmarks/tune.py measures them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fi_compat.kernels.common.finalize import ID_BITS
+from fi_compat.kernels.common.language import power_of_two
+from fi_compat.spec import BLOCK, LayerSpec, parts
+from fi_compat.spec.activations import SwiGLU
+from fi_compat.spec.formats import Tile
+
+MAX_TOKENS = 32_768
+"""Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed."""
+QUANTIZE_BLOCKS = 16
+"""Blocks of one token that a program quantises."""
+SUM_WIDTH = 1024
+"""Columns of one token that a program sums."""
+_WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
+"""About as many as Hopper reads in the time that the grouped path's further launches take."""
+_INVARIANT_LOAD = 30
+"""With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
+
+
+class Tiles(NamedTuple):
+    """One grouped GEMM. Tiles of fewer than 64 rows swap the operands."""
+
+    rows: int
+    width: int
+    warps: int
+    stages: int
+    repeats: int = 1
+    depth: int = BLOCK
+
+    def arguments(self) -> dict[str, int]:
+        shape = {"ROWS": self.rows, "WIDTH": self.width, "SWAP": self.rows < 64}
+        return shape | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+class Grouped(NamedTuple):
+    gate_up: Tiles
+    down: Tiles
+
+
+class Hopper(NamedTuple):
+    """The kernel in hopper/, which fits its tiles to each expert's rows as it goes."""
+
+    sorts_input: bool = False
+
+
+class Strips(NamedTuple):
+    """One matrix-vector kernel: `width` rows, read `runs` x 16 columns at a time."""
+
+    width: int
+    runs: int
+    warps: int
+
+    def within(self, runs: int) -> "Strips":
+        """For rows that have only this many runs."""
+        return self._replace(runs=min(self.runs, power_of_two(runs)))
+
+
+class FewTokens(NamedTuple):
+    gate_up: Strips
+    down: Strips
+    places: int
+    """How many of a token's choices to expect among the local experts."""
+
+
+Config = Grouped | Hopper | FewTokens
+
+
+class Step(NamedTuple):
+    first: int
+    """The least number of tokens that this configuration runs."""
+    config: Config
+
+
+def for_tokens(steps: list[Step], tokens: int) -> Config:
+    return next(step.config for step in reversed(steps) if step.first <= tokens)
+
+
+def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) -> list[Step]:
+    """Every configuration that a layer uses, by rising number of tokens."""
+    tokens_per_load = spec.num_experts / spec.routing.top_k
+    by_load: Mapping[int, Config]  # Each entry is for more pairs per expert than its key.
+    if hopper:
+        by_load = _hopper(spec)
+    else:
+        by_load = (_microscaled if spec.format.is_microscaled else _fp8)(spec, capability)
+    if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
+        return [Step(1, by_load[max(load for load in by_load if load < _INVARIANT_LOAD)])]
+    few = _most_for_few_tokens(spec)
+    by_tokens: dict[int, Config] = {1: _few_tokens(spec, busy=False)}
+    if few > 2:
+        by_tokens[3] = _few_tokens(spec, busy=True)
+    by_tokens |= {1 + max(few, int(load * tokens_per_load)): each for load, each in by_load.items()}
+    return [*map(Step._make, by_tokens.items())]
+
+
+def _most_for_few_tokens(spec: LayerSpec) -> int:
+    """The matrix-vector products save two launches, but read an expert again for every pair."""
+    chance = spec.routing.top_k / spec.num_experts
+    weights = spec.local_experts * spec.hidden * (spec.first_rows + spec.intermediate)
+
+    def pays(tokens: int) -> bool:
+        if tokens <= 8 and tokens * chance <= 0.25:  # About as fast, with far less scratch.
+            return True
+        read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
+        return tokens * chance <= 0.5 and read_again <= _WEIGHTS_IN_TWO_LAUNCHES
+
+    return max(filter(pays, range(2, 17)), default=2)
+
+
+def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
+    layout, pairs = spec.layout, MAX_TOKENS * spec.routing.top_k
+    in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
+    is_block_fp8 = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order
+    is_plain_swiglu = spec.activation is SwiGLU and spec.terms <= {"down_bias"}
+    ids_fit = spec.local_experts <= 2**ID_BITS.value and pairs << ID_BITS.value <= 2**31
+    return capability == (9, 0) and is_block_fp8 and is_plain_swiglu and ids_fit
+
+
+def _hopper(spec: LayerSpec) -> dict[int, Hopper]:
+    """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
+    return {0: Hopper()} | ({128: Hopper(sorts_input=True)} if spec.intermediate >= 1024 else {})
+
+
+def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
+    """A token or two need many threads to fill the GPU. More tokens gain from fewer to sum over."""
+    top_k, is_fp4 = spec.routing.top_k, spec.format.element == "e2m1"
+    places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
+    if is_fp4:  # Decoding leaves no time for a sum across many warps.
+        first = Strips(2, 32, 1) if spec.hidden <= 2048 else Strips(4, 64, 2)
+    else:
+        first = Strips(4, 128, 4) if places == top_k else Strips(4, 64, 2)
+    runs = places * spec.intermediate // 16
+    if busy:
+        second = Strips(8, 64, 2)
+    else:
+        second = Strips(8, 256, 8) if runs >= 256 else Strips(8 if runs > 128 else 4, 128, 4)
+    return FewTokens(first.within(spec.hidden // 16), second.within(runs), places)
+
+
+def _fp8(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grouped]:
+    # A long sum needs more loads under way, and a short one more programs at once.
+    is_wide = spec.intermediate >= 2048
+    stages = 5 if is_wide else 3 if spec.intermediate > 256 else 2
+    short = {
+        0: Grouped(Tiles(16, 128, 4, 3), Tiles(16, 128, 4, stages)),
+        10: Grouped(Tiles(32, 128, 4, 3), Tiles(32, 128, 4, 4 if is_wide else 2)),
+    }
+    # Only the data-centre GPUs have the shared memory for a fourth stage.
+    stages = 4 if capability[0] in (9, 10) else 3
+    most = power_of_two(parts(spec.hidden, BLOCK))
+    return short | {
+        load: Grouped(Tiles(64, 128, 8, stages), Tiles(64, 128, 4, stages, min(repeats, most)))
+        for load, repeats in ((24, 4), (100, 8))
+    }
+
+
+def _microscaled(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grouped]:
+    """Both GEMMs have the same rows. Only the data-centre GPUs have the memory for 128 of them."""
+    tiles = {0: (16, 128), 10: (32, 128), 24: (64, 64)}
+    if capability[0] in (9, 10):
+        tiles[100] = 128, 64
+    packed = spec.format.values_per_byte
+
+    def both(rows: int, size: int) -> Grouped:
+        first, second = (Tiles(rows, width, 4, 3, depth=packed * size) for width in (64, 128))
+        if spec.intermediate <= first.depth:  # In one step, nothing would overlap its loads.
+            second = second._replace(depth=first.depth // 2, stages=4)
+        return Grouped(first, second)
+
+    return {load: both(*each) for load, each in tiles.items()}

@@ -1,0 +1,47 @@
+// Both GEMMs of a block FP8 layer on Hopper, in one launch. It gives grouped_gemm.py's bits.
+//
+// Each multiprocessor runs one block until the work is gone. Its twelve warps have four jobs:
+//
+//   warp 0      scheduling.cuh   claims the next item of work, and posts it
+//   warp 1      scheduling.cuh   tells the other blocks which rows of the first GEMM are done
+//   warps 2, 3  loading.cuh      fill a ring of stages in shared memory
+//   warps 4-11  multiplying.cuh  two groups, which multiply 64 rows each and store the result
+//
+// Two blocks form a cluster and go through the same items in step, so that they can share a load.
+// The second GEMM's weights start to load while other clusters finish the first GEMM.
+//
+// kernel.py defines the macros for a layer, such as LOCAL, TOP_K, HIDDEN and INNER.
+
+#include "loading.cuh"
+#include "multiplying.cuh"
+#include "scheduling.cuh"
+
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
+    hopper_experts(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) Byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    arguments.gate_up.prefetch_map();
+    arguments.down.prefetch_map();
+  }
+  sync_cluster();
+  wait_for_previous_kernel_and_let_next_start();
+
+  // The launch gives each thread 168 registers. 56 + 224 + 224 is the same in all.
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    give_up_registers<56>();
+    if (warp == 0) {
+      schedule(shared, arguments);
+    } else if (warp == 1) {
+      report(shared, arguments);
+    } else {
+      load(shared, arguments, warp - 2);
+    }
+  } else {
+    take_registers<224>();
+    multiply(shared, arguments, warp / 4 - 1);
+  }
+  sync_cluster();  // The other block may still signal this one's barriers.
+}

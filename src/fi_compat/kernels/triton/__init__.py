@@ -1,0 +1,1 @@
+"""The portable GEMMs, in Triton. Each has a file that launches it."""

@@ -1,0 +1,66 @@
+"""Launches the matrix-vector products."""
+
+import torch
+from torch import Tensor
+
+from fi_compat.kernels.common.configs import FewTokens
+from fi_compat.kernels.common.language import power_of_two
+from fi_compat.kernels.common.launching import Path
+from fi_compat.kernels.common.pointers import address_and_type
+from fi_compat.kernels.triton import gemv
+from fi_compat.spec import LayerSpec
+from fi_compat.spec.gpus import Gpu
+from fi_compat.tensors import Batch, ExpertTensors, scale_factors
+
+
+class FewTokensPath(Path):
+    def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
+        super().__init__(spec, gpu)
+        layout, format = spec.layout, spec.format
+        both = self._later | {
+            "K": spec.routing.top_k,
+            "ON_INPUT": spec.routing.weight_on_input,
+            "HIDDEN": spec.hidden,
+            "INNER": spec.intermediate,
+            "SCALE_ROWS": 0 if format.is_microscaled else format.weight_scale.rows or 0,
+            "GROUP": self._group,
+            "SHUFFLE": layout.shuffle,
+            "BLOCKED": layout.blocked,
+        }
+        self._down = both | {"K_WIDE": power_of_two(spec.routing.top_k)}
+        self._gate_up = both | {
+            "ACTIVATION": spec.activation.__name__,
+            "UP_FIRST": layout.up_first,
+            "INTERLEAVED": layout.interleaved,
+        }
+        self._scales = (
+            scale_factors.global_scales if format.is_microscaled else scale_factors.fp32_scales
+        )
+
+    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: FewTokens) -> None:
+        spec, tokens, (first, second, places) = self._spec, len(out), config
+        # Before the first launch, since later ones do not wait for work in between.
+        gate_scale, up_scale, down_scale = self._scales(tensors, spec)
+        terms = scale_factors.terms(tensors, spec)
+        x = out.view(torch.bfloat16)  # The input waits here: only the last kernel writes `out`.
+        ids, weights = self._route(tensors, batch, x, compact=places < spec.routing.top_k)
+        h = x.new_empty((len(ids), spec.intermediate))
+        gemv.gate_up[spec.intermediate // first.width, tokens * places](
+            *(x, *self._values_and_groups(tensors.first)),
+            *(gate_scale, up_scale, 0 if up_scale is None else up_scale.stride(0)),
+            *(*terms[:5], ids, weights, h),
+            **self._gate_up,
+            PLACES=places,
+            WIDTH=first.width,
+            RUNS=first.runs,
+            num_warps=first.warps,
+        )
+        gemv.down[spec.hidden // second.width, tokens](
+            *(h, *self._values_and_groups(tensors.second), down_scale),
+            *(terms.down_bias, ids, weights, *address_and_type(out)),
+            **self._down,
+            PLACES=places,
+            WIDTH=second.width,
+            RUNS=second.runs,
+            num_warps=second.warps,
+        )

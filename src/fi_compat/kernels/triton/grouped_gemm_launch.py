@@ -1,0 +1,70 @@
+"""Launches the grouped GEMMs for the FP8 formats that have fp32 scales."""
+
+import torch
+from torch import Tensor
+
+from fi_compat.kernels.common.configs import Grouped
+from fi_compat.kernels.common.launching import Path, broadcast_strides
+from fi_compat.kernels.common.scratch import Scratch
+from fi_compat.kernels.triton import grouped_gemm
+from fi_compat.numerics import fp8
+from fi_compat.spec import LayerSpec, parts
+from fi_compat.spec.gpus import Gpu
+from fi_compat.tensors import Batch, ExpertTensors, scale_factors
+
+
+class GroupedPath(Path):
+    def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
+        super().__init__(spec, gpu)
+        layout = spec.layout
+        both = self._later | {
+            "HIDDEN": spec.hidden,
+            "INNER": spec.intermediate,
+            "SCALE_ROWS": spec.format.weight_scale.rows or 0,
+            "SHUFFLE": layout.shuffle,
+            "BLOCKED": layout.blocked,
+        }
+        # Rows must be whole lines of the cache. Whether this pays is known only for Hopper.
+        self._in_l2 = gpu.capability == (9, 0) and spec.hidden % 64 == 0
+        self._down = both | {"IN_L2": self._in_l2}
+        self._gate_up = both | {
+            "K": spec.routing.top_k,
+            "ON_INPUT": spec.routing.weight_on_input,
+            "LOCAL_WIDE": self._wide,
+            "ACTIVATION": spec.activation.__name__,
+            "UP_FIRST": layout.up_first,
+            "INTERLEAVED": layout.interleaved,
+        }
+
+    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Grouped) -> None:
+        spec, scratch, (first, second) = self._spec, Scratch(out, batch), config
+        pairs = len(out) * spec.routing.top_k
+        # Before the first launch, since later ones do not wait for work in between.
+        gate_scale, up_scale, down_scale = scale_factors.fp32_scales(tensors, spec)
+        terms = scale_factors.terms(tensors, spec)
+        x, x_scale, queues, ids, weights = self._dispatch_fp8(tensors, batch, scratch)
+
+        table = self._new_table(pairs, first.rows, scratch)
+        tiles, across = len(table.experts), parts(spec.intermediate, first.width)
+        h = scratch.new(fp8.DTYPE, pairs, spec.intermediate)
+        h_scale = scratch.new(torch.float32, pairs, across)
+        grouped_gemm.gate_up[tiles * across,](
+            *(x, x_scale, *broadcast_strides(x_scale)),
+            *(tensors.first.values, gate_scale, up_scale, up_scale.stride(0), *terms[:5]),
+            *(weights, *queues, *table, h, h_scale),
+            **self._gate_up,
+            **first.arguments(),
+        )
+        del x, x_scale, queues  # What did not fit in the output can serve `results`.
+
+        results = out.new_empty((pairs, spec.hidden), dtype=torch.bfloat16)
+        across = parts(spec.hidden, second.width * second.repeats)
+        grouped_gemm.down[tiles * (first.rows // second.rows) * across,](
+            *(h, h_scale, tensors.second.values, down_scale, *table, results),
+            **self._down,
+            TILE_ROWS=first.rows,
+            DEPTH=first.width,
+            REPEATS=second.repeats,
+            **second.arguments(),
+        )
+        self._sum(results, ids, weights, terms.down_bias, out, self._in_l2)

@@ -1,0 +1,1 @@
+"""Our kernels on either side of FlashInfer's trtllm call. `backends.trtllm` launches them."""

@@ -1,0 +1,1 @@
+"""What `rebind()` and the plug-in add to an imported FlashInfer."""
