@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.backends.trtllm.fast_path import Readiness
+from fi_compat.backends.trtllm.fast_path import FastPath
 from fi_compat.layer.batch_checks import BatchChecker
 from fi_compat.spec import LayerSpec, Routing, formats
 from fi_compat.tensors import ExpertTensors, Projection
@@ -47,7 +47,7 @@ def layer(format, drop_in, score="softmax"):
 def test_whatever_the_shortcut_accepts_the_checker_accepts(format, drop_in):
     spec, kernel, draw = layer(format, drop_in), kernels.for_format(format), random.Random(0)
     setup = CallSetup("native", kernel, "Renormalize", EXPERTS, 2, 2, 1, EXPERTS, max_tokens=64)
-    shortcut, checker, accepted = Readiness(spec, setup, CPU), BatchChecker(spec, CPU), 0
+    shortcut, checker, accepted = FastPath(spec, setup, CPU), BatchChecker(spec, CPU), 0
     for _ in range(2000):
         tokens = draw.choice((1, 2, 3))
         given = [
