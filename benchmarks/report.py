@@ -32,12 +32,12 @@ def _summary(results):
     even = [cell for cell in tuned if not cell["zipf"]]
     groups = {
         "Tuned shapes": even,
-        "The same, from 2048 tokens": [cell for cell in even if cell["tokens"] >= 2048],
-        "The same, Zipf routing": [cell for cell in tuned if cell["zipf"]],
+        "Tuned shapes, from 2048 tokens": [cell for cell in even if cell["tokens"] >= 2048],
+        "Tuned shapes, Zipf routing": [cell for cell in tuned if cell["zipf"]],
         "Held-out shapes": [cell for cell in held_out if not cell["zipf"]],
         "Held-out shapes, Zipf routing": [cell for cell in held_out if cell["zipf"]],
     }
-    yield "", "Cells", "Geometric mean", "Worst cell", "Floor over our time"
+    yield "", "Cells", "Geometric mean", "Worst cell", "Roofline over our time"
     for name, cells in groups.items():
         if ratios := list(map(speedup, cells)):
             means = f"{geometric_mean(ratios):.3f}x", f"{min(ratios):.3f}x"

@@ -67,7 +67,8 @@ def test_one_launch_before_flashinfer_and_one_after_at_most(gpu_rig, case):
     layer, batch = graphs.layer_for(case, "cuda", backend="trtllm")
     inputs, _ = batch(case.tokens, 0)
     ours = _ours(graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs)))
-    if case.experts == 512 and is_among(gpu_rig.version, ">=0.5,<0.6.3"):
+    is_routed_here = case.experts == 512 and "pre-routed" not in case.twists
+    if is_routed_here and is_among(gpu_rig.version, ">=0.5,<0.6.3"):
         # That launch takes the place of a second call.
         assert ours.pop() == "complete_rows"
     assert ours in (["stage_rows"], ["stage_rows", "combine_rows"])

@@ -34,8 +34,11 @@ class Remedy(enum.Enum):
 
     BF16_IN_FP32 = Action.MEND, "bf16 logits are packed into the front of an fp32 buffer"
     BF16_LOGITS = Action.MEND, "the logits are passed as bf16"
-    ENUM_MEMBER = Action.MEND, "the enum member is passed"
-    PAD_HIDDEN = Action.MEND, "the hidden size is padded with zeros; a drop-in call is refused"
+    ENUM_MEMBER = Action.MEND, "activation_type is passed as an enum member"
+    PAD_HIDDEN = (
+        Action.MEND,
+        "`prepare` pads the hidden size with zeros; Triton runs a drop-in call",
+    )
     CHUNK_BY_ROWS = Action.MEND, "long batches run in chunks", "of intermediate values"
     CHUNK_BY_INPUT = Action.MEND, "long batches run in chunks", "of input"
     CLEAR_ZEROS = (
@@ -43,32 +46,38 @@ class Remedy(enum.Enum):
         "zero tokens are cleared afterwards; dead blocks are muted in `down` instead, or for a "
         "drop-in call their rows are computed again",
     )
-    COPY_OUTPUT = Action.MEND, "the result is copied into it"
+    COPY_OUTPUT = Action.MEND, "the result is copied into `output`"
     NO_TUNING = Action.MEND, "the call is kept out of autotuning"
     ROW_MAJOR = Action.MEND, "`prepare` packs MajorK; a drop-in call stays untuned, with a warning"
-    NO_PDL = Action.MEND, "it is turned off, whatever enable_pdl says"
+    NO_PDL = Action.MEND, "programmatic dependent launch is turned off, whatever enable_pdl says"
     REPEAT_TOKENS = Action.MEND, "a short batch's tokens are repeated until the buffers are larger"
-    TRIM_CACHE = Action.MEND, "that cache is emptied at intervals"
+    TRIM_CACHE = Action.MEND, "the autotuner's cache of keys is emptied at intervals"
     NO_TILE_64 = Action.MEND, "tiles of 64 rows are not tuned, and a small layer takes another size"
     NO_TILE_192 = Action.MEND, "tiles of 192 rows are not used"
     UNPAIRED_TILES = (
         Action.MEND,
-        "only tile sizes without such a kernel are used: 8 rows, or up to 32 for per-tensor FP8",
+        "only tile sizes with no paired kernel are used: 8 rows, or up to 32 for per-tensor FP8",
     )
-    SPARE_ELEMENT = Action.MEND, "the map gets a spare element wherever it could end a page"
+    SPARE_ELEMENT = (
+        Action.MEND,
+        "the route map gets a spare element where needed, which costs host time in eager calls",
+    )
 
     MERGE_DUPLICATES = Action.ROUTINE, "duplicates are merged before the call"
     ZERO_BIAS = Action.ROUTINE, "a bias of zeros is passed"
     CHUNK_BY_TILES = Action.ROUTINE, "long batches run in chunks"
     SKIP_CALL = Action.ROUTINE, "FlashInfer is not called"
-    COPY_INPUT = Action.ROUTINE, "such tensors are copied first"
-    NO_PDL_WHEN_LONG = Action.ROUTINE, "it is off above 8192 tokens, unless enable_pdl is given"
+    COPY_INPUT = Action.ROUTINE, "tensors that are not contiguous are copied first"
+    NO_PDL_WHEN_LONG = (
+        Action.ROUTINE,
+        "programmatic dependent launch is off above 8192 tokens, unless enable_pdl is given",
+    )
     REACH_EVERY_TILE = Action.ROUTINE, "the self-check runs a batch for each tile size, at load"
     NOT_NEEDED = Action.ROUTINE, "none is needed"
 
     AIM_SELF_CHECK = (
         Action.CHECK,
-        "the self-check runs those experts on your GPU, and Triton takes a layer that fails it",
+        "the self-check runs the experts with tiny scales, and Triton takes a layer that fails",
     )
 
     def __init__(self, action: Action, text: str, what_is_bounded: str = "") -> None:

@@ -43,14 +43,14 @@ DATA = (
     Defect(
         "unchecked-strides", "all", None,
         trigger="logits, activations or scales that are not contiguous",
-        symptom="they are read as if they were",
+        symptom="strided tensors are read as if they were contiguous",
         remedy=Remedy.COPY_INPUT,
         upstream=None, evidence="hopper", effect=Effect.RARE,
     ),
     Defect(
         "output-not-written", "0.6.3 to 0.6.7.post3", "0.6.8",
         trigger="output= on the pre-routed function",
-        symptom="the buffer is left as it was",
+        symptom="`output` is never written",
         remedy=Remedy.COPY_OUTPUT,
         upstream=2703, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: is_pre_routed(call) and not is_fp4(call), marker="output-not-written",
@@ -67,7 +67,7 @@ DATA = (
     Defect(
         "replay-not-written", "0.6.8 to 0.6.12", "0.6.13",
         trigger="routing_replay_out with any routing but grouped DeepSeekV3",
-        symptom="the buffer is left as it was",
+        symptom="routing_replay_out is never written",
         remedy=Remedy.OUR_ROUTER,
         upstream=None, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: call.native() and _replayed(call) and not call.spec.routing.grouped,
@@ -76,7 +76,7 @@ DATA = (
     Defect(
         "llama4-replay-not-written", "0.6.8 to 0.6.17", "0.6.18",
         trigger="routing_replay_out with Llama 4 routing",
-        symptom="the buffer is left as it was",
+        symptom="routing_replay_out is never written",
         remedy=Remedy.OUR_ROUTER,
         upstream=None, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: call.native("Llama4") and _replayed(call),
@@ -93,7 +93,7 @@ DATA = (
     Defect(
         "route-map-overread", "0.4.1 to 0.6.15.post1", "0.6.16",
         trigger="a route map that fills its allocation, at the end of the mapped memory",
-        symptom="the GEMM reads one integer past it: rarely a GPU fault, never a wrong value",
+        symptom="the GEMM reads one integer past the route map: rarely a GPU fault",
         remedy=Remedy.SPARE_ELEMENT,
         upstream=4237, evidence="source", effect=Effect.RARE,
         marker="route-map-overread",

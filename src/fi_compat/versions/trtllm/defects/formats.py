@@ -91,7 +91,7 @@ FP4 = (
     Defect(
         "nvfp4-bias-ignored", "0.4.1 to 0.6.2", "0.6.3",
         trigger="NVFP4 with gemm1_bias or gemm2_bias",
-        symptom="the launcher passes it to a GEMM that was built without one: it is left out",
+        symptom="the bias is left out, because the GEMM was built without one",
         remedy=Remedy.OTHER_BACKEND,
         upstream=None, evidence="source", effect=Effect.WRONG,
         spoils=lambda call: is_nvfp4(call) and arithmetic.has_bias(call.spec),

@@ -42,7 +42,8 @@ ROUTING = (
     Defect(
         "last-experts-capped", "nightly 20251023 to 0.6.6", "0.6.7",
         trigger="a token with nine or ten of its top ten at expert 384 or above, as in Qwen3-Next",
-        symptom="only eight of those are kept, and the next best experts take the other places",
+        symptom="at most eight experts numbered 384 or above are kept, and worse experts take the "
+        "other places",
         remedy=Remedy.OUR_ROUTER_BY_DEFAULT,
         upstream=2744, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: _two_stage(call) and call.spec.num_experts > 392,
@@ -78,7 +79,7 @@ ROUTING = (
     Defect(
         "score-floor", "0.4.1 to 0.6.1", "0.6.2",
         trigger="DeepSeekV3 routing where sigmoid plus bias falls below -1",
-        symptom="empty lanes outscore real experts: wrong experts",
+        symptom="unused GPU lanes score higher than real experts: wrong experts",
         remedy=Remedy.OUR_ROUTER,
         upstream=2313, evidence="hopper", effect=Effect.RARE,
         spoils=lambda call: call.native("DeepSeekV3") and call.spec.routing.bias,
@@ -113,7 +114,7 @@ ROUTING = (
     Defect(
         "sigmoid-cancellation", "0.6.8 to 0.6.17", "0.6.18",
         trigger="ungrouped DeepSeekV3 or MiniMax2 routing with small sigmoids under a large bias",
-        symptom="the weight is recovered as score minus bias and loses its digits",
+        symptom="the weight is computed as score minus bias, which loses precision",
         remedy=Remedy.OUR_ROUTER,
         upstream=3875, evidence="hopper", effect=Effect.RARE,
         spoils=lambda call: _ungrouped(call) and call.spec.routing.bias,
@@ -122,7 +123,7 @@ ROUTING = (
     Defect(
         "minimax-scale-ignored", "0.6.8 to 0.6.12", "0.6.13",
         trigger="MiniMax2 routing with a routed_scaling_factor",
-        symptom="the factor is ignored",
+        symptom="routed_scaling_factor is ignored",
         remedy=Remedy.OUR_ROUTER,
         upstream=3499, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: call.native("MiniMax2") and call.spec.routing.scale != 1,
@@ -131,7 +132,7 @@ ROUTING = (
     Defect(
         "scale-ignored", "all", None,
         trigger="a routed_scaling_factor with any method but DeepSeekV3, MiniMax2 and LogitBias",
-        symptom="the factor is ignored",
+        symptom="routed_scaling_factor is ignored",
         remedy=Remedy.OUR_SCALING,
         upstream=None, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: (
@@ -154,7 +155,7 @@ ROUTING = (
     Defect(
         "duplicate-ids-dropped", "from 0.6.8", None,
         trigger="a pre-routed row that names an expert twice, in a batch of up to 16 tokens",
-        symptom="one of the two is dropped",
+        symptom="an expert that a row names twice is counted once",
         remedy=Remedy.MERGE_DUPLICATES,
         upstream=None, evidence="hopper", effect=Effect.RARE,
         spoils=is_pre_routed, marker="duplicate-ids-dropped",
@@ -169,7 +170,7 @@ ROUTING = (
     Defect(
         "large-bias", "all", None,
         trigger="DeepSeekV3 or MiniMax2 routing with a bias beyond 1 in magnitude",
-        symptom="rounding the bias and the sigmoids changes the choice and the weights outright",
+        symptom="the bias and the sigmoids are rounded, which changes experts and their weights",
         remedy=Remedy.OUR_ROUTER_BY_DEFAULT,
         upstream=3875, evidence="hopper", effect=Effect.RARE,
         spoils=lambda call: call.native("DeepSeekV3", "MiniMax2") and call.spec.routing.bias,
@@ -177,7 +178,7 @@ ROUTING = (
     Defect(
         "grouped-bias-rounded", "from 0.6.8", None,
         trigger="grouped DeepSeekV3 routing with an fp32 bias",
-        symptom="the bias is rounded to bf16, which gives more tokens wrong experts as it grows",
+        symptom="the bias is rounded to bf16: the larger it is, the more tokens get wrong experts",
         remedy=Remedy.OUR_ROUTER_BY_DEFAULT,
         upstream=2803, evidence="hopper", effect=Effect.WRONG,
         spoils=lambda call: _grouped(call) and call.spec.routing.bias,
@@ -186,7 +187,7 @@ ROUTING = (
     Defect(
         "sigmoid-through-tanh", "all", None,
         trigger="sigmoid routing of a token whose chosen logits are all below about -12",
-        symptom="its weights lose their digits, and further down they are zero",
+        symptom="small routing weights lose precision, and very small ones become zero",
         remedy=Remedy.OUR_ROUTER_BY_DEFAULT,
         upstream=None, evidence="hopper", effect=Effect.RARE,
         spoils=lambda call: call.native(*_SIGMOID_METHODS),
