@@ -50,8 +50,13 @@ def _setups(
         can_add = kernel.block_scaled and not (spec.options or routing.weight_on_input)
         for shape, method in shapes(512 if can_add else FIRST_LATE + KEPT_LATE):
             setup = _all_local(_synthetic(era, spec, kernel, shape, method), spec)
-            if setup.columns <= shape.columns and (setup.most_late is None or setup.rows == 1):
+            if setup.columns <= shape.columns and _seldom_leaves_out(setup):
                 yield setup
+
+
+def _seldom_leaves_out(setup: CallSetup) -> bool:
+    """Spare columns are late too. With few choices, their picks leave no room for late experts."""
+    return setup.most_late is None or (setup.rows == 1 and 2 * setup.most_late > setup.choices)
 
 
 def _split(total: int, most: int, multiple: int = 1) -> tuple[int, int]:
