@@ -125,7 +125,7 @@ def test_a_defect_that_a_named_routing_keeps_fails_the_run(verify, config):
     flags = "--model", config("next", QWEN | {"num_experts_per_tok": 10}, 512), "--tokens", 2
     status, printed = verify(*flags, "--require", "native", "--json", rig="0.5.3")
     (model,) = printed["models"]
-    assert (status, printed["failures"]) == (1, [f"trtllm native: wrong [{model['name']}]"])
+    assert (status, printed["failures"]) == (1, ["trtllm native: wrong"])
     kept = {name: row["verdict"] for name, row in model["rows"][0]["defects"].items()}
     assert kept == {"last-experts-capped": "wrong", "logits-rounded": "wrong"}
     # The default's ways meet the same input, and are right.

@@ -181,7 +181,7 @@ def prepared():
 
 
 def has_portable_gemms(hopper):
-    return any(name.endswith("grouped.gate_up") for name in hopper.asked_for)
+    return any(name.endswith("grouped_gemm.gate_up") for name in hopper.asked_for)
 
 
 @pytest.mark.parametrize("stage", ["compile_file", "Function", "tensor_map"])

@@ -20,7 +20,7 @@ LIMITS = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def all_kernels():
-    sources = (ROOT / "src/fi_compat/backends").rglob("*.py")
+    sources = (ROOT / "src/fi_compat/kernels").rglob("*.py")
     pattern = re.compile(r"^@kernel\(.*\ndef (\w+)", re.MULTILINE)
     return {name for path in sources for name in pattern.findall(path.read_text())}
 
@@ -63,7 +63,9 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
     assert all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) <= LIMITS[architecture]
     if architecture == 90:
-        gemms = [kernel for kernel in compiled if kernel.src.fn.__module__.endswith("grouped")]
+        gemms = [
+            kernel for kernel in compiled if kernel.src.fn.__module__.endswith(".grouped_gemm")
+        ]
         gemms = [kernel for kernel in gemms if kernel.name != "list_tiles"]
         assert gemms
         assert all("wgmma" in each.asm["ptx"] and "e4m3.e4m3" in each.asm["ptx"] for each in gemms)

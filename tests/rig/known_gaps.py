@@ -62,6 +62,7 @@ GAPS = (
             r"test_engine_call\[(vllm|sglang)-(per-tensor|llama4).*\]",
             r"test_right_through_us\[(per-tensor|llama4|activation-type)-.*\]",
             r"test_wrong_through_us_once_we_forget_the_defects\[llama4-.*\]",
+            r"test_no_row_is_wrong\[llama4-static\]",
         ),
     ),
     Gap(

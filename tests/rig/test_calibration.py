@@ -53,7 +53,7 @@ def miss(layer, weights):
     got = (
         layer(x, router_logits=logits) if is_module else fc.fp8_moe(x, layer, router_logits=logits)
     )
-    return oracle.relative_errors(got, dense.output(weights, x, ids, mix))[1]
+    return oracle.relative_errors(got.cpu(), dense.output(weights, X, ids.cpu(), mix.cpu()))[1]
 
 
 @pytest.mark.parametrize("size", [1e-3, 1.0, 30.0])

@@ -99,7 +99,8 @@ def test_the_variable_opts_out_and_the_defect_is_then_warned_of(computing_rig, m
     monkeypatch.setenv("FI_COMPAT_ROUTING", "native")
     bias = 7 + 0.03 * torch.randn(256, generator=problems.generator(0)).to(computing_rig.device)
     call = call_for(cases.DEEPSEEK.but(tokens=48), computing_rig.device, bias=bias)
-    with pytest.warns(fc.FiCompatWarning, match="grouped-bias-rounded.*FI_COMPAT_ROUTING=external"):
+    warning = "grouped-bias-rounded.*Without FI_COMPAT_ROUTING=native"
+    with pytest.warns(fc.FiCompatWarning, match=warning):
         assert not oracle.is_right(call.through_drop_in(), call.expected)
     pre_routed = call_for(cases.SMALL.but("pre-routed"), computing_rig.device)
     oracle.assert_right(pre_routed.through_drop_in(), pre_routed.expected)

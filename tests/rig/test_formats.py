@@ -123,7 +123,7 @@ def test_graphs_compilation_and_launches(rig, format, twists):
     launched = graphs.launches(lambda: fc.fp8_moe(layer=layer, **inputs))
     theirs = "moe::", "gemm_kernel", "perTokenQuantization"
     ours = [name for name in launched if not any(word in name for word in theirs)]
-    assert ours == ["_stage", "_combine"][: 2 if is_padded else 1]
+    assert ours == ["stage_rows", "combine_rows"][: 2 if is_padded else 1]
 
 
 def test_we_pack_as_this_build_s_own_helpers_do(rig, format):
