@@ -4,6 +4,7 @@
 # why:      the behaviour that this pin stands for.
 # launcher: compile its C++ for the launcher level of the rig (needs nvcc).
 # hopper:   part of the Hopper run.
+# cutlass:  the formats for which the cutlass level builds its real CUTLASS MoE kernels.
 nightly_index: https://flashinfer.ai/whl/nightly/
 # The first release with a kernel for each weight format that 0.4.1 lacks.
 formats_since: {mxfp8: "0.6.4", per-channel: "0.7.1"}
@@ -12,6 +13,7 @@ builds:
     why: demands fp32 logits and reads them as bf16; routes at most 384 experts, top-8
     launcher: true
     hopper: true
+    cutlass: [block, per-tensor]
   - version: "0.4.1.dev20251027"
     why: the parameters of 0.4.1, but bf16 logits and 512 experts, top-10
   - version: "0.5.0"
@@ -29,6 +31,7 @@ builds:
     why: first pre-routed function, which does not write output=
     launcher: true
     hopper: true
+    cutlass: [block]
   - version: "0.6.5"
     why: do_finalize is inserted mid-signature; list return announced; tuning can break later calls
     launcher: true
@@ -53,6 +56,7 @@ builds:
     why: the newest release
     launcher: true
     hopper: true
+    cutlass: [block, per-tensor]
 
 # The serving engines, each run from its published wheel with the plug-in.
 #

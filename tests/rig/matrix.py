@@ -17,6 +17,7 @@ class Pin:
     why: str = ""
     launcher: bool = False
     hopper: bool = False
+    cutlass: Sequence[str] = ()
 
     @property
     def nightly(self):
@@ -24,7 +25,7 @@ class Pin:
 
     @property
     def levels(self):
-        return ["python"] + ["launcher"] * self.launcher + ["hopper"] * self.hopper
+        return ["python", *(each for each in ("launcher", "hopper", "cutlass") if getattr(self, each))]
 
     def has(self, format):
         """Does this build have a kernel for the format? If so, each of its levels runs it."""

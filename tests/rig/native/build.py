@@ -5,22 +5,16 @@ python -m tests.rig.native.build LEVEL VERSION...
 LEVEL is launcher, hopper, or timing: hopper with the routing kernels optimised as in a release.
 """
 
-import json
-import os
 import re
-import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-import ninja
 from filelock import FileLock
 
-from tests.rig.native import headers
-from tests.rig.releases import CACHE, Unavailable, cached, release
+from tests.rig.native import headers, toolchain
+from tests.rig.releases import CACHE, Unavailable
 
-HERE = Path(__file__).parent
 GEMM_RUNNER = "trtllm_batched_gemm_runner.cu"
 NVCC_FLAGS = (
     "-w -O0 -Xcompiler -fPIC --expt-relaxed-constexpr -static-global-template-stub=false "
@@ -46,57 +40,16 @@ def build(version, level):
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         # Copies, so that another checkout of the same files finds the cache warm.
-        for source in HERE.iterdir():
+        for source in toolchain.HERE.iterdir():
             if source.suffix in (".h", ".c", ".cpp", ".cu"):
-                _write_if_changed(folder / source.name, source.read_text())
-        _write_if_changed(folder / "build.ninja", _ninja_file(version, level))
-        command = [Path(ninja.BIN_DIR) / "ninja", "-C", folder, "-j", str(os.cpu_count())]
-        done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"building {version} failed:\n{done.stdout[-6000:]}")
+                toolchain.write_if_changed(folder / source.name, source.read_text())
+        toolchain.run_ninja(folder, _ninja_file(version, level))
     return module_path(version, level)
 
 
-def _write_if_changed(path, text):
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
-
-
-def _toolkit():
-    plan = subprocess.run(["nvcc", "--dryrun", "any.cu"], capture_output=True, text=True).stderr
-    return Path(re.search(r"TOP=(.*)", plan)[1]).resolve()
-
-
-def _spec(version):
-    def fill(folder):
-        environment = os.environ | {
-            "PYTHONPATH": str(release(version)),
-            "FLASHINFER_CUDA_ARCH_LIST": "10.0a",
-            "FLASHINFER_WORKSPACE_BASE": str(CACHE / "workspace"),
-        }
-        printed = subprocess.check_output([sys.executable, HERE / "ask_spec.py"], env=environment)
-        (folder / "spec.json").write_bytes(printed.splitlines()[-1])
-
-    return json.loads((cached(f"specs/{version}", fill) / "spec.json").read_text())
-
-
-def _includes(version, toolkit):
-    data = release(version) / "flashinfer" / "data"
-    bundled = (
-        "cccl/cub cccl/libcudacxx/include cccl/thrust csrc/nv_internal csrc/nv_internal/include "
-        "include csrc cutlass/include cutlass/tools/util/include spdlog/include"
-    )
-    gemm, ffi, *libraries = headers.include_folders(version, toolkit)
-    # A copy, so that the command lines do not depend on which environment runs the build.
-    ffi = cached(f"headers/ffi-{version}", lambda to: shutil.copytree(ffi, to, dirs_exist_ok=True))
-    folders = [gemm, *(data / part for part in bundled.split()), ffi, *libraries]
-    folders += [toolkit / "include", toolkit / "include" / "cccl"]
-    return " ".join(f"-I{shlex.quote(str(folder))}" for folder in folders if folder.exists())
-
-
 def _ninja_file(version, level):
-    spec, toolkit = _spec(version), _toolkit()
-    includes = _includes(version, toolkit)
+    spec, _ = toolchain.recipe(version, version, "ask_spec.py", "10.0a")
+    includes = toolchain.includes(version)
     own = " ".join(flag for flag in spec["nvcc"] if not flag.startswith(("-gencode", "-O")))
     defines = " ".join(flag for flag in spec["nvcc"] if flag.startswith("-D"))
     defines += " -DRECORDING_DRIVER" * (level == "launcher")
@@ -121,7 +74,7 @@ def _ninja_file(version, level):
         libraries = "-Wl,-Bsymbolic"
     else:
         steps["claim_blackwell.cpp"] = cxx
-        libraries = f"-Wl,--wrap=cudaDeviceGetAttribute -L{toolkit}/lib64 -lcudart"
+        libraries = f"-Wl,--wrap=cudaDeviceGetAttribute -L{toolchain.toolkit()}/lib64 -lcudart"
 
     lines = ["rule compile", " command = $compiler -c $in -o $out"]
     lines += ["rule link", f" command = g++ -shared -s $in {libraries} -o $out"]
