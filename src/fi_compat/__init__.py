@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         SqrtSoftplusRouter,
         TopKRouter,
     )
-    from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
+    from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU, SwiGLUStep
     from fi_compat.weights import (
         BlockFp8Weights,
         Mxfp4Weights,
@@ -61,6 +61,7 @@ __all__ = [
     "SoftmaxRouter",
     "SqrtSoftplusRouter",
     "SwiGLU",
+    "SwiGLUStep",
     "TopKRouter",
     "UnsupportedError",
     "Weights",
@@ -90,7 +91,7 @@ _MODULES = {
         "SqrtSoftplusRouter",
         "TopKRouter",
     ),
-    "spec.activations": ("GeGLU", "ReLU2", "SwiGLU"),
+    "spec.activations": ("GeGLU", "ReLU2", "SwiGLU", "SwiGLUStep"),
     "weights": (
         "BlockFp8Weights",
         "Mxfp4Weights",

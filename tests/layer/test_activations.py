@@ -11,7 +11,7 @@ from fi_compat.plan import choose
 from fi_compat.spec import gpus
 from tests.support import cases, dense, oracle, problems
 from tests.support.builds import features_of
-from tests.support.cases import ACTIVATION_CASE, ACTIVATIONS, CLAMPED, GEGLU, GPT_OSS, RELU2
+from tests.support.cases import ACTIVATION_CASE, ACTIVATIONS, CLAMPED, GEGLU, GPT_OSS, RELU2, STEP
 from tests.support.flashinfer_calls import call_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not applied:fi_compat.FiCompatWarning")
@@ -43,6 +43,11 @@ def test_these_cases_tell_their_activation_from_a_simpler_one(activation):
         cases.run(ACTIVATION_CASE.but(activation=each))[2] for each in (activation, simpler)
     )
     assert not oracle.is_right(first, second)
+
+
+def test_these_cases_tell_the_cap_after_silu_from_the_one_before():
+    after, before = (cases.run(ACTIVATION_CASE.but(activation=each))[2] for each in (STEP, CLAMPED))
+    assert not oracle.is_right(after, before)
 
 
 DROP_IN = [
@@ -129,6 +134,9 @@ def test_an_update_takes_new_terms_and_no_other_activation():
         (lambda: {"activation": fc.GeGLU}, r"fi_compat.GeGLU\(\)"),
         (lambda: {"activation": fc.ReLU2()}, "for ReLU2 has no gate rows"),
         (lambda: {"activation": fc.SwiGLU(limit=0)}, "limit is 0; .* or None for no limit"),
+        (lambda: {"activation": fc.SwiGLUStep}, r"fi_compat.SwiGLUStep\(limit\)"),
+        (lambda: {"activation": fc.SwiGLUStep(0)}, r"limit is 0; .* or SwiGLU\(\) for no limit"),
+        (lambda: {"activation": fc.SwiGLUStep(None)}, "SwiGLUStep's limit is None"),
         (lambda: {"activation": fc.SwiGLU(alpha=None)}, "alpha is None"),
         (lambda: {"activation": fc.SwiGLU(beta=torch.nan)}, "beta is nan"),
         (lambda: {"down_bias": torch.zeros(8, 128)}, "a value for each row of down"),

@@ -311,7 +311,8 @@ FORMAT_NAMES = ("block", "static", "per-tensor", *ROW_SCALED_FORMATS)
 # The limit is low enough for these values to reach it.
 CLAMPED, GEGLU, RELU2 = Activation(limit=0.75), Activation("GeGLU"), Activation("ReLU2")
 GPT_OSS = Activation(alpha=1.702, beta=1.0, limit=1.5, biased=True)
-ACTIVATIONS = CLAMPED, Activation(alpha=1.702, beta=1.0, limit=1.5), GPT_OSS, GEGLU, RELU2
+STEP = Activation("SwiGLUStep", limit=0.75)
+ACTIVATIONS = CLAMPED, Activation(alpha=1.702, beta=1.0, limit=1.5), GPT_OSS, GEGLU, RELU2, STEP
 ACTIVATION_CASE = _WIDE.but(tokens=7)
 
 

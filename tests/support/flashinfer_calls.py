@@ -181,7 +181,8 @@ def _terms(stored, *units):
     gate, up, out = units or (ones, ones, ones)
     terms = {}
     if activation.name != "SwiGLU":
-        terms["activation_type"] = fused_moe.ActivationType[activation.name.capitalize()].value
+        member = activation.name.capitalize().replace("step", "Step")
+        terms["activation_type"] = fused_moe.ActivationType[member].value
     if activation.alpha != 1:
         terms["gemm1_alpha"] = activation.alpha * ones
     if activation.beta:

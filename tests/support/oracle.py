@@ -56,6 +56,9 @@ class Activation:
                 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
                 / 2
             )
+        if self.name == "SwiGLUStep":
+            limit = self.limit
+            return (gate * gate.sigmoid()).clamp_max(limit) * up.clamp(-limit, limit)
         if self.limit is not None:
             gate, up = gate.clamp_max(self.limit), up.clamp(-self.limit, self.limit)
         return gate * (self.alpha * gate).sigmoid() * (up + self.beta)

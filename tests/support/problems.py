@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 
@@ -92,10 +92,9 @@ class Experts:
     def weights(self, **share):
         kind = {"block": fc.BlockFp8Weights, "per-channel": fc.PerChannelFp8Weights}
         kind |= {"mxfp8": fc.Mxfp8Weights, "nvfp4": fc.Nvfp4Weights, "mxfp4": fc.Mxfp4Weights}
-        terms = (self.activation.alpha, self.activation.beta, self.activation.limit) * (
-            self.activation.name == "SwiGLU"
-        )
-        share["activation"] = getattr(fc, self.activation.name)(*terms)
+        activation = getattr(fc, self.activation.name)
+        terms = (getattr(self.activation, each.name) for each in fields(activation))
+        share["activation"] = activation(*terms)
         share |= zip(("gate_up_bias", "down_bias"), self.biases, strict=False)
         return kind.get(self.format, fc.PerTensorFp8Weights)(*self.tensors, **self.static, **share)
 

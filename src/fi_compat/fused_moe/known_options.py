@@ -4,6 +4,7 @@ They then run on every backend, and are self-checked. Beside an option that only
 all of them stay options, and reach FlashInfer as they are.
 """
 
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from fi_compat.fused_moe.arguments import Arguments, Inputs
 from fi_compat.fused_moe.describe import Arithmetic, Settings
 from fi_compat.fused_moe.enums import ActivationType, Fp8QuantizationType
 from fi_compat.spec import BLOCK
-from fi_compat.spec.activations import BIASES, Activation, GeGLU, SwiGLU
+from fi_compat.spec.activations import BIASES, Activation, GeGLU
 from fi_compat.spec.formats import MX_GROUP
 from fi_compat.tensors import ExpertTensors
 from fi_compat.versions.trtllm import kernels
@@ -43,7 +44,7 @@ def taken_into_layer(
     settings = Settings(*given)
     activation = _ACTIVATIONS.get(options.get("activation_type", ActivationType.Swiglu))
     terms = frozenset(name for name, (argument, _) in TERMS.items() if argument in options)
-    if activation is None or (activation is not SwiGLU and terms.difference(BIASES)):
+    if activation is None or terms.difference(BIASES, (each.name for each in fields(activation))):
         return None
     if "fp8_quantization_type" in options:
         is_mxfp8 = options["fp8_quantization_type"] is Fp8QuantizationType.MxFp8

@@ -21,7 +21,7 @@ from fi_compat.models.keys import (
 )
 from fi_compat.models.section import Section
 from fi_compat.spec import Routing
-from fi_compat.spec.activations import ACTIVATIONS, Activation, GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
 
 _ON_INPUT = "moe_apply_router_weight_on_input"
 _SCORES: dict[str, Literal["softmax", "sigmoid", "sqrt-softplus"]] = {
@@ -81,7 +81,7 @@ def activation_objections(
     config: Section, family: Family | None, name: str
 ) -> Iterator[UnsupportedModelError]:
     """Without a family, object only to what no family has."""
-    ours = [each for kind in ACTIVATIONS for each in _ACTIVATION_NAMES[kind]]
+    ours = [each for names in _ACTIVATION_NAMES.values() for each in names]
     for key in filter(config.__contains__, _ACTIVATION_KEYS):
         if config.word(key) not in ours:
             yield config.refusal(key, "that activation is not SwiGLU, GeGLU with tanh, or ReLU²")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU, SwiGLUStep
 
 Term = Tensor | float | None
 
@@ -27,6 +27,11 @@ def _swiglu(
     return swish * (up if beta is None else up + beta)
 
 
+def _swiglu_step(gate: Tensor, up: Tensor, limit: Tensor | float, up_limit: Term = None) -> Tensor:
+    bound = limit if up_limit is None else up_limit
+    return torch.nn.functional.silu(gate).clamp_max(limit) * up.clamp_min(-bound).clamp_max(bound)
+
+
 def _geglu(gate: Tensor, up: Tensor) -> Tensor:
     """The tanh approximation, as a sigmoid: 1 + tanh has no digits left for a very low gate."""
     return gate * (math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid() * up
@@ -34,6 +39,7 @@ def _geglu(gate: Tensor, up: Tensor) -> Tensor:
 
 _FUNCTIONS: dict[type[Activation], Callable[..., Tensor]] = {
     SwiGLU: _swiglu,
+    SwiGLUStep: _swiglu_step,
     GeGLU: _geglu,
     ReLU2: lambda up: up.relu().square(),
 }

@@ -31,18 +31,23 @@ class SwiGLU(Activation):
     limit: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("alpha", "beta", "limit"):
-            value = getattr(self, name)
-            if name == "limit" and value is None:
-                continue
-            if not (fits_fp32(value) and (name == "beta" or float(value) >= _SMALLEST_FP32)):
-                expected = "a finite number" + " above zero" * (name != "beta")
-                none = ", or None for no limit" * (name == "limit")
-                raise InputError(
-                    f"SwiGLU's {name} is {shown(value)}; expected {expected} that fp32 can "
-                    f"hold{none}."
-                )
-            object.__setattr__(self, name, float(value))
+        _check_term(self, "alpha")
+        _check_term(self, "beta", positive=False)
+        if self.limit is not None:
+            _check_term(self, "limit", otherwise="None for no limit")
+
+
+@dataclass(frozen=True)
+class SwiGLUStep(Activation):
+    """`min(silu(gate), limit) * clamp(up, -limit, limit)`: the gate is capped after SiLU.
+
+    The limit has no default, so it is always a term.
+    """
+
+    limit: float
+
+    def __post_init__(self) -> None:
+        _check_term(self, "limit", otherwise="SwiGLU() for no limit")
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,23 @@ class ReLU2(Activation):
     gated = False
 
 
+def _check_term(
+    activation: Activation, name: str, positive: bool = True, otherwise: str = ""
+) -> None:
+    """Refuse a field that no kernel could hold, and make it a float."""
+    value = getattr(activation, name)
+    if not (fits_fp32(value) and (not positive or float(value) >= _SMALLEST_FP32)):
+        raise InputError(
+            f"{type(activation).__name__}'s {name} is {shown(value)}; expected a finite number"
+            f"{' above zero' * positive} that fp32 can hold{otherwise and f', or {otherwise}'}."
+        )
+    object.__setattr__(activation, name, float(value))
+
+
 def terms_of(activation: Activation) -> dict[str, float]:
     """The fields that are not at their defaults."""
-    kind = type(activation)
-    return {name: each for name, each in vars(activation).items() if each != getattr(kind, name)}
+    kind, fields = type(activation), vars(activation)
+    return {name: each for name, each in fields.items() if each != getattr(kind, name, None)}
 
 
 def halves(activation: Activation | type[Activation]) -> int:
@@ -69,4 +87,6 @@ def halves(activation: Activation | type[Activation]) -> int:
 
 
 SWIGLU = SwiGLU()
-ACTIVATIONS = SwiGLU, GeGLU, ReLU2
+ACTIVATIONS = SwiGLU, SwiGLUStep, GeGLU, ReLU2
+USUAL_STEP_LIMIT = 7.0
+"""What FlashInfer and vLLM take for `SwiGLUStep`'s limit where they are given none."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import halves
+from fi_compat.spec.activations import USUAL_STEP_LIMIT, SwiGLUStep, halves
 from fi_compat.tensors import ExpertTensors, layouts, present
 
 
@@ -61,7 +61,8 @@ def fp32_scales(tensors: ExpertTensors, spec: LayerSpec) -> tuple[Tensor, Tensor
 
 def terms(tensors: ExpertTensors, spec: LayerSpec) -> Terms:
     first, second = tensors.first, tensors.second
-    if not spec.terms:
+    has_usual_limit = spec.activation is SwiGLUStep and "limit" not in spec.terms
+    if not (spec.terms or has_usual_limit):
         return _NO_TERMS
     if not spec.drop_in:
         return Terms(first.bias, first.alpha, first.beta, first.limit, first.limit, second.bias)
@@ -74,7 +75,19 @@ def terms(tensors: ExpertTensors, spec: LayerSpec) -> Terms:
     if second.raw_bias is not None:
         down_bias = _times(_in_order(second.raw_bias, spec, gated=False), down)
     limits = _times(first.raw_limit, gate), _times(first.raw_limit, up)
+    if has_usual_limit:
+        limits = _usual_step_limits(first.values, gate, up)
     return Terms(row_bias, first.alpha, _times(first.raw_beta, up), *limits, down_bias)
+
+
+def _usual_step_limits(
+    values: Tensor, gate: Tensor | None, up: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For a drop-in call that gives none. One bound on the raw sums serves gate and up."""
+    limit = values.new_full(values.shape[:1], USUAL_STEP_LIMIT, dtype=torch.float32)
+    if gate is None or up is None:
+        return limit, limit
+    return limit, torch.where(gate > 0, limit * (up / gate), limit)
 
 
 def _in_order(by_row: Tensor, spec: LayerSpec, gated: bool) -> Tensor:

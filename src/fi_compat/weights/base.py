@@ -166,6 +166,10 @@ def check_floats(gate_up: Tensor, down: Tensor, keywords: Keywords) -> Activatio
     return activation
 
 
+def _required(kind: type[Activation]) -> str:
+    return ", ".join(each.name for each in dataclasses.fields(kind) if not hasattr(kind, each.name))
+
+
 def _check_pair(
     gate_up: Tensor,
     down: Tensor,
@@ -174,7 +178,7 @@ def _check_pair(
     per_byte: int,
 ) -> None:
     if not isinstance(activation, ACTIVATIONS):
-        known = ", ".join(f"fi_compat.{each.__name__}()" for each in ACTIVATIONS)
+        known = ", ".join(f"fi_compat.{each.__name__}({_required(each)})" for each in ACTIVATIONS)
         raise InputError(f"activation is {activation!r}; expected one of {known}.")
     packed, count = f" / {per_byte}" if per_byte > 1 else "", halves(activation)
     checks.tensor("gate_up", gate_up, dtypes)

@@ -38,7 +38,8 @@ def activated(
     # Comparisons keep NaN, which the GPU's minimum and maximum would drop.
     if limit is not None:
         most, bound = tl.load(limit + expert), tl.load(up_limit + expert)
-        gate = tl.where(gate > most, most, gate)
+        if ACTIVATION != "SwiGLUStep":
+            gate = tl.where(gate > most, most, gate)
         up = tl.where(up > bound, bound, tl.where(up < -bound, -bound, up))
     if beta is not None:
         up += tl.load(beta + expert)
@@ -47,6 +48,9 @@ def activated(
         result = tl.where(gate < 0, 0.0, gate * gate)
     elif ACTIVATION == "GeGLU":  # (1 + tanh(z)) / 2 is sigmoid(2z).
         result = up * gate / (1 + tl.exp(-gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate)))
+    elif ACTIVATION == "SwiGLUStep":  # It always has a limit.
+        silu = quick_swiglu(gate, 1.0) if FOR_FP8 else swiglu(gate, 1.0)
+        result = up * tl.where(silu > most, most, silu)
     elif ACTIVATION == "SwiGLU" and alpha is not None:
         result = up * gate / (1 + tl.exp(-tl.load(alpha + expert) * gate))
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from fi_compat.features import Features
 from fi_compat.spec import BLOCK, Format, LayerSpec, Layout, formats
-from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU, SwiGLUStep
 from fi_compat.spec.layouts import FLASHINFER_BLOCK, FLASHINFER_INTERLEAVED
 from fi_compat.versions.assumptions import holds
 from fi_compat.versions.trtllm import binaries
@@ -20,7 +20,7 @@ TERMS = {
     "down_bias": ("gemm2_bias", "second.raw_bias"),
 }
 """Each term's argument, and where `ExpertTensors` holds it."""
-ACTIVATION_TYPES = {SwiGLU: "Swiglu", GeGLU: "Geglu", ReLU2: "Relu2"}
+ACTIVATION_TYPES = {SwiGLU: "Swiglu", SwiGLUStep: "SwigluStep", GeGLU: "Geglu", ReLU2: "Relu2"}
 """Each activation's member of FlashInfer's `ActivationType`."""
 BY_EXPERT = frozenset(FP4_EXTRAS)
 """The options that hold something for each local expert, and do not depend on who routes."""
