@@ -5,7 +5,7 @@ import os
 from unittest import mock
 
 from tests.support import cases, oracle
-from tests.support.cases import GEGLU, GPT_OSS, RELU2
+from tests.support.cases import GEGLU, GPT_OSS, RELU2, STEP
 from tests.support.flashinfer_calls import call_for
 
 FEW = cases.SMALL.but(experts=4, rule=oracle.Rule("Renormalize", 2), tokens=5)
@@ -25,6 +25,8 @@ CASES = [
     FEW.but("own-router weight-on-input", format="nvfp4", tokens=1),
     FEW.but("quantized strided pre-routed odd-ids", format="mxfp8", hidden=352, inner=96),
     FEW.but(format="mxfp8", tokens=1),
+    FEW.but(activation=STEP),
+    FEW.but(activation=STEP, format="per-channel", tokens=1, hidden=128, inner=48),
 ]
 DROP_IN_CASES = [
     FEW.but(activation=GPT_OSS, format="nvfp4"),
@@ -34,6 +36,7 @@ DROP_IN_CASES = [
     FEW.but(format="mxfp8"),
     FEW.but(activation=RELU2, format="per-channel"),
     FEW.but(activation=cases.CLAMPED),
+    FEW.but(activation=STEP, format="mxfp8"),
 ]
 
 

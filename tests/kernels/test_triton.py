@@ -56,6 +56,8 @@ ACTIVATION_CASES = [
         ("nvfp4", cases.RELU2, 2688, 464),
         ("mxfp4", cases.GPT_OSS, 2880, 352),
         ("mxfp8", cases.CLAMPED, 512, 256),
+        ("block", cases.STEP, 512, 256),
+        ("nvfp4", cases.STEP, 512, 256),
     ]
     for tokens, twists in [(2, ""), (14, "padding"), (40, ""), (150, ""), (1500, "padding")]
 ]

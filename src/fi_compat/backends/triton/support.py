@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fi_compat.backends.base import Assessment, Backend, Note, Runner
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, gpus
-from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU, SwiGLUStep
 from fi_compat.spec.formats import BLOCK_FP8, MXFP4, MXFP8, NVFP4, PER_CHANNEL_FP8, PER_TENSOR_FP8
 from fi_compat.spec.gpus import Gpu
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class TritonBackend(Backend):
     name = "triton"
     formats = BLOCK_FP8, PER_TENSOR_FP8, PER_CHANNEL_FP8, MXFP8, NVFP4, MXFP4
-    activations = SwiGLU, GeGLU, ReLU2
+    activations = SwiGLU, SwiGLUStep, GeGLU, ReLU2
     takes_split_limit = True
     can_be_batch_invariant = True
 
