@@ -136,15 +136,27 @@ def lint(session):
     session.run(Path(sys.executable).with_name("lint-imports"), "--no-cache")
 
 
+def require_hopper(session):
+    import torch
+
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        session.error("this level needs an H100 or H200")
+
+
 @nox.session(default=False)
 @builds("hopper")
 def hopper(session, version):
     """The build's real routing, activation and finalize kernels, on a Hopper GPU."""
-    import torch
-
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        session.error("the hopper level needs an H100 or H200")
+    require_hopper(session)
     run_rig(session, version, "hopper", "--random-cases", "300")
+
+
+@nox.session(default=False)
+@builds("cutlass")
+def cutlass(session, version):
+    """The build's real CUTLASS MoE kernels, on a Hopper GPU."""
+    require_hopper(session)
+    run_rig(session, version, "cutlass")
 
 
 @nox.session(default=False, venv_backend="venv")

@@ -18,7 +18,7 @@ from fi_compat.engines.deployment import Deployment
 from fi_compat.models import families, keys
 from fi_compat.probing.markers import MARKERS
 from fi_compat.spec import formats, gpus
-from fi_compat.versions.trtllm.defects import DEFECTS
+from fi_compat.versions.known_defects import DEFECTS
 from tests.engines import wheels
 from tests.rig.matrix import ENGINES, PINS, ROOT
 from tests.rig.releases import release

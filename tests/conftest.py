@@ -7,13 +7,14 @@ pytest.register_assert_rewrite(
     "tests.support.oracle", "tests.support.cases", "tests.engines.vllm_runs"
 )
 pytest.register_assert_rewrite("tests.engines.verdicts")
+LEVELS = "python", "launcher", "hopper", "cutlass"
 
 
 def pytest_addoption(parser):
     rig = parser.getgroup("rig", "running tests/rig against a real FlashInfer build")
     rig.addoption("--flashinfer", metavar="VERSION", help="the build; tests/rig needs one")
     rig.addoption("--engine", metavar="NAME==VERSION", help="run tests/engines, not tests/rig")
-    rig.addoption("--level", choices=("python", "launcher", "hopper"), default="python")
+    rig.addoption("--level", choices=LEVELS, default="python")
     rig.addoption("--random-cases", type=int, default=6, metavar="N")
     rig.addoption("--untidy-tokens", type=int, default=24, metavar="N", help="for each model")
     rig.addoption("--trained", action="store_true", help="also serve Granite: downloads 2.7 GB")
@@ -28,6 +29,8 @@ def pytest_ignore_collect(collection_path, config):
     if engine := config.getoption("--engine"):
         is_its = collection_path.stem.startswith(f"test_{engine.split('==')[0]}")
         return not (folder == "engines" and is_its) or None
+    if config.getoption("--level") == "cutlass" and "cutlass" not in collection_path.name:
+        return True
     return (
         folder == "engines" or (folder == "rig") != bool(config.getoption("--flashinfer")) or None
     )

@@ -10,9 +10,10 @@ from fi_compat.backends.base import ids
 from fi_compat.backends.trtllm.support import recipe_of
 from fi_compat.cli import drop_in
 from fi_compat.spec import formats, gpus
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import kernels
 from fi_compat.versions.trtllm.call_setup import CallSetup
-from fi_compat.versions.trtllm.defect import Call, Effect
+from fi_compat.versions.trtllm.defect import Call
 from fi_compat.versions.trtllm.defects import DEFECTS
 from fi_compat.versions.trtllm.remedies import Action
 from tests.rig.matrix import PINS

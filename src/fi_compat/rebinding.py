@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 def rebind() -> None:
-    """Make FlashInfer's FP8 and FP4 MoE functions ours, in every module of this process.
+    """Make FlashInfer's FP8, FP4 and CUTLASS MoE functions ours, in every module of this process.
 
     The functions and enums that the build lacks are added. This does not import FlashInfer, which
     would start CUDA: it takes effect at that import, or at once if that is past. A second call
@@ -36,11 +36,15 @@ def rebind_now() -> None:
             exports.replace_function(name, functools.partial(_replacement, ours))
     exports.add_layout_helpers()
     _log.info(
-        "FlashInfer %s's FP8 and FP4 MoE calls go through fi_compat.", features.probe().version
+        "FlashInfer %s's FP8, FP4 and CUTLASS MoE calls go through fi_compat.",
+        features.probe().version,
     )
 
 
 def _replacement(ours: Callable[..., Any], original: Any) -> Any:
-    from fi_compat.fused_moe import rebound
+    from fi_compat.fused_moe import cutlass_fused_moe, rebound
+    from fi_compat.fused_moe.cutlass import rebound as cutlass
 
-    return ours if original is None else rebound.standing_in(ours, original)
+    if original is None:
+        return ours
+    return (cutlass if ours is cutlass_fused_moe else rebound).standing_in(ours, original)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.fused_moe import layers
+from fi_compat.fused_moe import cache
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
 from tests.support import cases
 from tests.support.flashinfer_calls import call_for, finalized
@@ -84,17 +84,17 @@ def test_no_tokens(twists):
 
 
 def test_a_layer_is_planned_once_follows_updates_and_is_forgotten(monkeypatch):
-    monkeypatch.setattr(layers, "_layers", {})
+    monkeypatch.setattr(cache, "by_address", {})
     call = call_for(cases.SMALL)
     first = call.through_drop_in()
-    ((planned,),) = layers._layers.values()
+    ((planned,),) = cache.by_address.values()
     fresh_view = call.arguments["gemm1_weights"].view(torch.uint8).view(torch.float8_e4m3fn)
     call.arguments["gemm2_weights_scale"] = call.arguments["gemm2_weights_scale"] * 2
     assert torch.equal(call.through_drop_in(gemm1_weights=fresh_view), first * 2)
-    assert list(layers._layers.values()) == [[planned]]
+    assert list(cache.by_address.values()) == [[planned]]
     del call, fresh_view
     gc.collect()
-    assert not layers._layers
+    assert not cache.by_address
 
 
 def test_a_known_layer_s_other_tensors_are_still_checked():

@@ -25,7 +25,10 @@ class Pin:
 
     @property
     def levels(self):
-        return ["python", *(each for each in ("launcher", "hopper", "cutlass") if getattr(self, each))]
+        return [
+            "python",
+            *(each for each in ("launcher", "hopper", "cutlass") if getattr(self, each)),
+        ]
 
     def has(self, format):
         """Does this build have a kernel for the format? If so, each of its levels runs it."""

@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from fi_compat.spec import gpus
-from tests.rig import releases
+from tests.rig import cutlass_seams, releases
 from tests.rig.model import NativeModel
 from tests.rig.native.build import build
+
+ON_A_GPU = "hopper", "cutlass"
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Rig:
 
     @property
     def device(self):
-        return "cuda" if self.level == "hopper" else "cpu"
+        return "cuda" if self.level in ON_A_GPU else "cpu"
 
     @property
     def computes(self):
@@ -71,11 +73,13 @@ def keep_offline():
 
 def install(version, level, for_timing=False):
     folder = releases.release(version)
-    if level == "hopper" and not torch.cuda.is_available():
-        raise releases.Unavailable("the hopper level needs a Hopper GPU")
-    path = None if level == "python" else build(version, "timing" if for_timing else level)
+    if level in ON_A_GPU and not torch.cuda.is_available():
+        raise releases.Unavailable(f"the {level} level needs a Hopper GPU")
     keep_offline()
     sys.path.insert(0, str(folder))
+    if level == "cutlass":
+        return Rig(version, level, Spy(cutlass_seams.install_real(version)))
+    path = None if level == "python" else build(version, "timing" if for_timing else level)
 
     import tvm_ffi
     from flashinfer.fused_moe import core

@@ -15,7 +15,7 @@ from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Table
 from fi_compat.fused_moe import layers
 from fi_compat.versions import NEWEST
-from fi_compat.versions.trtllm.defect import Effect
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm.defects import DEFECTS
 from fi_compat.versions.trtllm.eras import Fp32Era
 from fi_compat.versions.trtllm.remedies import Action

@@ -14,7 +14,7 @@ import fi_compat as fc
 from fi_compat import features, fused_moe, plan
 from fi_compat.backends.triton.support import TritonBackend
 from fi_compat.features import Table
-from fi_compat.fused_moe import layers
+from fi_compat.fused_moe import cache
 from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.versions import library
 from tests.rig import test_tactics
@@ -35,8 +35,8 @@ def theirs(rig, monkeypatch):
     import flashinfer.fused_moe
 
     monkeypatch.setattr(library, "originals", {})
-    monkeypatch.setattr(layers, "_layers", {})
-    monkeypatch.setattr(layers, "_passed_on", {})
+    monkeypatch.setattr(cache, "by_address", {})
+    monkeypatch.setattr(cache, "refusals", {})
     modules = flashinfer, flashinfer.fused_moe, flashinfer.fused_moe.core
     saved = [(vars(module), dict(vars(module))) for module in modules]
     yield flashinfer.fused_moe

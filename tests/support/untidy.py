@@ -11,7 +11,7 @@ import random
 import torch
 
 import fi_compat as fc
-from fi_compat.fused_moe import layers
+from fi_compat.fused_moe import cache
 from tests.support import cases, oracle, problems
 from tests.support.flashinfer_calls import call_for
 
@@ -84,7 +84,7 @@ def judge(case, tokens, device="cpu", seed=0, **options):
             worst = max(worst, *errors.tolist(), 0.0)
         counts.update(judged=int((margin > 0).sum()), tied=int((margin == 0).sum()))
         number += 1
-    executors = layers.executors_of(call.arguments["gemm1_weights"])
+    executors = cache.executors_of(call.arguments["gemm1_weights"])
     return counts, worst, {layer.plan.backend, *(each.choice.backend for each in executors)}
 
 

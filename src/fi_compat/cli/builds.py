@@ -7,7 +7,7 @@ from fi_compat import versions
 from fi_compat.cli.document import Links
 from fi_compat.features import Features
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.trtllm.defects import DEFECTS
+from fi_compat.versions.known_defects import DEFECTS
 from fi_compat.versions.trtllm.eras import era_of, reads_logits_as_known
 
 

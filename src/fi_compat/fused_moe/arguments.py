@@ -15,6 +15,8 @@ Inputs = tuple[Tensor, Tensor | None, Tensor] | tuple[Tensor, Tensor | None, Non
 """The fields of a `Batch`, as the caller gave them. A call from logits has only the first three."""
 Given = tuple[ExpertTensors, object]
 """A call's tensors, and their outline: what must be the same for a check of them to stand."""
+OMITTED = object()
+"""The default of `nvfp4_4over6`, for which None has a meaning of its own."""
 
 # Builds a NamedTuple from all its fields in a third of the time that its constructor takes.
 _new = tuple.__new__
@@ -117,6 +119,15 @@ def unpack_choice(topk_ids: object) -> tuple[Tensor, Tensor]:
     if not packed.ndim:
         raise checks.wrong_shape("topk_ids", packed, "[tokens, top_k]")
     return packed.view(torch.int16)[..., 1::2], packed.view(torch.bfloat16)[..., ::2]
+
+
+def unwritten_results(output: Tensor, local_experts: int) -> list[Tensor]:
+    """What `cutlass_fused_moe` returns after its output, for a mode that no release implements."""
+    return [
+        output.new_empty((1,), dtype=torch.int32),
+        output.new_empty((local_experts, output.shape[0]), dtype=torch.float32),
+        output.new_empty((local_experts,), dtype=torch.int32),
+    ]
 
 
 def hints_of(

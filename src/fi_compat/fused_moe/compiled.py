@@ -13,18 +13,24 @@ import torch
 from torch import Tensor
 
 from fi_compat.fused_moe import enums
+from fi_compat.fused_moe.arguments import unwritten_results
 from fi_compat.tensors import hidden_size
 from fi_compat.versions import library
+from fi_compat.versions.cutlass.call import FUNCTION as CUTLASS_FUNCTION
 
 # These return more than the operator does, or hold objects that it cannot take.
 _EAGER_ONLY = (
     *("gemm1_lora_delta", "fc2_input_out", "routing_metadata", "nvfp4_4over6"),
-    *("localized_weights", "localized_streams"),
+    *("localized_weights", "localized_streams", "profile_ids"),
 )
 
 
-def can_trace(arguments: Mapping[str, object]) -> bool:
-    return all(arguments.get(name) is None for name in _EAGER_ONLY)
+def can_trace(arguments: Mapping[str, Any]) -> bool:
+    return (
+        all(arguments.get(name) is None for name in _EAGER_ONLY)
+        and all(isinstance(each, Tensor) for each in arguments.get("quant_scales") or ())
+        and arguments.get("backend", "cutlass") == "cutlass"
+    )
 
 
 def call(
@@ -37,17 +43,17 @@ def call(
     integers: list[int] = []
     floats: list[float] = []
     for name, value in arguments.items():
-        if name == "output" or name == "routing_replay_out":
+        if name == "output" or name == "routing_replay_out" or name == "backend":
             continue
         if isinstance(value, (tuple, list)):  # PyTorch 2.7 cannot trace a union of types.
-            names.append(f"{name}=pair")
+            names.append(f"{name}=list.{len(value)}" if name == "quant_scales" else f"{name}=pair")
             tensors += [each.detach() for each in value]
         elif isinstance(value, Tensor):
             names.append(f"{name}=tensor")
             tensors.append(value.detach())
         elif isinstance(value, enum.Enum):
             names.append(f"{name}={type(value).__name__}.{value.name}")
-        elif value is None or isinstance(value, bool):
+        elif isinstance(value, torch.dtype) or value is None or isinstance(value, bool):
             names.append(f"{name}={value}")
         elif isinstance(value, float):
             names.append(f"{name}=float")
@@ -64,6 +70,8 @@ def call(
     if len(results) > 1:
         return results
     result = results[0] if output is None else output.copy_(results[0])
+    if function == CUTLASS_FUNCTION:
+        return [result, *unwritten_results(result, arguments["fc2_expert_weights"].shape[0])]
     return [result] if "fp4" in function else result
 
 
@@ -74,9 +82,13 @@ def _arguments(
     arguments: dict[str, Any] = {}
     for entry in names.split(","):
         name, kind = entry.split("=")
-        enum_name, _, member = kind.partition(".")
-        if member:
-            arguments[name] = enums.member(enum_name, member)
+        family, _, member = kind.partition(".")
+        if family == "list":
+            arguments[name] = [next(pools["tensor"]) for _ in range(int(member))]
+        elif family == "torch":
+            arguments[name] = getattr(torch, member)
+        elif member:
+            arguments[name] = enums.member(family, member)
         elif kind == "pair":
             arguments[name] = next(pools["tensor"]), next(pools["tensor"])
         elif kind in pools:
@@ -87,6 +99,9 @@ def _arguments(
 
 
 def _empty_results(arguments: Mapping[str, Any], replays: bool) -> list[Tensor]:
+    if "fc2_expert_weights" in arguments:
+        x, hidden = arguments["input"], arguments["fc2_expert_weights"].shape[1]
+        return [x.new_empty((x.shape[0], hidden), dtype=arguments["output_dtype"])]
     x, top_k = arguments["hidden_states"], arguments["top_k"]
     tokens, width = x.shape[0], arguments.get("valid_hidden_size") or hidden_size(x)
     shapes = [((tokens, width), torch.bfloat16)]

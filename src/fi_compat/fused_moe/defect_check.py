@@ -17,9 +17,10 @@ from fi_compat.fused_moe.arguments import settings_of
 from fi_compat.fused_moe.enums import Fp8QuantizationType, RoutingMethodType
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.tensors import hidden_size
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import guards, kernels
 from fi_compat.versions.trtllm.call_setup import CallSetup
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects import DEFECTS
 from fi_compat.versions.trtllm.eras import era_of
 from fi_compat.versions.trtllm.kernels import Kernel

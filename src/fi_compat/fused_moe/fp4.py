@@ -8,14 +8,19 @@ from torch import Tensor
 from fi_compat import checks
 from fi_compat.errors import InputError, UnsupportedError
 from fi_compat.fused_moe import layers
-from fi_compat.fused_moe.arguments import Arguments, Given, with_output_scales, with_tile_scales
+from fi_compat.fused_moe.arguments import (
+    OMITTED,
+    Arguments,
+    Given,
+    with_output_scales,
+    with_tile_scales,
+)
 from fi_compat.fused_moe.entry import drop_in
 from fi_compat.fused_moe.enums import GATED_ACT_TYPES, LINEAR_LAYOUT, ActivationType, by_name
 from fi_compat.fused_moe.extras import Extras
 from fi_compat.versions.trtllm import kernels
 from fi_compat.versions.trtllm.kernels import FP4_EXTRAS, Kernel
 
-_UNSET = object()
 _OPTIONS = (
     *FP4_EXTRAS,
     *("do_finalize", "activation_type", "per_token_scale", "routing_replay_out"),
@@ -66,7 +71,7 @@ def trtllm_fp4_block_scale_moe(
     valid_intermediate_size: int | None = None,
     hidden_states_scale_layout: int | None = None,
     workspace_buffer: Tensor | None = None,
-    nvfp4_4over6: object = _UNSET,
+    nvfp4_4over6: object = OMITTED,
     localized_weights: list[dict[str, Tensor]] | None = None,
     localized_streams: list[object] | None = None,
     localized_sm_count: int | None = None,
@@ -118,7 +123,7 @@ def trtllm_fp4_block_scale_routed_moe(
     num_fused_shared_experts: int | None = None,
     hidden_states_scale_layout: int | None = None,
     workspace_buffer: Tensor | None = None,
-    nvfp4_4over6: object = _UNSET,
+    nvfp4_4over6: object = OMITTED,
     routing_metadata: object = None,
     localized_weights: list[dict[str, Tensor]] | None = None,
     localized_streams: list[object] | None = None,
@@ -183,7 +188,7 @@ def _options(given: Arguments) -> Arguments | None:
     options = _EXTRAS.that_are_set(values, given["hidden_states"], given["intermediate_size"])
     recipe = given["nvfp4_4over6"]
     # None overrides the environment's recipe, which only per-token scaling would use.
-    if recipe is not _UNSET and (recipe is not None or given["per_token_scale"] is not None):
+    if recipe is not OMITTED and (recipe is not None or given["per_token_scale"] is not None):
         return (options or {}) | {"nvfp4_4over6": recipe}
     return options
 

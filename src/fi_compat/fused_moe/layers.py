@@ -4,18 +4,17 @@ A layer here keeps no tensor of the caller's, so weights that are updated in pla
 """
 
 import dataclasses
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fi_compat import checks, failures
+from fi_compat import checks
 from fi_compat.backends import variables
 from fi_compat.backends.base import Shortcut
 from fi_compat.backends.external_router import ExternalRouter
 from fi_compat.errors import UnsupportedError, WrongIfDirect, warn_once
-from fi_compat.fused_moe import arguments, describe, emulation, known_options, shared_experts
+from fi_compat.fused_moe import arguments, cache, describe, emulation, known_options, shared_experts
 from fi_compat.fused_moe.arguments import Arguments, Given, Inputs, hints_of, unpack_choice
 from fi_compat.fused_moe.describe import PLAIN, Arithmetic, Settings
 from fi_compat.fused_moe.extras import in_this_build
@@ -33,32 +32,10 @@ Result = Tensor | list[Tensor]
 _BY_TOKEN = frozenset({"gemm1_lora_delta", "per_token_scale", "fc2_input_out", "routing_metadata"})
 _ROUTED_HERE = EMULATED | {shared_experts.OPTION}
 """The options that we can honour on every backend, by routing here."""
-# By the weights' address. Comparing the rest of a key costs less than hashing it.
-_layers: dict[int, list[tuple[object, "CachedLayer"]]] = {}
-# Under rebind() a refused layer is called again and again, and must not be planned each time.
-_passed_on: dict[object, str] = {}
 
 
 def chosen_backend() -> str:
     return variables.backend()
-
-
-def executors_of(weights: Tensor) -> list[Executor]:
-    """What the calls so far with these `gemm1_weights` run on."""
-    found = (layer.executor for _, layer in _layers.get(weights.data_ptr(), ()))
-    return [each for each in found if each is not None]
-
-
-def replan() -> None:
-    """Have each layer planned and self-checked again at its next call outside a graph's capture.
-
-    Results are right without this, and graphs that are already captured stay right.
-    """
-    _passed_on.clear()
-    failures.forget()
-    for at_address in list(_layers.values()):
-        for _, layer in at_address:
-            layer.expire()
 
 
 def call(
@@ -81,15 +58,13 @@ def call(
     names = frozenset(options) if options else None
     # Members of different enums compare equal by number, so their types are part of the key.
     key = (settings, type(settings[9]), outline, names, arithmetic)
-    for known, layer in _layers.get(weights.data_ptr(), ()):  # noqa: B007
+    layer: CachedLayer
+    for known, layer in cache.by_address.get(weights.data_ptr(), ()):  # noqa: B007
         if known == key:
             break
     else:
         layer = _new_layer(Settings(*settings), arithmetic, tensors, x, names or frozenset())
-        # A layer made during graph capture is unchecked, and its constants are not yet filled.
-        if not is_capturing(weights.device):
-            _layers.setdefault(weights.data_ptr(), []).append((key, layer))
-            weakref.finalize(weights.untyped_storage(), _layers.pop, weights.data_ptr(), None)
+        cache.keep(weights, key, layer)
     if layer.shortcut is not None and logits is not None:
         result = layer.shortcut(tensors, x, x_scale, logits, output, hints)
         if result is not None:
@@ -263,8 +238,8 @@ def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
     """Return None where nothing takes the layer's options, and they can be emulated."""
     backend, routing = variables.backend(), variables.routing(spec.routing.score == "custom")
     asked = spec, backend, routing, tensors.device
-    if library.originals and asked in _passed_on:
-        raise UnsupportedError(_passed_on[asked])
+    if library.originals and asked in cache.refusals:
+        raise UnsupportedError(cache.refusals[asked])
     try:
         return binding.bind(spec, tensors, backend, routing, None).executor
     except UnsupportedError as refusal:
@@ -273,5 +248,5 @@ def _bound(spec: LayerSpec, tensors: ExpertTensors) -> Executor | None:
         if not ours.isdisjoint(spec.options) and routing != "native":
             return None
         if not isinstance(refusal, WrongIfDirect):
-            _passed_on[asked] = str(refusal)
+            cache.refusals[asked] = str(refusal)
         raise

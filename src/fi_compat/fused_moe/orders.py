@@ -1,6 +1,6 @@
 """The orders in which older releases took each function's optional arguments.
 
-The arguments up to `routed_scaling_factor` (per tensor: `use_routing_scales_on_input`) never moved.
+The arguments that have no default never moved.
 A release that only appended arguments needs no entry: its order begins one that is known.
 """
 
@@ -16,6 +16,16 @@ _FP4_ORDERS: dict[str, Order] = {
     "0.6.0 to 0.6.2": (*_FP4, "gated_act_type", "output", _TUNE),
     "0.4.1 to 0.5.3": (_TILE, *_FP4, "gated_act_type", "output", _TUNE),
 }
+_CUTLASS = (
+    *("fc1_expert_biases", "fc2_expert_biases", "input_sf"),
+    *("swiglu_alpha", "swiglu_beta", "swiglu_limit", "tp_size", "tp_rank", "ep_size", "ep_rank"),
+    *("cluster_size", "cluster_rank", "output", "enable_alltoall", "use_deepseek_fp8_block_scale"),
+    *("use_w4_group_scaling", "use_mxfp8_act_scaling", "min_latency_mode"),
+)
+_CUTLASS_LATER = (
+    *(_TUNE, "enable_pdl", "activation_type", "swizzled_input_sf", "use_fused_finalize"),
+    *("profile_ids", "workspace_buffer"),
+)
 
 OLDER: dict[str, dict[str, Order]] = {
     "trtllm_fp8_block_scale_moe": {
@@ -39,5 +49,9 @@ OLDER: dict[str, dict[str, Order]] = {
     },
     "trtllm_fp4_block_scale_moe": _FP4_ORDERS,
     "trtllm_fp4_block_scale_routed_moe": _FP4_ORDERS,
+    "cutlass_fused_moe": {
+        "0.6.0 to 0.6.17": (*_CUTLASS, "use_packed_weights", *_CUTLASS_LATER),
+        "0.4.1 to 0.5.3": (*_CUTLASS, *_CUTLASS_LATER[:3]),
+    },
 }
 """By function, and by the releases that had the order, newest first."""

@@ -25,7 +25,7 @@ from fi_compat.errors import (
     WrongIfDirect,
     warn_once,
 )
-from fi_compat.fused_moe import defect_check, emulation
+from fi_compat.fused_moe import defect_check, duplicates, emulation
 from fi_compat.fused_moe.arguments import Arguments, unpack_choice
 from fi_compat.fused_moe.defect_check import Outline
 from fi_compat.routers import selection
@@ -219,11 +219,7 @@ def _routed_here(way: _Way, spec: LayerSpec, arguments: Arguments) -> Arguments:
 
 
 def _without_duplicates(topk_ids: object) -> object:
-    """An expert that a row names twice gets both weights in its first place."""
-    ids, weights = unpack_choice(topk_ids)
-    same = ids[:, :, None] == ids[:, None, :]
-    merged = torch.where(same, weights[:, None, :], 0).sum(-1, dtype=weights.dtype)
-    ids = ids.masked_fill(same.tril(-1).any(-1), -1)
+    ids, merged = duplicates.merged(*unpack_choice(topk_ids))
     return _packed(ids, merged) if isinstance(topk_ids, Tensor) else (ids, merged)
 
 

@@ -113,7 +113,7 @@ def _can_be(name: str, call: Named, positional: Order) -> bool:
             return value is None or is_tile
         case "routing_method_type":
             return value in _METHODS if is_plain else not (value is None or isinstance(value, bool))
-        case "use_shuffled_weight" | "do_finalize":
+        case "use_shuffled_weight" | "do_finalize" | "use_packed_weights" | "use_wfp4afp8_humming":
             return isinstance(value, bool)
         case "weight_layout":
             return not isinstance(value, bool)

@@ -23,7 +23,7 @@ from fi_compat.versions.trtllm import kernels
 
 def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Callable[..., object]:
     """The result shows the signature of `theirs`, from which engines learn what a build can do."""
-    build, passing_on = _Build(ours, theirs), PassingOn(ours.__name__, theirs)
+    build, passing_on = Build(ours, theirs), PassingOn(ours.__name__, theirs)
 
     @functools.wraps(theirs)
     def rebound(*args: object, **kwargs: object) -> object:
@@ -47,10 +47,10 @@ def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Call
     return rebound
 
 
-class _Build:
+class Build:
     """Translates between one function of the installed build and ours."""
 
-    def __init__(self, ours: Callable[..., layers.Result], theirs: MoeFunction) -> None:
+    def __init__(self, ours: Callable[..., object], theirs: MoeFunction) -> None:
         build, self._ours = features.probe(), inspect.unwrap(ours)
         self._reader, self._signature = positional.Reader(ours), inspect.signature(theirs)
         parameters = self._signature.parameters.values()
@@ -81,11 +81,9 @@ class _Build:
         leading, call = (
             (args, kwargs) if len(args) <= self._stable else ((), self.named(args, kwargs))
         )
-        if self._new_to_us:
-            call = self._without_defaults(call)
-        activation = call.get("activation_type")
-        if type(activation) is int and activation in self._renumbered:
-            call = {**call, "activation_type": self._renumbered[activation]}
+        call, newer = self.in_our_terms(call)
+        for name in newer:
+            raise InputError(f"{name} is new to fi_compat. Upgrade fi_compat, or leave it out.")
         result: layers.Result = self._ours(*leading, **call)
         is_triple = isinstance(result, list) and len(result) == 3
         if is_triple and self._index_by_token and self.takes(args, kwargs):
@@ -104,12 +102,16 @@ class _Build:
             )
         return call
 
-    def _without_defaults(self, call: Named) -> Named:
-        """Leave out what a newer build has added, where that asks for nothing."""
-        for name in self._new_to_us.keys() & call.keys():
-            value, default = call[name], self._new_to_us[name]
-            if not (
-                value is default or (isinstance(value, int | float | str) and value == default)
-            ):
-                raise InputError(f"{name} is new to fi_compat. Upgrade fi_compat, or leave it out.")
-        return {name: value for name, value in call.items() if name not in self._new_to_us}
+    def in_our_terms(self, call: Named) -> tuple[Named, Named]:
+        """Return the arguments that we know, and those of a newer build that ask for something."""
+        activation, newer = call.get("activation_type"), {}
+        if type(activation) is int and activation in self._renumbered:
+            call = {**call, "activation_type": self._renumbered[activation]}
+        if self._new_to_us:
+            given, call = call, {k: each for k, each in call.items() if k not in self._new_to_us}
+            for name in self._new_to_us.keys() & given.keys():
+                value, default = given[name], self._new_to_us[name]
+                is_plain = isinstance(value, int | float | str)
+                if not (value is default or (is_plain and value == default)):
+                    newer[name] = value
+        return call, newer

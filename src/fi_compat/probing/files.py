@@ -26,7 +26,11 @@ _WANTED = re.compile(
       flashinfer/( __init__ | _build_meta | artifacts | tllm_enums | autotuner(/autotuner)?
                  | jit/(env|fused_moe|cubin_loader) | fused_moe/[^/]+ )\.py
     | (flashinfer/data/)? csrc/( (.+/)?trtllm_(fused_moe_[^/]+|batched_gemm_runner)\.cuh?
-                               | fused_moe/trtllm_backend/.+\.cuh? )
+                               | fused_moe/(trtllm|cutlass)_backend/.+\.cuh?
+                               | nv_internal/.+/( deep_gemm/(compiler|runtime)\.cuh
+                                                | fp8_blockscale_gemm_kernel\.cuh
+                                                | moe_gemm_tma_ws_launcher\.inl
+                                                | sm90_mma_array_\w+_mixed_input_\.hpp ) )
     | (flashinfer/data/)? include/flashinfer/trtllm/fused_moe/Routing[^/]+
     | version\.txt | PKG-INFO | flashinfer_python-[^/]+\.dist-info/METADATA
     """,

@@ -24,6 +24,13 @@ _FILES = {
     "Python core": r"fused_moe/core\.py",
     "autotuner": r"autotuner\.py",
     "JIT recipe": r"jit/fused_moe\.py",
+    "CUTLASS binding": r"cutlass_backend/\w+_binding\.cu",
+    "CUTLASS kernels": r"cutlass_fused_moe_kernels\.cuh",
+    "CUTLASS GEMM launcher": r"moe_gemm_tma_ws_launcher\.inl",
+    "mixed-input GEMM": r"_mixed_input_\.hpp",
+    "mixed-input packing": r"fused_moe/(core|prepare)\.py",
+    "block GEMM": r"fp8_blockscale_gemm_kernel\.cuh",
+    "block GEMM's compiler": r"deep_gemm/(compiler|runtime)\.cuh",
 }
 _FUNCTIONS = {
     "block function": "trtllm_fp8_block_scale_moe",
@@ -66,6 +73,7 @@ def no(part: str, pattern: str) -> Clue:
 
 
 _DEEPSEEK = "RoutingMethodType::DeepSeekV3"
+_ALWAYS_NVCC = r"kJitUseNvcc = \[\]\(\) \{ return true;"
 
 # The first clue that matches decides.
 MARKERS: dict[str, tuple[Clue, ...]] = {
@@ -219,6 +227,60 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         no("autotuner", r"lru_cache\(maxsize=\d+\) def _find_nearest_profile"),
         yes("Python core", "def _make_tuning_config"),
         no("Python core", "choose_one"),
+    ),
+    "cutlass-dead-expert": (
+        yes("block GEMM", r"amax != InputType\(0\.f\) \? 448"),
+        no("block GEMM", r"448\.f / [\w:]*max\("),
+    ),
+    "cutlass-unchecked-row": (
+        no("CUTLASS kernels", "expanded_permuted_row < 0"),
+        yes("CUTLASS kernels", "finalizeMoeRoutingKernel"),
+    ),
+    "cutlass-strides-ignored": (
+        no("CUTLASS binding", r"CHECK_CONTIGUOUS\(input\)"),
+        yes("CUTLASS binding", "runMoe"),
+    ),
+    "cutlass-null-scale": (
+        no("CUTLASS binding", r"fc1_dequant[.\w()]* != nullptr"),
+        yes("CUTLASS binding", "fc1_dequant"),
+    ),
+    "cutlass-terms-override": (
+        no("CUTLASS binding", "base_activation_type == ActivationType::Swiglu &&"),
+        yes("CUTLASS binding", "= ActivationType::SwigluBias"),
+    ),
+    "cutlass-idle-rank": (
+        no("CUTLASS kernels", "padEmptyFp8BlockScale"),
+        yes("CUTLASS kernels", "BlockScaleFC1"),
+    ),
+    "cutlass-nvcc-unchecked": (
+        no("block GEMM's compiler", r"status = pclose\("),
+        yes("block GEMM's compiler", _ALWAYS_NVCC),
+        no("block GEMM's compiler", "kJitUseNvcc"),
+    ),
+    "cutlass-cache-race": (
+        no("block GEMM's compiler", r"flock|FileLock"),
+        yes("block GEMM's compiler", _ALWAYS_NVCC),
+        no("block GEMM's compiler", "kJitUseNvcc"),
+    ),
+    "cutlass-pdl-without-waits": (
+        no("JIT recipe", "CUTLASS_ENABLE_GDC_FOR_SM90"),
+        yes("JIT recipe", "gen_cutlass_fused_moe_sm90_module"),
+    ),
+    "cutlass-dangling-reference": (
+        yes("CUTLASS GEMM launcher", " ReturnType construct_if_true"),
+        no("CUTLASS GEMM launcher", "construct_if_true"),
+    ),
+    "cutlass-tactic-misread": (
+        yes("CUTLASS binding", "absolute_id2 = mGemm1TacticCount"),
+        no("CUTLASS binding", "setRunnerProfiles"),
+    ),
+    "cutlass-descriptor-race": (
+        yes("mixed-input GEMM", "tma_descriptor_replace_addr_in_global_mem"),
+        no("mixed-input GEMM", "tensormaps_cp_fence_release"),
+    ),
+    "cutlass-scales-folded": (
+        yes("mixed-input packing", "folded_m"),
+        no("mixed-input packing", "def cutlass_fused_moe"),
     ),
 }
 

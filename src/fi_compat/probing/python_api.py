@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fi_compat.probing.files import BuildFiles
 
-_FUNCTION = re.compile(r"trtllm_fp[48]_\w+_moe")
+_FUNCTION = re.compile(r"(?:trtllm_fp[48]_\w+|cutlass_fused)_moe")
 _ENUMS = ("RoutingMethodType", "ActivationType", "WeightLayout", "Fp8QuantizationType")
 _DEFINES = re.compile(rf"^(def {_FUNCTION.pattern}\(|class ({'|'.join(_ENUMS)})\()", re.MULTILINE)
 _ESSENTIAL = "trtllm_fp8_block_scale_moe"

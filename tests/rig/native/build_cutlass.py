@@ -99,7 +99,10 @@ def _ninja_file(version, spec, units):
     added_by_flashinfer = "--expt-relaxed-constexpr -static-global-template-stub=false"
     nvcc = f"nvcc -w -Xcompiler -fPIC {added_by_flashinfer} {' '.join(spec['nvcc'])}"
     lines = ["rule cu", f" command = {nvcc} {includes} -c $in -o $out"]
-    lines += ["rule cpp", f" command = g++ -w -fPIC {' '.join(spec['cxx'])} {includes} -c $in -o $out"]
+    lines += [
+        "rule cpp",
+        f" command = g++ -w -fPIC {' '.join(spec['cxx'])} {includes} -c $in -o $out",
+    ]
     for unit in units:
         lines.append(f"build {unit.stem}.o: {unit.suffix[1:]} {str(unit).replace(' ', '$ ')}")
     return "\n".join([*lines, ""])

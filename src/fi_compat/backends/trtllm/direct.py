@@ -6,9 +6,10 @@ from fi_compat.backends.trtllm import support
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import routing_methods
 from fi_compat.versions.trtllm.call_setup import CallSetup
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects import affecting
 from fi_compat.versions.trtllm.remedies import Action
 

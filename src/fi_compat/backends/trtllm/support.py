@@ -13,9 +13,10 @@ from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.assumptions import holds
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import arithmetic, kernels, pre_routing, routing_methods, workarounds
 from fi_compat.versions.trtllm.call_setup import CallSetup, Recipe
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects import affecting
 from fi_compat.versions.trtllm.eras import era_of, reads_logits_as_known
 from fi_compat.versions.trtllm.kernels import Kernel

@@ -6,7 +6,8 @@ from typing import Literal, TypeVar
 
 from fi_compat.cli.document import Section
 from fi_compat.features import Features
-from fi_compat.versions.trtllm.defects import DEFECTS
+from fi_compat.versions.cutlass.call import FUNCTION as CUTLASS_FUNCTION
+from fi_compat.versions.known_defects import DEFECTS
 
 Tiers = tuple[tuple[int, int], ...]
 _Value = TypeVar("_Value")
@@ -128,7 +129,9 @@ def _differing(
 
 
 def _signatures(old: Features, new: Features) -> Iterator[Signature]:
-    for name in sorted({*old.parameters, *new.parameters}):
+    # Every build has the CUTLASS function. A report that was saved without it has no say on that.
+    unrecorded = {CUTLASS_FUNCTION} - (old.parameters.keys() & new.parameters.keys())
+    for name in sorted({*old.parameters, *new.parameters} - unrecorded):
         if name not in old.parameters or name not in new.parameters:
             yield Signature(name, "added" if name in new.parameters else "removed")
             continue

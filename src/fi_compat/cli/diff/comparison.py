@@ -19,7 +19,7 @@ from fi_compat.cli.outcomes import WORDS, way
 from fi_compat.features import Features
 from fi_compat.probing.identity import parse_version
 from fi_compat.spec.gpus import Gpu
-from fi_compat.versions.trtllm.defect import UPSTREAM
+from fi_compat.versions.defect import UPSTREAM
 
 SCHEMA = 1
 _MOST_REASONS_IN_BRIEF = 5

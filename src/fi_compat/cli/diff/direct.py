@@ -9,8 +9,9 @@ from fi_compat.cli.diff.changes import Changes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm.call_setup import CallSetup
-from fi_compat.versions.trtllm.defect import Defect, Effect
+from fi_compat.versions.trtllm.defect import Defect
 
 # What a call may spell as a number, beside its routing method: any member of these enums,
 _PASSED_ENUMS = "WeightLayout", "Fp8QuantizationType"

@@ -17,7 +17,7 @@ from fi_compat.cli import drop_in
 from fi_compat.cli.verify.calling import Call
 from fi_compat.cli.verify.engine_call import EngineCall, OnRoundedInput
 from fi_compat.cli.verify.messages import DIRECT, DROP_IN, Machine, Task
-from fi_compat.fused_moe.layers import executors_of
+from fi_compat.fused_moe.cache import executors_of
 from fi_compat.layer import Layer, fp8_moe, self_check
 from fi_compat.layer.preparation import bind_weights
 from fi_compat.routers import Router

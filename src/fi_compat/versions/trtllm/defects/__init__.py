@@ -1,4 +1,4 @@
-"""Every known FlashInfer defect, one record each. Plans, reports and docs/defects.md read this."""
+"""Every known defect of the trtllm functions, one record each."""
 
 from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects.blackwell import BLACKWELL

@@ -1,7 +1,8 @@
 """Defects that only the closed GEMM binaries can show. None has been seen by us."""
 
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import binaries
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects.calls import (
     is_block,
     is_fp4,

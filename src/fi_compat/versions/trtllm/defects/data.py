@@ -1,6 +1,7 @@
 """Defects that depend on a call's values, sizes or buffers."""
 
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.defect import Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects.calls import is_block, is_fp4, is_pre_routed
 from fi_compat.versions.trtllm.remedies import Remedy
 

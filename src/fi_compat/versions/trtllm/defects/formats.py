@@ -1,8 +1,9 @@
 """Defects of one format's kernel: per-tensor FP8, and FP4."""
 
 from fi_compat.versions.assumptions import holds
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import arithmetic, binaries
-from fi_compat.versions.trtllm.defect import Defect, Effect
+from fi_compat.versions.trtllm.defect import Defect
 from fi_compat.versions.trtllm.defects.calls import is_fp4, is_nvfp4, is_per_tensor
 from fi_compat.versions.trtllm.remedies import Remedy
 

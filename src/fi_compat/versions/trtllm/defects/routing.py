@@ -1,7 +1,8 @@
 """Defects in FlashInfer's choice of experts and their weights."""
 
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import routing_methods
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects.calls import is_pre_routed
 from fi_compat.versions.trtllm.remedies import Remedy
 

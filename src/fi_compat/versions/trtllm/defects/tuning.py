@@ -1,8 +1,9 @@
 """Defects of FlashInfer's autotuner."""
 
 from fi_compat.features import Features
+from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm import binaries
-from fi_compat.versions.trtllm.defect import Call, Defect, Effect
+from fi_compat.versions.trtllm.defect import Call, Defect
 from fi_compat.versions.trtllm.defects.calls import is_block, is_fp4, is_microscaled, is_pre_routed
 from fi_compat.versions.trtllm.remedies import Remedy
 

@@ -1,0 +1,76 @@
+"""Each defect of `cutlass_fused_moe` shows in a direct call to the real kernels, and not via us."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fi_compat as fc
+from fi_compat.versions.cutlass.defects import DEFECTS
+from tests.rig.cutlass_triggers import TRIGGERS
+from tests.rig.native import build_cutlass
+
+_WAYS = "direct", "ours", "passed-on"
+_PATIENCE_SECONDS = 150
+# No trigger is known. These show that the remedy, which is applied all the same, does no harm.
+_NOT_SHOWN = {"cutlass-idle-rank"}
+_REFUSED = {"bf16_scales": "dtype", "no_input_scale_per_tensor": "None", "fp16_output": "input's"}
+_MAY_END_THE_PROCESS = ("repeated", "no_input", "no_nvcc", "idle")
+
+
+def _run(version, way, names):
+    command = sys.executable, "-m", "tests.rig.cutlass_triggers", version, way, *names
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return dict.fromkeys(((way, name) for name in names), ("hangs", ""))
+    found = dict.fromkeys(names, ("ends", f"status {done.returncode}: {done.stderr[-400:]}"))
+    for line in done.stdout.splitlines():
+        found |= json.loads(line) if line.startswith('{"') else {}
+    return {(way, name): each for name, each in found.items()}
+
+
+@pytest.fixture(scope="module")
+def outcomes(rig):
+    if rig.level != "cutlass":
+        pytest.skip("needs the real kernels")
+    names = [
+        name
+        for name in TRIGGERS
+        if "per_tensor" not in name or "per-tensor" in build_cutlass.formats(rig.version)
+        if "geglu" not in name or "activation_type" in fc.probe().parameters["cutlass_fused_moe"]
+    ]
+    risky = [name for name in names if name.startswith(_MAY_END_THE_PROCESS)]
+    jobs = [("direct", [name]) for name in risky] + [("ours", names), ("passed-on", ["no_nvcc"])]
+    jobs += [("direct", [name for name in names if name not in risky])]
+    jobs += [("passed-on", [name for name in names if name != "no_nvcc"])]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        found = pool.map(lambda job: _run(rig.version, *job), jobs)
+    return {key: each for some in found for key, each in some.items()}
+
+
+@pytest.mark.parametrize("name", TRIGGERS)
+def test_it_shows_in_a_direct_call_and_not_through_us(outcomes, name):
+    if ("direct", name) not in outcomes:
+        pytest.skip("this build's module lacks the format or the activation")
+    direct, ours, passed_on = found = [outcomes[way, name] for way in _WAYS]
+    print(name, *(f"\n  {way}: {each}" for way, each in zip(_WAYS, found, strict=True)))
+    defect = TRIGGERS[name][0]
+    if defect is None:
+        assert direct[0] == "right"
+    elif DEFECTS[defect].present_in(fc.probe()) and defect not in _NOT_SHOWN:
+        assert direct[0] != "right"
+    elif defect != "cutlass-unchecked-row":  # Without it, the repeated ids still give wrong rows.
+        assert direct[0] in ("right", "raises")
+
+    for verdict, detail in (ours, passed_on):
+        if name in _REFUSED:
+            assert verdict == "refused"
+            assert _REFUSED[name] in detail
+        elif name == "no_nvcc" and verdict != "right" and (verdict, detail) == tuple(passed_on):
+            assert "nvcc" in detail.lower()
+        else:
+            assert verdict == "right", detail
+    assert name in _REFUSED or ours[0] == "right"
