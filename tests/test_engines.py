@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+from packaging.version import Version
 
-from fi_compat import models
-from fi_compat.engines import binding, deployment, engine, history, source, uses, vllm
+from fi_compat import features, models
+from fi_compat.engines import binding, deployment, engine, history, sglang, source, uses, vllm
 from fi_compat.engines.api import SourceApi
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.judging import Judge
@@ -28,7 +29,7 @@ def _read(pinned):
 
 
 def _judge(of, build):
-    return Judge(of, history.RecordedApi(build), build)
+    return Judge(of, history.RecordedApi(build), features.recorded(Version(build)))
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,17 @@ def test_the_built_in_models_start_on_every_release(pinned):
 def test_the_newest_vllm(decision, build, error, works_on):
     finding = _judge(_read(Engine("vllm", "0.36.0")), build).finding(decision)
     assert (finding.failure, finding.works_on) == (error, works_on)
+
+
+@pytest.mark.parametrize(
+    ("build", "works_on"), [("0.6.15", "0.6.16"), ("0.6.17", "0.6.18"), ("0.6.18", None)]
+)
+def test_sglang_is_kept_from_the_mxfp4_kernel_that_races(build, works_on):
+    judge = _judge(_read(Engine("sglang", "1.0.1")), build)
+    assert not judge.finding(sglang.CUTLASS_MXFP4_MOE).mismatches
+    finding = judge.finding(sglang.CUTLASS_MXFP4_MOE_ON_HOPPER)
+    assert (finding.failure and finding.works_on) == works_on
+    assert not works_on or "marlin, because FlashInfer" in finding.line()
 
 
 def test_an_old_engine_is_told_of_the_last_build_that_fits():

@@ -1,4 +1,4 @@
-"""Gives an engine's process the rig's FlashInfer, and tells its MoE code of a B200."""
+"""Gives an engine's process the rig's FlashInfer, and tells its MoE code of a GPU."""
 
 import importlib.abc
 import importlib.machinery
@@ -10,7 +10,7 @@ from unittest.mock import MagicMock
 
 import wrapt
 
-from tests.rig import releases, seams
+from tests.rig import cutlass_seams, releases, seams
 
 PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,9 +30,15 @@ def provide_flashinfer(version, level):
     sys.path.insert(0, str(releases.release(version)))
     rigs = []
     seams.keep_offline()
-    wrapt.register_post_import_hook(
-        lambda flashinfer: rigs.append(seams.install(version, level)), "flashinfer"
-    )
+
+    def install(flashinfer):
+        rigs.append(seams.install(version, level))
+        if os.environ.get("RIG_GPU") == "h100" and level == "python":
+            # Told of no GPU, fi_compat runs FP8 itself. On an H100 without Triton it passes it on.
+            is_passed_on = os.environ.get("RIG_CUTLASS") == "flashinfer"
+            cutlass_seams.install_model(version, cutlass_seams.H100 if is_passed_on else None)
+
+    wrapt.register_post_import_hook(install, "flashinfer")
     if os.environ.get("FI_COMPAT_BACKEND") != "triton":
         choosing = "fi_compat.integrations.vllm.backend.eligibility"
         wrapt.register_post_import_hook(_import_flashinfer_for_a_layer, choosing)

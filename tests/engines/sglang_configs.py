@@ -3,6 +3,7 @@
 import functools
 import json
 
+from fi_compat import probe
 from fi_compat.engines import engine, source
 from fi_compat.engines.api import SourceApi
 from fi_compat.engines.deployment import Deployment, layers_of
@@ -71,4 +72,6 @@ def deployment(name, gpu, ranks=1, settings=None):
 @functools.cache
 def judge(pinned, version):
     (sglang,) = engine.at(wheels.python_of(pinned))
-    return Judge(sglang, SourceApi(source.at("flashinfer", release(version))), version)
+    return Judge(
+        sglang, SourceApi(source.at("flashinfer", release(version))), probe(release(version))
+    )

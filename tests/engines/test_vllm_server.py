@@ -41,7 +41,7 @@ def _log(folder):
     return (folder / "server.log").read_text()
 
 
-def _assert_right(model, answers, tapes):
+def assert_right(model, answers, tapes):
     assert [len(rows) for rows in tapes["blocks"]] == [_TOKENS] * model.layers
     assert verdicts.blocks_are_right(model, tapes["blocks"])
     assert verdicts.answers_are_right(model, PROMPTS, answers)
@@ -52,7 +52,7 @@ def _assert_right(model, answers, tapes):
 def test_it_serves_as_forecast(serve, name, engine, version, environment, tmp_path):
     model = MODELS[name]
     log, answers, tapes = serve(model)
-    _assert_right(model, answers, tapes)
+    assert_right(model, answers, tapes)
 
     verdict, rows = verdicts.forecast(engine, version, tmp_path, environment)
     assert verdict["runs"]
@@ -99,7 +99,7 @@ def test_vllm_0_11_serves_on_its_own_experts(serve, name, engine):
     if engine.version != "0.11.2":
         pytest.skip("later releases take FlashInfer's by default")
     log, answers, tapes = serve(MODELS[name], VLLM_USE_FLASHINFER_MOE_FP8="0")
-    _assert_right(MODELS[name], answers, tapes)
+    assert_right(MODELS[name], answers, tapes)
     assert "MoE        the engine's own kernels" in log
 
 
@@ -109,7 +109,7 @@ def test_vllm_0_11_serves_on_its_own_experts(serve, name, engine):
 def test_the_backend_mode_steers_alike(serve, options, engine, version, environment, tmp_path):
     model = MODELS["qwen3-next"]
     log, answers, tapes = serve(model, *options, FI_COMPAT_PLUGIN="backend")
-    _assert_right(model, answers, tapes)
+    assert_right(model, answers, tapes)
     _, rows = verdicts.forecast(engine, version, tmp_path, environment)
     assert verdicts.fallbacks_in(log) == {p for p in rows if rows[p]["outcome"] == "fallback"}
 
@@ -150,7 +150,7 @@ def test_attention_on_a_machine_without_cubins(serve, pair, error, engine, versi
         pytest.skip("another pair shows it")
     model, offline = MODELS["qwen3"], {"VLLM_HAS_FLASHINFER_CUBIN": "0"}
     log, answers, tapes = serve(model, **offline)
-    _assert_right(model, answers, tapes)
+    assert_right(model, answers, tapes)
     assert ("attention" in verdicts.fallbacks_in(log)) == bool(error)
     assert ("run" in tapes["other_calls"]) != bool(error)
     if error:
@@ -179,7 +179,7 @@ def test_compiled_and_again_from_the_cache(serve, mode, level, version, tmp_path
     variables = {"FI_COMPAT_PLUGIN": mode, "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     runs = [serve(model, *options, **variables) for _ in range(2)]
     for log, answers, tapes in runs:
-        _assert_right(model, answers, tapes)
+        assert_right(model, answers, tapes)
         assert verdicts.fallbacks_in(log) == {"sampler", "GDN prefill"}
         assert "512 experts, top-10: trtllm, external routing" in log
         assert "Graph capturing finished" in log

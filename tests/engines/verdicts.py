@@ -73,10 +73,10 @@ def fallbacks_in(log):
     return set() if listed == "none" else {each.split(":")[0] for each in listed.split("; ")}
 
 
-def forecast(engine, version, folder, variables):
+def forecast(engine, version, folder, variables, *more):
     """Ask the command line about the model in `folder`. Return its verdict, and rows by part."""
     options = "--engine", wheels.python_of(engine), "--flashinfer", release(version)
-    options += "--gpu", variables["RIG_GPU"], "--model", folder
+    options += "--gpu", variables["RIG_GPU"], "--model", folder, *more
     done = subprocess.run(
         [sys.executable, "-m", "fi_compat", "report", "--json", *options],
         env=variables,

@@ -6,7 +6,7 @@ from typing import Any
 
 from fi_compat import __version__, plan
 from fi_compat.backends.base import ids
-from fi_compat.cli import builds, engines, flags, lineup, sources
+from fi_compat.cli import builds, cutlass, engines, flags, lineup, sources
 from fi_compat.cli.document import Facts, Folded, Grid, Part, Section, by_model
 from fi_compat.cli.engines import showing
 from fi_compat.cli.lineup import CANNOT_RUN, Lineup
@@ -50,6 +50,11 @@ class _Report:
         here = Readiness(build, gpu)
         self._plans = {name: here.plan(spec) for name, spec in asked.specs.items()}
         self._drop_in = {name: here.drop_in_plan(spec) for name, spec in asked.specs.items()}
+        backend = here.drop_in_way[0]
+        self._cutlass = {
+            name: cutlass.outlook(build, here.gpu, spec, options.tp, backend)
+            for name, spec in asked.specs.items()
+        }
         self._verdicts = engines.judge_of(options, asked)(build, gpu)
         self._problems, self._remarks = here.problems, [*asked.remarks, *here.remarks]
         plans = filter(None, (*self._plans.values(), *self._drop_in.values()))
@@ -75,6 +80,7 @@ class _Report:
                     "intermediate": spec.intermediate,
                     **self._plans[name].to_dict(),
                     "drop_in": (other := self._drop_in[name]) and other.to_dict(),
+                    "cutlass": (outlook := self._cutlass[name]) and outlook.to_dict(),
                 }
                 for name, spec in self._asked.specs.items()
             ],
@@ -98,6 +104,7 @@ class _Report:
         yield self._grid()
         yield self._asked.refusals()
         yield Section("Through the drop-in functions, which engines call", [*self._differences()])
+        yield cutlass.section(self._cutlass)
         for verdict in self._verdicts:
             yield from showing.parts(verdict)
         caveats = (name for each in plans.values() for name in ids(each.assessment.caveats))

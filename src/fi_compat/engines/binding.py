@@ -10,19 +10,22 @@ from fi_compat.engines.uses import Call, Use
 
 MISREAD = "shifted arguments"
 """The failure of a call that Python accepts, with values in the wrong parameters."""
+SPOILED = "wrong results"
+"""The failure of a call that binds, and meets a defect that has no remedy."""
 
 
 class Mismatch(NamedTuple):
     use: Use
     error: str
-    """What the engine would raise, or `MISREAD`."""
+    """What the engine would raise, or `MISREAD` or `SPOILED`."""
     reason: str
     """Follows the build's name: "has no flashinfer.gdn_prefill"."""
 
     @property
     def is_survived(self) -> bool:
         """The engine notices by itself, and goes on to its next choice."""
-        return self.error != MISREAD and bool({self.error, "Exception"} & self.use.caught)
+        is_raised = self.error not in (MISREAD, SPOILED)
+        return is_raised and bool({self.error, "Exception"} & self.use.caught)
 
 
 def mismatches(uses: Iterable[Use], api: Api) -> list[Mismatch]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fi_compat.engines.deployment import Deployment, Layer
 from fi_compat.engines.source import Source
 from fi_compat.engines.uses import Place, Use, uses_at
+from fi_compat.versions.defect import DefectRecord
 
 
 class Lever(NamedTuple):
@@ -40,6 +41,8 @@ class Decision:
     """A pattern that finds the calls, in an engine that has moved them out of `places`."""
     only_if: Callable[[Deployment, Source], bool] = lambda deployment, engine: True
     """What else must hold for this to matter, by default or by name."""
+    spoiled_by: DefectRecord | None = None
+    """A defect with no remedy. A build that has it does not fit, although the calls bind."""
 
     def applies(self, deployment: Deployment, engine: Source) -> bool:
         """Would this deployment take FlashInfer here, on a build that has everything?"""

@@ -6,6 +6,7 @@ from typing import Literal
 
 from packaging.version import Version
 
+from fi_compat import features
 from fi_compat.engines import binding, history
 from fi_compat.engines.api import Api
 from fi_compat.engines.binding import Mismatch
@@ -13,6 +14,7 @@ from fi_compat.engines.decision import Decision
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.engine import Engine
 from fi_compat.engines.uses import Use
+from fi_compat.features import Features
 from fi_compat.probing.identity import parse_version
 
 FLASHINFER = "FlashInfer"
@@ -56,6 +58,7 @@ class Finding:
                 release
                 for release in history.releases()
                 if not binding.mismatches(self.uses, history.RecordedApi(release))
+                and not _spoiling(self.decision, self.uses, features.recorded(Version(release)))
             ]
         except history.NotRecorded:
             return self.engine.pinned_flashinfer
@@ -106,18 +109,26 @@ class Finding:
         return f"{problem}, but {self.reason}. {ways}."
 
 
+def _spoiling(decision: Decision, uses: tuple[Use, ...], build: Features | None) -> list[Mismatch]:
+    defect = decision.spoiled_by
+    if not (defect and uses and build and defect.present_in(build)):
+        return []
+    return [Mismatch(uses[0], binding.SPOILED, f"has {defect.id} ({defect.symptom})")]
+
+
 class Judge:
     """Binds each decision's calls when it is first asked about."""
 
-    def __init__(self, engine: Engine, api: Api, build: str) -> None:
+    def __init__(self, engine: Engine, api: Api, build: Features) -> None:
         self.engine, self._api, self._build = engine, api, build
         self._findings: dict[Decision, Finding] = {}
 
     def finding(self, decision: Decision) -> Finding:
         if decision not in self._findings:
             uses = self.engine.uses(decision)
-            found = tuple(binding.mismatches(uses, self._api))
-            self._findings[decision] = Finding(self.engine, decision, self._build, uses, found)
+            found = binding.mismatches(uses, self._api) or _spoiling(decision, uses, self._build)
+            version = self._build.version or "of unknown version"
+            self._findings[decision] = Finding(self.engine, decision, version, uses, tuple(found))
         return self._findings[decision]
 
     def add(self, decision: Decision, mismatch: Mismatch) -> Finding:

@@ -1,10 +1,13 @@
 """Where SGLang takes FlashInfer, on the way to serving Qwen3, Qwen3-Next, DeepSeek and Llama 4."""
 
+from dataclasses import replace
+
 from fi_compat.engines import sglang_defaults as defaults
 from fi_compat.engines.decision import Decision, Lever
 from fi_compat.engines.deployment import Deployment, Layer
 from fi_compat.engines.source import Source
 from fi_compat.engines.uses import Place
+from fi_compat.versions.cutlass.defects import DEFECTS
 
 _BACKENDS = "srt/layers/attention"
 _QUANTIZATION = "srt/layers/quantization"
@@ -155,7 +158,24 @@ CUTLASS_MXFP4_MOE = Decision(
     _BY_OPTION,
     "--moe-runner-backend marlin",
     {"--moe-runner-backend": ("flashinfer_mxfp4",)},
-    only_if=lambda d, sglang: d.major != 10,
+    only_if=lambda d, sglang: d.major not in (9, 10),
+)
+CUTLASS_MXFP4_MOE_ON_HOPPER = replace(
+    CUTLASS_MXFP4_MOE,
+    only_if=lambda d, sglang: d.major == 9,
+    spoiled_by=DEFECTS["cutlass-descriptor-race"],
+)
+CUTLASS_MOE = Decision(
+    "CUTLASS MoE",
+    (
+        _ACTIVATIONS,
+        Place(_CUTLASS_FILE, (_CUTLASS_IMPORTS, "_run_flashinfer_cutlass"), (), _CUTLASS_CALL),
+    ),
+    defaults.never,
+    "through fi_compat",
+    None,
+    named_by={"--moe-runner-backend": ("flashinfer_cutlass",)},
+    is_adapted=True,
 )
 AUTOTUNING = Decision(
     "autotuning",
@@ -330,12 +350,6 @@ ALL_REDUCE_FUSION = Decision(
 )
 _NAMED_ONLY = (
     _only_if_named(
-        "CUTLASS MoE",
-        Place(_CUTLASS_FILE, (_CUTLASS_IMPORTS, "_run_flashinfer_cutlass"), (), _CUTLASS_CALL),
-        "--moe-runner-backend",
-        "flashinfer_cutlass",
-    ),
-    _only_if_named(
         "DeepSeek-V4 attention",
         Place(f"{_BACKENDS}/deepseek_v4_trtllm_backend.py"),
         "--dsv4-attn-backend",
@@ -361,6 +375,8 @@ DECISIONS = (
         MXFP8_MOE,
         MXFP4_INPUT,
         CUTLASS_MXFP4_MOE,
+        CUTLASS_MXFP4_MOE_ON_HOPPER,
+        CUTLASS_MOE,
         AUTOTUNING,
     ),
     *(BF16_LINEAR, FP8_LINEAR, PER_TENSOR_LINEAR, MXFP8_LINEAR, SAMPLER, GDN_PREFILL, GDN_DECODE),

@@ -158,12 +158,13 @@ CUTLASS_MOE = Decision(
         for folder in (f"{_MOE}/experts", _MOE)
     ),
     _takes_cutlass_moe,
-    "vLLM's next MoE kernel",
-    _EXPERTS_LEVERS,
+    "through fi_compat",
+    None,
     named_by={
         "--moe-backend": ("flashinfer_cutlass",),
         "VLLM_FLASHINFER_MOE_BACKEND": ("throughput",),
     },
+    is_adapted=True,
 )
 BF16_MOE = Decision(
     "bf16 MoE",

@@ -8,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from fi_compat import __version__, plan, versions
-from fi_compat.cli import builds, engines, flags, lineup, sources
+from fi_compat.cli import builds, cutlass, engines, flags, lineup, sources
 from fi_compat.cli.choose import installing, ranking
 from fi_compat.cli.choose.ranking import Contender
 from fi_compat.cli.document import Facts, Grid, Part, Section, Sentence, by_model
@@ -50,7 +50,9 @@ def run(options: argparse.Namespace) -> int:
     known = (sources.release(Version(each)) for each in versions.KNOWN)
     found = [*map(sources.load, options.builds)] or known
     judge = engines.judge_of(options, asked)
-    contenders = [ranking.contender(build, gpu, asked.specs, judge(build, gpu)) for build in found]
+    contenders = [
+        ranking.contender(build, gpu, asked.specs, options.tp, judge(build, gpu)) for build in found
+    ]
     advice = _Advice(options, gpu, asked, contenders)
     flags.print_result(options, advice.to_dict(), advice.parts())
     return int(advice.best is None or bool(asked.refused))
@@ -79,7 +81,7 @@ class _Advice:
             "install": self.best and installing.to_dict(self.best.build),
             "builds": [
                 builds.identity_json(each.build)
-                | {"models": [{"name": name, **p.to_dict()} for name, p in each.plans.items()]}
+                | {"models": [_model_json(each, name) for name in each.plans]}
                 | {"engines": [showing.to_dict(verdict) for verdict in each.engines]}
                 for each in self._contenders
             ],
@@ -108,6 +110,7 @@ class _Advice:
             for name, chosen in shown.plans.items()
         }
         yield by_model(f"On {_name(shown)}", remarks)
+        yield cutlass.section(shown.cutlass, f" on {_name(shown)}")
         for of_engine in shown.engines:
             yield from showing.parts(of_engine)
         if self.best:
@@ -130,6 +133,11 @@ class _Advice:
         width = len(rows[0]) if self._options.markdown else _COLUMNS_IN_A_TERMINAL
         for first in range(1, len(rows[0]), width):
             yield Grid([[row[0], *row[first : first + width]] for row in rows])
+
+
+def _model_json(each: Contender, name: str) -> dict[str, Any]:
+    outlook = each.cutlass[name]
+    return {"name": name, **each.plans[name].to_dict(), "cutlass": outlook and outlook.to_dict()}
 
 
 def _name(each: Contender) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fi_compat import plan, versions
 from fi_compat.backends.registry import BACKENDS
+from fi_compat.cli.cutlass import FLASHINFER, Outlook, outlook
 from fi_compat.cli.engines import Verdict
 from fi_compat.features import Features
 from fi_compat.plan import Choice
@@ -16,6 +17,7 @@ from fi_compat.spec.gpus import Gpu
 class Contender(NamedTuple):
     build: Features
     plans: Mapping[str, Choice]
+    cutlass: Mapping[str, Outlook | None]
     engines: Sequence[Verdict] = ()
 
     @property
@@ -31,6 +33,9 @@ class Contender(NamedTuple):
         order = *BACKENDS, None
         return {
             "has a faster backend": sum(order.index(each.backend) for each in plans),
+            "leaves the CUTLASS MoE fewer defects that have no remedy": sum(
+                len(each.unmended) for each in self.cutlass.values() if each
+            ),
             "needs fewer remedies that slow long batches": sum(map(is_slowed, plans)),
             "leaves the engine fewer fallbacks": sum(len(each.fallbacks) for each in self.engines),
             "takes fewer FlashInfer calls": sum(c.calls * c.rows_per_token for c in costs if c),
@@ -48,10 +53,12 @@ def contender(
     build: Features,
     gpu: Gpu | None,
     specs: Mapping[str, LayerSpec],
+    tp: int,
     engines: Sequence[Verdict] = (),
 ) -> Contender:
     plans = {name: plan.choose(build, gpu, spec) for name, spec in specs.items()}
-    return Contender(build, plans, engines)
+    outlooks = {name: outlook(build, gpu, spec, tp) for name, spec in specs.items()}
+    return Contender(build, plans, outlooks, engines)
 
 
 def best(contenders: Sequence[Contender]) -> tuple[Contender | None, str]:
@@ -65,6 +72,7 @@ def best(contenders: Sequence[Contender]) -> tuple[Contender | None, str]:
     newest_first = [each for _, each in sorted(fit, key=lambda pair: pair[0], reverse=True)]
     first, *others = sorted(newest_first, key=lambda each: [*each.costs.values()])
     is_called = any(BACKENDS[name].calls_flashinfer for name in _backends(newest_first))
+    is_called |= any(each.runs_on == FLASHINFER for each in filter(None, first.cutlass.values()))
     if not (is_called or first.engines):
         return first, "FlashInfer runs none of these models on this GPU, so any sound build will do"
     if not others:

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     old, new = sources.load(options.old), sources.load(options.new)
     judge = engines.judge_of(options, asked)
     verdicts = [*zip(judge(old, gpu), judge(new, gpu), strict=True)]
-    found = Comparison(old, new, gpu, asked, options.direct, verdicts)
+    found = Comparison(old, new, gpu, asked, options.direct, verdicts, options.tp)
     parts = (found.brief_parts if options.markdown else found.parts)(*flags.facts(options))
     flags.print_result(options, found.to_dict() | {"tp": options.tp, "ep": options.ep}, parts)
     return int(bool((options.model or options.strict) and (found.worse or asked.refused)))

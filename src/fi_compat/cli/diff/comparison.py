@@ -34,6 +34,7 @@ class Comparison:
         asked: Lineup,
         is_direct: bool = False,
         engines: Sequence[tuple[Verdict, Verdict]] = (),
+        tp: int = 1,
     ) -> None:
         """`is_direct`: judge for code that calls FlashInfer itself."""
         self._old, self._new, self._gpu, self._asked = old, new, gpu, asked
@@ -41,7 +42,7 @@ class Comparison:
         specs = asked.specs.items()
         self._impacts = {name: impact.assess(old, new, gpu, spec) for name, spec in specs}
         self._direct = {
-            name: direct.assess(old, new, self.changes, gpu, spec)
+            name: direct.assess(old, new, self.changes, gpu, spec, tp)
             for name, spec in specs
             if is_direct
         }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fi_compat.backends.trtllm.direct import Forecast, forecast
+from fi_compat.cli import cutlass
 from fi_compat.cli.diff.changes import Changes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
@@ -44,7 +45,7 @@ class DirectImpact:
 
 
 def assess(
-    old: Features, new: Features, changes: Changes, gpu: Gpu | None, spec: LayerSpec
+    old: Features, new: Features, changes: Changes, gpu: Gpu | None, spec: LayerSpec, tp: int
 ) -> DirectImpact:
     before, after = forecast(old, gpu, spec), forecast(new, gpu, spec)
     worse, better = [], []
@@ -61,6 +62,10 @@ def assess(
                 for each in hidden
                 if each.effect is not Effect.NONE
             ]
+    was, now = (cutlass.outlook(build, gpu, spec, tp) for build in (old, new))
+    if was and now:
+        worse += [f"gains {d.id}: {d.symptom}" for d in now.direct if d not in was.direct]
+        better += [f"is rid of {each.id}" for each in was.direct if each not in now.direct]
     edits: tuple[str, ...] = ()
     if before.setup and after.setup and not (before.objections or after.objections):
         edits = tuple(_edits_needed(changes, before.setup, after.setup))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fi_compat import models
 from fi_compat.backends.trtllm.direct import forecast
+from fi_compat.cli import cutlass
 from fi_compat.cli.engines import signatures
 from fi_compat.cli.lineup import Lineup
 from fi_compat.cli.outcomes import WORDS, way
@@ -23,7 +24,7 @@ from fi_compat.models import files, nesting
 from fi_compat.models.section import Section
 from fi_compat.spec import LayerSpec
 
-_MOE, _ITS_OWN = "MoE", "the engine's own"
+_MOE, _CUTLASS_MOE, _ITS_OWN = "MoE", "CUTLASS MoE", "the engine's own"
 _NO_SOURCE = (
     "the build's source is not at hand; name its wheel or its folder, or give --engine none"
 )
@@ -114,7 +115,7 @@ def judge(engine: Engine, here: Readiness, served: Served) -> Verdict:
         return Verdict(engine, build, {}, "its choices depend on the GPU; --gpu names one")
     if (api := signatures.of(build)) is None:
         return Verdict(engine, build, {}, _NO_SOURCE)
-    judging = Judge(engine, api, build.version or "of unknown version")
+    judging = Judge(engine, api, build)
     try:
         rows = {
             name: tuple(
@@ -144,6 +145,8 @@ def _rows(judging: Judge, here: Readiness, spec: LayerSpec, served: Deployment) 
         yield Row(_MOE, _ITS_OWN, _ITS_OWN, "fits")
     for finding in findings:
         row = _row(finding, served)
+        if row.part == _CUTLASS_MOE and row.outcome in ("fits", "adapted"):
+            row = _with_the_outlook(row, here, spec)
         yield _with_the_plan(row, here, spec) if row.part == _MOE else row
 
 
@@ -164,6 +167,18 @@ def _row(finding: Finding, served: Deployment) -> Row:
         finding.reason,
         finding.refusal(served),
     )
+
+
+def _with_the_outlook(row: Row, here: Readiness, spec: LayerSpec) -> Row:
+    """The plug-in has the call run on our kernels where it can, even if it binds as it is."""
+    outlook = cutlass.outlook(here.build, here.gpu, spec, 1, here.drop_in_way[0])
+    if outlook is None or outlook.runs_on == cutlass.FLASHINFER:
+        return row
+    if outlook.runs_on == cutlass.REFUSED:
+        return row._replace(
+            with_plug_in="refused", outcome="refused", refusal=" ".join(outlook.lines())
+        )
+    return row._replace(with_plug_in=outlook.runs_on, outcome="adapted")
 
 
 def _with_the_plan(row: Row, here: Readiness, spec: LayerSpec) -> Row:

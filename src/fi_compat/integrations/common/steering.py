@@ -35,7 +35,7 @@ class Steering:
         running = engine.installed(self._engine_name)
         if running is None:
             raise UnsupportedError(f"{self._engine_name} cannot be found on sys.path.")
-        return Judge(running, self._api, features.probe().version or "of unknown version")
+        return Judge(running, self._api, features.probe())
 
     def misfit(self, decision: Decision) -> Finding | None:
         """Return the finding, if the engine's calls here do not bind."""

@@ -41,6 +41,7 @@ AVOIDED_BY: dict[Decision, Mapping[str, object]] = {
     table.BF16_LINEAR: {"bf16_gemm_backend": "torch"},
     table.BF16_MOE: {"moe_runner_backend": "triton"},
     table.CUTLASS_MXFP4_MOE: {"moe_runner_backend": "marlin"},
+    table.CUTLASS_MXFP4_MOE_ON_HOPPER: {"moe_runner_backend": "marlin"},
     table.FP8_LINEAR: {"fp8_gemm_runner_backend": "triton"},
     table.GDN_DECODE: {"linear_attn_decode_backend": "triton"},
     table.GDN_PREFILL: {"linear_attn_prefill_backend": "triton"},

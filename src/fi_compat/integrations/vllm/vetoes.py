@@ -3,6 +3,7 @@
 vLLM asks every candidate whether it supports a layer, and takes the first that does.
 """
 
+import enum
 import functools
 import importlib
 import inspect
@@ -10,13 +11,16 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from fi_compat import features
 from fi_compat.engines import vllm as table
 from fi_compat.engines.decision import Decision
 from fi_compat.integrations.common import hooks
 from fi_compat.integrations.common.steering import Steering
 from fi_compat.integrations.vllm import settings
 from fi_compat.integrations.vllm.protocols import Config
+from fi_compat.versions.cutlass.call import FUNCTION as CUTLASS_FUNCTION
 
+_SWIGLUS = "SILU", "SWIGLUOAI", "SWIGLUOAI_UNINTERLEAVE"
 _Veto = Callable[[Steering, Decision, ModuleType], None]
 
 
@@ -45,13 +49,13 @@ def _classes(module: ModuleType, method: str) -> Iterator[type]:
             yield kind
 
 
-def _override(kind: type, method: str, amend: Callable[[Any], Any]) -> None:
-    """Pass the answer of a class method or a static method through `amend`."""
+def _override(kind: type, method: str, amend: Callable[..., Any]) -> None:
+    """Pass the answer of a class method or a static method through `amend`, and its arguments."""
     descriptor = inspect.getattr_static(kind, method)
 
     @functools.wraps(descriptor.__func__)
     def amended(*args: object, **kwargs: object) -> object:
-        return amend(descriptor.__func__(*args, **kwargs))
+        return amend(descriptor.__func__(*args, **kwargs), *args, *kwargs.values())
 
     setattr(kind, method, type(descriptor)(amended))
 
@@ -59,7 +63,7 @@ def _override(kind: type, method: str, amend: Callable[[Any], Any]) -> None:
 def _object_to_attention(steering: Steering, decision: Decision, module: ModuleType) -> None:
     """vLLM asks these even when it prefers another, so the objection alone is no fallback."""
 
-    def amend(objections: list[str]) -> list[str]:
+    def amend(objections: list[str], *given: object) -> list[str]:
         misfit = None if objections else steering.misfit(decision)
         return [misfit.reason] if misfit and _matters(steering, decision) else objections
 
@@ -78,7 +82,7 @@ def _matters(steering: Steering, decision: Decision) -> bool:
 def _object_to_kernel(
     method: str, steering: Steering, decision: Decision, module: ModuleType
 ) -> None:
-    def amend(answer: tuple[bool, str | None]) -> tuple[bool, str | None]:
+    def amend(answer: tuple[bool, str | None], *given: object) -> tuple[bool, str | None]:
         if not (answer[0] and (misfit := steering.misfit(decision))):
             return answer
         steering.announce(misfit)
@@ -87,6 +91,30 @@ def _object_to_kernel(
 
     for kind in _classes(module, method):
         _override(kind, method, amend)
+
+
+def _object_to_other_activations(
+    steering: Steering, decision: Decision, module: ModuleType
+) -> None:
+    """The CUTLASS MoE of 0.4.1 has only SwiGLU, and no keyword can be adapted to give it more."""
+    if "activation_type" in features.probe().parameters.get(CUTLASS_FUNCTION, ()):
+        return
+
+    def amend(answer: tuple[bool, str | None], *given: object) -> tuple[bool, str | None]:
+        activations = (getattr(each, "activation", None) for each in given)
+        others = [
+            a.name for a in activations if isinstance(a, enum.Enum) and a.name not in _SWIGLUS
+        ]
+        if not (answer[0] and others):
+            return answer
+        reason = f"FlashInfer {features.probe().version} has no {others[0]} activation"
+        if decision.part not in steering.fallbacks:
+            steering.fallbacks[decision.part] = fallback = "vLLM's next MoE kernel"
+            hooks.warn(f"{decision.part}: {fallback}, because {reason}.")
+        return False, reason
+
+    for kind in _classes(module, "is_supported_config"):
+        _override(kind, "is_supported_config", amend)
 
 
 def _withdraw_fused_all_reduce(steering: Steering, fusion: ModuleType) -> None:
@@ -113,10 +141,8 @@ _ATTENTION = (
 )
 _VETOES: dict[Decision, _Veto] = {
     **dict.fromkeys(_ATTENTION, _object_to_attention),
-    **dict.fromkeys(
-        (table.CUTLASS_MOE, table.BF16_MOE),
-        functools.partial(_object_to_kernel, "is_supported_config"),
-    ),
+    table.CUTLASS_MOE: _object_to_other_activations,
+    table.BF16_MOE: functools.partial(_object_to_kernel, "is_supported_config"),
     **dict.fromkeys(
         (table.FP8_LINEAR, table.MXFP8_LINEAR), functools.partial(_object_to_kernel, "is_supported")
     ),
