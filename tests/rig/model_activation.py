@@ -4,7 +4,7 @@ import torch
 
 from tests.rig.model_routing import check, raw
 
-_SWIGLU, _GEGLU, _RELU2 = 3, 4, 6
+_SWIGLU, _GEGLU, _RELU2, _STEP = 3, 4, 6, 7
 # The first release with a binary for it. For those after 0.6.13, going by 0.7.8's own list.
 _SINCE = {
     ("nvfp4", _GEGLU): "0.4.1",
@@ -13,6 +13,7 @@ _SINCE = {
     ("per-channel", _RELU2): "0.7.1",
     **{(kernel, _RELU2): "0.6.5" for kernel in ("mxfp8", "mxfp4")},
     **{(kernel, _GEGLU): "0.7.8" for kernel in ("mxfp8", "mxfp4")},
+    **{(kernel, _STEP): "0.7.2.post1" for kernel in ("per-tensor", "mxfp8", "nvfp4")},
 }
 
 
@@ -39,6 +40,10 @@ def gated(call, expert, up, gate, gate_scalar=1.0):
             (call.gemm1_clamp_limit, torch.inf),
         )
     )
+    if _activation(call) == _STEP:
+        limit = 7 / gate_scalar if call.gemm1_clamp_limit is None else limit
+        silu = torch.nn.functional.silu(gate * gate_scalar)
+        return up.clamp(-limit, limit) * silu.clamp_max(limit * gate_scalar)
     gate = gate.clamp_max(limit) * gate_scalar
     share = torch.special.ndtr if _activation(call) == _GEGLU else torch.sigmoid
     return (up.clamp(-limit, limit) + beta) * gate * share(alpha * gate)

@@ -153,9 +153,14 @@ __global__ void gemm_kernel(StandInGemm g, int columns) {
   };
 
   // As BatchedGemmInterface.h describes it: the bias, limit and beta come before any scalar.
-  bool const gated = g.activation == GemmActivation::kSwiglu || g.activation == GemmActivation::kGeglu;
+  bool const gated = g.activation != GemmActivation::kNone && g.activation != GemmActivation::kRelu2;
   float value = sum(gated ? 2 * column : column);
-  if (gated) {
+  if (g.activation == GemmActivation::kSwigluStep) {
+    float const scalar = of_expert(g.gate_scalars, 1.f), limit = of_expert(g.limit, 7.f / scalar);
+    float const gate = sum(2 * column + 1) * scalar, silu = gate / (1.f + expf(-gate));
+    value = value > limit ? limit : value < -limit ? -limit : value;
+    value *= silu > limit * scalar ? limit * scalar : silu;
+  } else if (gated) {
     float const limit = of_expert(g.limit, INFINITY), raw = sum(2 * column + 1);
     float const gate = (raw > limit ? limit : raw) * of_expert(g.gate_scalars, 1.f);
     float const z = of_expert(g.alpha, 1.f) * gate;

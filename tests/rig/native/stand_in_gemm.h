@@ -6,7 +6,7 @@
 // Of MXFP8 and NVFP4 scales, numbered as the releases' SfLayout.
 enum class ScaleLayout { kLinear = 0, k8x4 = 1, k128x4 = 3 };
 
-enum class GemmActivation { kNone, kSwiglu, kGeglu, kRelu2 };
+enum class GemmActivation { kNone, kSwiglu, kGeglu, kRelu2, kSwigluStep };
 
 struct StandInGemm {
   int weight_rows;    // per expert
@@ -47,7 +47,7 @@ struct StandInGemm {
   int32_t const* tile_to_row_limit;
   int32_t const* used_tiles;
 
-  int halves() const { return activation == GemmActivation::kSwiglu || activation == GemmActivation::kGeglu ? 2 : 1; }
+  int halves() const { return activation == GemmActivation::kNone || activation == GemmActivation::kRelu2 ? 1 : 2; }
 };
 
 int launch_stand_in_gemm(StandInGemm const& gemm, void* stream);
@@ -62,8 +62,9 @@ int bits_of(Dtype type) {
   return type == Dtype::Bfloat16 ? 16 : type == Dtype::E2m1 || type == Dtype::MxE2m1 ? 4 : 8;
 }
 
-// The releases number SwiGlu 0 and GeGlu 1 among the gated ones, and Relu2 2 among the others.
+// The releases number SwiGlu 0, GeGlu 1 and SwiGluStep 4 among the gated ones, and Relu2 2 among the others.
 inline GemmActivation activation_for(bool fused, int gated, int eltwise) {
+  if (fused && gated == 4) return GemmActivation::kSwigluStep;
   if (fused) return gated == 1 ? GemmActivation::kGeglu : GemmActivation::kSwiglu;
   return eltwise == 2 ? GemmActivation::kRelu2 : GemmActivation::kNone;
 }
