@@ -72,6 +72,11 @@ class Format:
         return self.weight_scale.columns or _KERNEL_UNIT
 
     @property
+    def matrix_scale(self) -> str:
+        """Where gate and up each have one scale for the whole matrix, the name of that tensor."""
+        return "gate_up_global_scale" if self.global_scale else "gate_up_scale"
+
+    @property
     def needs_calibration(self) -> bool:
         """Without a sample of inputs, float weights cannot be brought into this format."""
         return self.global_scale

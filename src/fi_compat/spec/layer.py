@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fi_compat.spec.activations import Activation, SwiGLU, halves
+from fi_compat.spec.activations import Activation, SwiGLU, SwiGLUStep, halves, terms_of
 from fi_compat.spec.formats import Format
 from fi_compat.spec.layouts import CHECKPOINT, Layout
 from fi_compat.spec.routing import Routing
@@ -56,13 +56,24 @@ class LayerSpec:
     terms: frozenset[str] = frozenset()
     """Which of alpha, beta, limit, gate_up_bias and down_bias the experts have."""
     split_limit: bool = False
-    """There is a limit, and the gate rows have another global scale than the up rows."""
+    """It `wants_one_scale`, and the gate rows have another scale than the up rows."""
     float_input: bool = False
     """A drop-in call brings bf16 input, which its kernel does not quantise."""
 
     @property
     def first_rows(self) -> int:
         return halves(self.activation) * self.intermediate
+
+
+def wants_one_scale(format: Format, activation: Activation) -> bool:
+    """Can FlashInfer run these experts only if gate and up share their `matrix_scale`?
+
+    Its NVFP4 and per-tensor kernels bound the unscaled sums of both with one number. The latter
+    does so only in `SwiGLUStep`.
+    """
+    if format.weight_scale.is_whole:
+        return isinstance(activation, SwiGLUStep)
+    return format.global_scale and "limit" in terms_of(activation)
 
 
 def parts(total: int, size: int) -> int:
