@@ -17,9 +17,12 @@ def lacks(features: Features, spec: LayerSpec, kernel: Kernel) -> Iterator[str]:
         first = kernel.activations.get(spec.activation)
         if first is None:
             yield f"FlashInfer's {subject} has no {name}{' for bf16 input' * kernel.float_input}"
-        elif binaries.are_from(features, "0", first):
+            return
+        if binaries.are_from(features, "0", first):
             yield f"this build's {subject} has no {name}; FlashInfer {first} is the first"
-    if absent := sorted(spec.terms.difference(kernel.terms)):
+    if absent := sorted(
+        spec.terms.difference(kernel.terms, kernel.terms_with.get(spec.activation, ()))
+    ):
         yield f"FlashInfer's {subject} applies no {' or '.join(absent)}"
     elif kernel.block_scaled and spec.terms and not holds(features, "block-swiglu-terms"):
         yield (
@@ -29,7 +32,7 @@ def lacks(features: Features, spec: LayerSpec, kernel: Kernel) -> Iterator[str]:
     if spec.split_limit:
         yield (
             "FlashInfer's limit needs one global scale for gate and up; quantise them together, "
-            "and give gate_up_global_scale as [experts]"
+            f"and give {spec.format.matrix_scale} as [experts]"
         )
 
 

@@ -25,6 +25,7 @@ _FIRST_RELEASE = {
     "batched_gemm-da58956-b4ac80e": "0.6.15",
     "batched_gemm-3d40263-3e19f0a": "0.6.16",
     "batched_gemm-fa419f4-31ee4e5": "0.6.18",
+    "batched_gemm-fdba669-16ba8ed": "0.7.2.post1",
 }
 
 

@@ -71,6 +71,8 @@ class Kernel:
     """Those beside SwiGLU that it has binaries for, and from which release."""
     terms: tuple[str, ...] = ()
     """Those that it applies, where its function has the argument."""
+    terms_with: Mapping[type[Activation], tuple[str, ...]] = field(default_factory=dict)
+    """Further terms, which it applies only in that activation."""
     takes_fp4: bool = False
     """It is behind the FP4 functions, which have a launcher of their own, and want every scale
     typed as FP8."""
@@ -145,6 +147,8 @@ _OUTPUT_SCALES = {
 }
 # The last published table of kernels, 0.6.13's, has no GeGLU for these. 0.7.8's source lists it.
 _MX_ACTIVATIONS = {ReLU2: "0.6.5", GeGLU: "0.7.8"}
+# No published table has it either. That release's source lists it, and has new binaries.
+_STEP: dict[type[Activation], str] = {SwiGLUStep: "0.7.2.post1"}
 _BLOCK_OWN = "hidden_states_scale", "use_shuffled_weight", "weight_layout"
 
 BLOCK_FP8 = Kernel(
@@ -164,7 +168,8 @@ PER_TENSOR_FP8 = Kernel(
     widest_tile=256,
     widest_unpaired_tile=32,
     weights_the_input=True,
-    activations={ReLU2: "0.6.3"},
+    activations={ReLU2: "0.6.3", **_STEP},
+    terms_with={SwiGLUStep: ("limit",)},
 )
 PER_CHANNEL_FP8 = Kernel(
     formats.PER_CHANNEL_FP8,
@@ -188,7 +193,7 @@ MXFP8 = Kernel(
     widest_tile=256,
     members={"fp8_quantization_type": ("Fp8QuantizationType", "MxFp8")},
     absence=_no_mxfp8,
-    activations=_MX_ACTIVATIONS,
+    activations={**_MX_ACTIVATIONS, **_STEP},
     terms=tuple(TERMS),
 )
 NVFP4 = Kernel(
@@ -202,7 +207,7 @@ NVFP4 = Kernel(
     narrowest=lambda features: 64,
     members={"hidden_states_scale_layout": ("SfLayout", "layout_linear")},
     absence=_uncalibrated,
-    activations={GeGLU: "0.4.1", ReLU2: "0.6.3"},
+    activations={GeGLU: "0.4.1", ReLU2: "0.6.3", **_STEP},
     terms=tuple(TERMS),
     takes_fp4=True,
 )
