@@ -6,7 +6,7 @@ from unittest import mock
 
 from tests.support import cases, oracle
 from tests.support.cases import GEGLU, GPT_OSS, RELU2, STEP
-from tests.support.flashinfer_calls import call_for
+from tests.support.flashinfer_calls import call_for, without_its_limit
 
 FEW = cases.SMALL.but(experts=4, rule=oracle.Rule("Renormalize", 2), tokens=5)
 _RAGGED = FEW.but("padding fp16", hidden=352, inner=96, tokens=7, share=(1, 3))
@@ -36,12 +36,13 @@ DROP_IN_CASES = [
     FEW.but(format="mxfp8"),
     FEW.but(activation=RELU2, format="per-channel"),
     FEW.but(activation=cases.CLAMPED),
-    FEW.but(activation=STEP, format="mxfp8"),
+    FEW.but("no-limit", activation=STEP, format="static"),
 ]
 
 
 def check_drop_in(case, device):
-    call = dataclasses.replace(call_for(case, device), rounds=False)
+    spell = without_its_limit if "no-limit" in case.twists else call_for
+    call = dataclasses.replace(spell(case, device), rounds=False)
     with mock.patch.dict(os.environ, FI_COMPAT_BACKEND="triton", FI_COMPAT_SELF_CHECK="0"):
         result = call.through_drop_in()
     oracle.assert_right(result[0] if isinstance(result, list) else result, call.expected)

@@ -12,7 +12,7 @@ from fi_compat.spec import gpus
 from tests.support import cases, dense, oracle, problems
 from tests.support.builds import features_of
 from tests.support.cases import ACTIVATION_CASE, ACTIVATIONS, CLAMPED, GEGLU, GPT_OSS, RELU2, STEP
-from tests.support.flashinfer_calls import call_for
+from tests.support.flashinfer_calls import call_for, without_its_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not applied:fi_compat.FiCompatWarning")
 ROUTER = fc.SoftmaxRouter(4)
@@ -61,6 +61,7 @@ DROP_IN = [
     ACTIVATION_CASE.but("bf16-input pre-routed", format="mxfp4", activation=GPT_OSS),
     ACTIVATION_CASE.but(format="nvfp4", activation=oracle.Activation("ReLU2", biased=True)),
     ACTIVATION_CASE.but(format="mxfp8"),
+    *(ACTIVATION_CASE.but(format=f, activation=STEP) for f in ("block", "static")),
 ]
 
 
@@ -70,6 +71,21 @@ def test_the_drop_in_honours_the_options_without_flashinfer(case):
     result = call.through_drop_in()
     got = result[0] if isinstance(result, list) else result
     assert oracle.relative_errors(got, call.expected)[1] < 0.01
+
+
+@pytest.mark.parametrize("format", ["block", "static", "mxfp8", "nvfp4"])
+def test_a_step_call_without_a_limit_has_flashinfers_seven(format):
+    call = dataclasses.replace(without_its_limit(ACTIVATION_CASE.but(format=format)), rounds=False)
+    stepped, plain = (call.through_drop_in(activation_type=each) for each in (7, 3))
+    stepped, plain = (each[0] if isinstance(each, list) else each for each in (stepped, plain))
+    assert oracle.relative_errors(stepped, call.expected)[1] < 0.01
+    assert not oracle.is_right(plain, call.expected)
+
+
+def test_a_step_call_with_an_alpha_is_not_run_without_it():
+    call = call_for(ACTIVATION_CASE.but(activation=STEP))
+    with pytest.raises(fc.UnsupportedError, match="gemm1_alpha"):
+        call.through_drop_in(gemm1_alpha=torch.full((8,), 1.702))
 
 
 def test_the_drop_in_reads_a_limit_for_each_expert_at_every_call():
@@ -96,7 +112,7 @@ def test_ranks_sum_to_the_whole_and_count_the_down_bias_once(format, activation)
 
 
 @pytest.mark.parametrize("format", dense.KINDS)
-@pytest.mark.parametrize("activation", [GPT_OSS, RELU2], ids=str)
+@pytest.mark.parametrize("activation", [GPT_OSS, RELU2, STEP], ids=str)
 def test_quantize_carries_the_activation_and_the_biases(format, activation):
     stored = problems.experts(8, 256, 128, "mxfp4", activation=activation)
     given = stored.weights()
@@ -163,6 +179,11 @@ def test_bad_input_is_named_at_load(changes, message):
         ("0.6.2", "nvfp4", GPT_OSS, "nvfp4-bias-ignored"),
         ("0.6.3", "nvfp4", GPT_OSS, None),
         ("0.4.1", "mxfp4", GPT_OSS, None),
+        ("0.7.8", "block", STEP, "block FP8 kernel has no SwiGLUStep"),
+        ("0.7.8", "mxfp4", STEP, "MXFP4 kernel has no SwiGLUStep"),
+        ("0.7.2", "nvfp4", STEP, "no SwiGLUStep; FlashInfer 0.7.2.post1 is the first"),
+        *(("0.7.8", format, STEP, None) for format in ("static", "mxfp8", "nvfp4")),
+        ("0.7.8", "static", CLAMPED, "applies no limit"),
         ("0.6.12", "mxfp8", CLAMPED, "has no gemm1_clamp_limit"),
     ],
     ids=str,
@@ -178,9 +199,13 @@ def test_where_flashinfer_lacks_it_the_plan_says_so_and_triton_runs(
     assert (objection or "") in str(plan)
 
 
-def test_a_limit_over_two_global_scales_is_not_given_to_flashinfer():
-    weights = problems.experts(8, 512, 128, "nvfp4").weights()
-    limited = dataclasses.replace(weights, activation=fc.SwiGLU(limit=1.0))
+@pytest.mark.parametrize(
+    ("format", "activation"),
+    [("nvfp4", fc.SwiGLU(limit=1.0)), ("nvfp4", fc.SwiGLUStep(1)), ("static", fc.SwiGLUStep(1))],
+)
+def test_a_limit_over_two_global_scales_is_not_given_to_flashinfer(format, activation):
+    weights = problems.experts(8, 512, 128, format).weights()
+    limited = dataclasses.replace(weights, activation=activation)
     plan = choose(
         features_of("0.7.8"), gpus.named("b200"), validation.spec_of(limited, ROUTER, False)
     )

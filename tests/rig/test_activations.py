@@ -11,7 +11,7 @@ from tests.rig.known_gaps import is_among
 from tests.rig.test_cases import check
 from tests.support import cases, oracle, problems
 from tests.support.cases import ACTIVATION_CASE, ACTIVATIONS, GPT_OSS
-from tests.support.flashinfer_calls import call_for
+from tests.support.flashinfer_calls import call_for, without_its_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")
 FORMATS = "block", "static", *cases.ROW_SCALED_FORMATS
@@ -38,6 +38,7 @@ BUILDS = {
     **{("mxfp4", each): ">0" for each in (*_TERMS, GPT_OSS)},
     ("mxfp4", cases.GEGLU): ">=0.7.8",
     ("mxfp4", cases.RELU2): ">=0.6.5",
+    **{(format, cases.STEP): ">=0.7.2.post1" for format in ("static", "mxfp8", "nvfp4")},
 }
 
 
@@ -66,6 +67,29 @@ def test_prepared_and_through_the_drop_in(rig, case):
     got = result_of(call.through_drop_in())
     assert rig.native.calls > before
     assert not rig.computes or oracle.is_right(got, call.expected)
+
+
+@pytest.mark.parametrize("format", ["static", "mxfp8", "nvfp4"])
+def test_a_step_call_without_a_limit_passes_the_self_check(sampled_rig, format, monkeypatch):
+    call = without_its_limit(ACTIVATION_CASE.but(format=format), sampled_rig.device)
+    if not is_computed(sampled_rig, ACTIVATION_CASE.but(format=format, activation=cases.STEP)):
+        pytest.skip("this build has no SwigluStep")
+    monkeypatch.setenv("FI_COMPAT_SELF_CHECK", "1")
+    monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
+    oracle.assert_right(result_of(call.through_drop_in()), call.expected)
+
+
+def test_a_per_tensor_limit_follows_the_scale_of_quantised_input(computing_rig):
+    case = ACTIVATION_CASE.but(format="static", activation=cases.STEP)
+    if not is_computed(computing_rig, case):
+        pytest.skip("this build has no SwigluStep")
+    device = computing_rig.device
+    weights = problems.experts(8, 512, 128, "static", device, cases.STEP).weights()
+    scale = 4 * weights.input_scale.max()
+    x = (problems.activations(7, 512, device) / scale).to(oracle.FP8)
+    given = {"x_scale": scale, "router_logits": problems.logits_for(case.rule, 7, 8, None, device)}
+    layers = (fc.prepare(weights, fc.SoftmaxRouter(4), each) for each in ("trtllm", "reference"))
+    oracle.assert_right(*(fc.fp8_moe(x, layer, **given) for layer in layers))
 
 
 @pytest.mark.parametrize("twists", ["", "bf16-input", "bf16-input pre-routed"])

@@ -1,7 +1,7 @@
 """Calls in FlashInfer's own terms, for the drop-in functions and for FlashInfer itself."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -244,6 +244,19 @@ def call_for(case, device="cpu", layout="plain", logits=None, bias=None, stored=
     else:
         arguments["routing_logits"] = logits.bfloat16() if "bf16-logits" in case.twists else logits
     return Call(f"{name}_moe", arguments, stored, values, weights, ids, rule.on_input)
+
+
+def without_its_limit(case, device="cpu"):
+    """A SwigluStep call that relies on FlashInfer's limit of 7, with input that exceeds it."""
+    case = case.but(activation=oracle.Activation("SwiGLUStep", limit=7.0))
+    stored = problems.experts(
+        case.experts, case.hidden, case.inner, case.format, device, case.activation
+    )
+    static = {name: scale * 8 for name, scale in stored.static.items()}
+    x = problems.activations(case.tokens, case.hidden, device) * 8
+    call = call_for(case, device, stored=replace(stored, static=static), x=x)
+    arguments = call.arguments | {"gemm1_clamp_limit": None}
+    return replace(call, arguments=arguments)
 
 
 def finalized(rows, weights, index, on_input=False):

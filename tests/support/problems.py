@@ -103,10 +103,11 @@ class Experts:
         if activation == oracle.PLAIN:
             return self
         tensors = [*self.tensors]
+        # Under a limit FlashInfer wants one scale for gate and up.
+        is_stepped = activation.name == "SwiGLUStep" and self.format == "static"
+        one_scale = 1 if is_stepped else 4 if activation.limit else None
         for place in {0, 1, 4} & {*range(len(tensors))}:
-            if not activation.gated or (
-                activation.limit and place == 4
-            ):  # A limit wants one global scale.
+            if not activation.gated or place == one_scale:
                 tensors[place] = tensors[place].chunk(2, 1)[0].contiguous()
         random, matrices = generator(2), (tensors[0], tensors[2]) * activation.biased
         biases = (torch.randn(m.shape[:2], generator=random).to(m.device) / 2 for m in matrices)

@@ -66,9 +66,9 @@ def stored_for(bound: Binding, weights: Weights) -> ExpertTensors:
     new = validation.spec_of(weights, Router(1), executor.spec.mapped)
     if new.split_limit and not executor.backend.takes_split_limit:
         raise InputError(
-            "gate_up_global_scale has one value for gate and one for up, but this layer runs on "
-            "FlashInfer, whose limit needs one for both. Quantise them together, or prepare a new "
-            "layer from these weights, which then runs on Triton."
+            f"{new.format.matrix_scale} has one value for gate and one for up, but this layer runs "
+            "on FlashInfer, whose limit needs one for both. Quantise them together, or prepare a "
+            "new layer from these weights, which then runs on Triton."
         )
     _check_weights(executor.spec, new)
     return validation.experts_of(

@@ -11,7 +11,7 @@ from fi_compat.errors import InputError, unknown_name
 from fi_compat.plan import ROUTINGS
 from fi_compat.routers import Router, selection
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.layer import Hints
+from fi_compat.spec.layer import Hints, wants_one_scale
 from fi_compat.tensors import ExpertTensors, as_stored, is_capturing
 from fi_compat.weights import Weights, calibration, format_of, scales_of, sizes_of
 from fi_compat.weights.base import check_values, term_names
@@ -35,8 +35,10 @@ def spec_of(weights: Weights, router: Router, mapped: bool) -> LayerSpec:
     local, hidden, intermediate = sizes_of(weights)
     offset = 0 if mapped else weights.expert_offset
     format, scales, terms = format_of(weights), scales_of(weights), term_names(weights)
-    whole = scales.get("gate_up_global_scale")
-    is_split = "limit" in terms and whole is not None and whole.numel() == 2 * local
+    is_split = (
+        wants_one_scale(format, weights.activation)
+        and scales[format.matrix_scale].numel() == 2 * local
+    )
     return LayerSpec(
         format, experts, local, offset, hidden, intermediate, routing, "input_scale" in scales,
         mapped=mapped, activation=type(weights.activation), terms=terms, split_limit=is_split,

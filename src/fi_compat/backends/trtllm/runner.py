@@ -231,12 +231,15 @@ def _delivered(result: Tensor | Sequence[Tensor], out: Tensor | None) -> Tensor:
 
 
 def _for_input_scale(tensors: ExpertTensors, x_scale: Tensor, gated: bool) -> ExpertTensors:
-    """The output scales include the static input scale. Swap in the caller's."""
+    """The output scales and the limit include the static input scale. Swap in the caller's."""
     first, static = tensors.first, present(tensors.first.input_scale)
     if x_scale.data_ptr() == static.data_ptr():
         return tensors
     ratio = (x_scale / static)[0]
     up = present(first.output_scale) * ratio if gated else first.output_scale
     gate = present(first.gate_output_scale) * ratio
-    swapped = first._replace(input_scale=x_scale, output_scale=up, gate_output_scale=gate)
+    limit = None if first.raw_limit is None else first.raw_limit / ratio
+    swapped = first._replace(
+        input_scale=x_scale, output_scale=up, gate_output_scale=gate, raw_limit=limit
+    )
     return tensors._replace(first=swapped)

@@ -10,7 +10,7 @@ from fi_compat.backends.base import Assessment, Backend, Cost, Note, Review, Run
 from fi_compat.backends.trtllm import notes
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import GeGLU, ReLU2, SwiGLU, SwiGLUStep
 from fi_compat.spec.gpus import Gpu
 from fi_compat.versions.assumptions import holds
 from fi_compat.versions.trtllm import arithmetic, kernels, pre_routing, routing_methods, workarounds
@@ -37,7 +37,7 @@ class _Way(NamedTuple):
 class TrtllmBackend(Backend):
     name = "trtllm"
     formats = tuple(kernels.KERNELS)
-    activations = SwiGLU, GeGLU, ReLU2
+    activations = SwiGLU, SwiGLUStep, GeGLU, ReLU2
     routings = "native", "external"
     calls_flashinfer = True
     takes_options = True
