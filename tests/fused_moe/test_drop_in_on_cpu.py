@@ -43,7 +43,7 @@ def test_an_enum_member_is_read_by_name_not_by_number():
     [
         ({"gemm1_alpha": torch.ones(8)}, "gemm1_alpha has shape [8]; expected [256]"),
         ({"activation_type": 6}, "an activation_type with no gate"),
-        ({"activation_type": 7}, "activation_type needs FlashInfer's own kernel"),
+        ({"activation_type": 5}, "activation_type needs FlashInfer's own kernel"),
         ({"routing_method_type": 77}, "routing_method_type is 77"),
         ({"topk_group": 0}, "topk_group is 0; with n_group=8"),
         ({"routing_method_type": 1}, "Renormalize routing has no groups"),

@@ -21,7 +21,7 @@ GatedActType = IntEnum("GatedActType", {"SwiGlu": 0, "GeGlu": 1})
         ({"activation_type": 0}, "since FlashInfer 0.6.3 means Gelu"),
         ({"gated_act_type": 3}, "expected SwiGlu (0) or GeGlu (1)"),
         ({"gated_act_type": 0, "activation_type": 4}, "expected only one of them"),
-        ({"activation_type": 7}, "activation_type needs FlashInfer's own kernel"),
+        ({"activation_type": 5}, "activation_type needs FlashInfer's own kernel"),
         ({"gemm2_bias": torch.ones(8, 256).half()}, "gemm2_bias needs FlashInfer's own kernel"),
         ({"per_token_scale": torch.ones(7)}, "per_token_scale needs FlashInfer's own kernel"),
         ({"nvfp4_4over6": "a recipe"}, "nvfp4_4over6 needs FlashInfer's own kernel"),
