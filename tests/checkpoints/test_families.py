@@ -80,7 +80,8 @@ def test_a_default_is_transformers_own(name):
 
 def test_no_family_goes_unchecked():
     checked = {name.removesuffix("_text") for name in (*ALL, *ALIASES)}
-    assert BUILT_IN.keys() - checked == {"qwen3_omni_moe"}  # It has a test of its own.
+    # The first has a test of its own, and tests/engines holds the second to vLLM's model.
+    assert BUILT_IN.keys() - checked == {"qwen3_omni_moe", "deepseek_v41"}
 
 
 def test_every_architecture_with_experts_is_supported_or_has_its_reason():

@@ -108,7 +108,7 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_si
         (QWEN | {"moe_router_logit_softcapping": 30}, "moe_router_logit_softcapping is 30"),
         (QWEN | {"route_scale": 2}, "route_scale is 2"),
         (QWEN | {"moe_latent_size": 512}, "moe_latent_size is 512"),
-        (KIMI | {"expert_swiglu_limit_list": [0, 7]}, "limits the gate after SiLU"),
+        (KIMI | {"expert_swiglu_limit_list": [0, 7]}, "whether kimi_k2 applies such limits"),
         (QWEN | {"norm_topk_prob": None}, "norm_topk_prob is missing"),
         (QWEN | {"norm_topk_prob": "false"}, 'norm_topk_prob is "false"; expected true or false'),
         (QWEN | {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),

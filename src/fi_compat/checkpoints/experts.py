@@ -15,7 +15,8 @@ from fi_compat.models.description import Model
 from fi_compat.models.quantization import Scheme
 from fi_compat.numerics import codecs, fp8, microscaling
 from fi_compat.spec import Format
-from fi_compat.spec.activations import halves, terms_of
+from fi_compat.spec.activations import Activation, halves
+from fi_compat.spec.layer import wants_one_scale
 from fi_compat.spec.sharding import Share
 from fi_compat.weights import KINDS, Weights, calibration, format_of, slicing
 
@@ -41,10 +42,16 @@ class _Job(NamedTuple):
 
 
 def assemble(
-    block: Block, model: Model, share: Share, scheme: Scheme, quantized: bool, device: torch.device
+    block: Block,
+    model: Model,
+    activation: Activation,
+    share: Share,
+    scheme: Scheme,
+    quantized: bool,
+    device: torch.device,
 ) -> Weights:
     """Copy weights that are `quantized` in the scheme's format, or quantise float ones to it."""
-    format, activation = scheme.format, model.described.activation
+    format = scheme.format
     count, hidden = len(share.experts), model.described.hidden_size
     gate_up, gate_up_scale = _blank(
         format, (count, halves(activation)), share.width, hidden, device
@@ -70,9 +77,7 @@ def assemble(
         # Quantisers divide by the zero scale of an empty matrix, which leaves NaN in its groups.
         gate_up_scale.view(torch.uint8)[whole[:, :-1] == 0] = 0
         down_scale.view(torch.uint8)[whole[:, -1] == 0] = 0
-        # Under a limit, FlashInfer's kernel can only take one scale for gate and up.
-        is_one = "limit" in terms_of(activation) and torch.equal(whole[:, 0], whole[:, 1])
-        extra["gate_up_global_scale"] = whole[:, : 1 if is_one else -1].contiguous()
+        extra["gate_up_global_scale"] = _joined(whole[:, :-1], format, activation)
         extra["down_global_scale"] = whole[:, -1].contiguous()
     if model.family.expert_biases:
         extra |= _biases(sources, share, device)
@@ -80,6 +85,8 @@ def assemble(
     if format.weight_scale.columns is None:
         gate_up_scale = gate_up_scale[..., 0]
         down_scale = down_scale[:, 0, 0] if format.weight_scale.is_whole else down_scale[..., 0]
+    if format.weight_scale.is_whole:
+        gate_up_scale = _joined(gate_up_scale, format, activation)
     weights = KINDS[format](
         gate_up.flatten(1, 2),
         gate_up_scale,
@@ -91,6 +98,12 @@ def assemble(
         activation=activation,
     )
     return _with_input_scales(weights, sources) if scheme.static else weights
+
+
+def _joined(both: Tensor, format: Format, activation: Activation) -> Tensor:
+    """Gate's and up's scales, as one where they are equal and FlashInfer can only take one."""
+    is_one = wants_one_scale(format, activation) and torch.equal(both[:, 0], both[:, 1])
+    return (both[:, :1] if is_one else both).contiguous()
 
 
 def _with_input_scales(weights: Weights, sources: list[list[Matrix]]) -> Weights:

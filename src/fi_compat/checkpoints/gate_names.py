@@ -21,6 +21,8 @@ _STEERING = (
     "moe.router_bias",
 )
 _LINEAR = "router.bias", "gate.bias"
+IMAGE_BIAS = "gate.bias_vl"
+"""In DeepSeek-V4 and V4.1 with vision, it steers the image tokens."""
 _TABLE = ("gate.tid2eid",)
 _INPUT_FACTORS, _EXPERT_FACTORS = ("router.scale",), ("router.per_expert_scale",)
 
@@ -80,8 +82,8 @@ def _biases(tensors: Tensors, block: Block, model: Model, is_hashed: bool) -> tu
     used: tuple[str, ...] = ()
     if model.routing.bias == "linear":
         used = _LINEAR
-    elif model.routing.bias:  # DeepSeek-V4 calls its steering bias the gate's.
-        used = *_STEERING, *_LINEAR * model.family.hash_layers
+    elif model.routing.bias:
+        used = *_STEERING, *_LINEAR * model.family.gate_bias_steers
     unused = [name for name in (*_STEERING, *_LINEAR) if name not in used]
     unused += _TABLE * (not is_hashed) + _EXPERT_FACTORS * (not model.family.scaled_gate)
     if extra := block.name(tuple(unused)):

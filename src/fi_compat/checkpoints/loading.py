@@ -45,20 +45,21 @@ def load_layer(
     ranks, device = Ranks(tp_rank, tp_size, ep_rank, ep_size), _device(device)
     asked = None if format is None else formats.named(format)
     folder = files.locate(source, revision)
-    model = in_folder(folder)
+    model = in_folder(folder, checks.flag("mtp", mtp))
     described = model.described
     count, hidden, inner = described.num_experts, described.hidden_size, described.intermediate_size
 
     with contextlib.closing(Tensors(folder)) as tensors, torch.no_grad():
-        if checks.flag("mtp", mtp):
+        if mtp:
             found = names.find_mtp(tensors, layer, model.depth)
+            layer = names.mtp_number(found, model.depth)
         else:
             found = names.find(tensors, layer, described.moe_layers)
         is_hashed = not mtp and layer in described.hash_layers
-        block, gate_names, scheme, quantized, warning = outline.read(
+        block, gate_names, scheme, quantized, warnings = outline.read(
             tensors, model, found, is_hashed, ranks.experts(count).start, asked
         )
-        if warning:
+        for warning in warnings:
             warn_once(warning)
         held = scheme.format
         share = ranks.share(held, count, inner)
@@ -68,7 +69,8 @@ def load_layer(
         gate = Gate(tensors, gate_names, model, device)
         router = gate.router()
         gate_matrix, factors = gate.matrix(), gate.expert_factors()
-        weights = experts.assemble(block, model, share, scheme, quantized, device)
+        activation = model.activations.of(layer)
+        weights = experts.assemble(block, model, activation, share, scheme, quantized, device)
         if factors is not None:
             weights = experts.with_factors(weights, factors, tensors.origin)
         return weights, router, gate_matrix

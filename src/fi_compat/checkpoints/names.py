@@ -173,6 +173,12 @@ def find_mtp(tensors: Tensors, index: int, depth: int) -> Found:
     return blocks[index][1]
 
 
+def mtp_number(found: Found, depth: int) -> int:
+    """An MTP layer's place in a config's lists, where it follows the main stack's layers."""
+    has_own_stack = re.search(r"(^|\.)mtp\D*\.\d+\.", found.layer)
+    return (_place(found).number or 0) + (depth if has_own_stack else 0)
+
+
 def _place(found: Found) -> Place:
     return Place.of(found.layer)
 

@@ -17,7 +17,7 @@ class Outline(NamedTuple):
     scheme: Scheme
     quantized: bool
     """Otherwise the weights are floats, to be quantised to the scheme's format."""
-    warning: str | None
+    warnings: list[str]
 
 
 def read(
@@ -35,10 +35,10 @@ def read(
     first = block.first_values(expert)
     quantized = tensors.dtype(first) not in matrix.FLOATS
     scheme = _stored(model, asked, tensors, block, first) if quantized else _target(model, asked)
-    held, warning = scheme.format, None
+    held, warnings = scheme.format, []
     if scheme.static and not block.has_any(matrix.INPUT_SCALE):
         scheme = Scheme(held)
-        warning = (
+        warnings.append(
             f"{tensors.origin}: the config announces calibrated input scales, and these experts "
             "have none. They are loaded as weight-only, for a kernel that needs none."
         )
@@ -59,7 +59,12 @@ def read(
             f"{tensors.origin} has a per_expert_scale, which {held.title}'s powers of two cannot "
             "hold. Use NVFP4, or an FP8 format other than MXFP8."
         )
-    return Outline(block, gate, scheme, quantized, warning)
+    if block.name((gate_names.IMAGE_BIAS,)):
+        warnings.append(
+            f"{tensors.origin}: load_layer's router is for text tokens. Route image tokens with "
+            f"describe_model(...).router(bias), where bias is the layer's {gate_names.IMAGE_BIAS}."
+        )
+    return Outline(block, gate, scheme, quantized, warnings)
 
 
 def _stored(

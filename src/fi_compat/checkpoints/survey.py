@@ -1,7 +1,6 @@
 """Makes `load_layer`'s checks of every MoE layer in a folder, from the files' headers."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from fi_compat.models.quantization import Scheme
 
 
 class Survey(NamedTuple):
-    schemes: tuple[Scheme, ...]
-    """Those that the layers would be loaded in, the commonest first."""
+    schemes: dict[int, Scheme]
+    """The one that each layer would be loaded in."""
     faults: list[str]
     warnings: list[str]
 
@@ -26,10 +25,10 @@ def of(folder: Folder, model: Model) -> Survey:
     try:
         tensors = Tensors(folder, headers_only=True)
     except FiCompatError as error:
-        return Survey((), [str(error)], [])
+        return Survey({}, [str(error)], [])
     with contextlib.closing(tensors):
         faults = [*_faults_of_shards(tensors)]
-        schemes, warnings, described = Counter[Scheme](), dict[str, None](), model.described
+        schemes, warnings, described = dict[int, Scheme](), dict[str, None](), model.described
         for layer in () if faults else described.moe_layers:
             try:
                 found = names.find(tensors, layer, described.moe_layers)
@@ -40,9 +39,9 @@ def of(folder: Folder, model: Model) -> Survey:
             except InputError as error:
                 faults.append(str(error))
                 continue
-            schemes[read.scheme] += 1
-            warnings |= {read.warning: None} if read.warning else {}
-    return Survey(tuple(each for each, _ in schemes.most_common()), faults, [*warnings])
+            schemes[layer] = read.scheme
+            warnings |= dict.fromkeys(read.warnings)
+    return Survey(schemes, faults, [*warnings])
 
 
 def _faults_of_shards(tensors: Tensors) -> Iterator[str]:

@@ -25,7 +25,8 @@ __all__ = [
 def resolve(text: str) -> dict[str, LayerSpec]:
     """Return the layers of a built-in name, a file, a folder or a hub id, by a name to show.
 
-    A model whose layers differ in format has one for each, the commonest under its plain name.
+    A model whose layers differ in format or activation has one for each kind, the commonest
+    under its plain name.
     """
     if is_a_name(text):
         return {text.lower(): named(text)}
@@ -38,13 +39,18 @@ def is_a_name(text: str) -> bool:
 
 
 def by_name(text: str, specs: list[LayerSpec]) -> dict[str, LayerSpec]:
-    """Layers of one format differ only in whether they have calibrated scales."""
+    """Name each kind of layer but the first by what sets it apart."""
     usual, *others = specs
     found = {text: usual}
     for each in others:
-        has_twin = sum(other.format is each.format for other in specs) > 1
-        scales = ("calibrated " if each.static_scales else "weight-only ") * has_twin
-        found[f"{text} ({scales}{each.format.title} layers)"] = each
+        traits = []
+        if (each.format, each.static_scales) != (usual.format, usual.static_scales):
+            if len({other.static_scales for other in specs if other.format is each.format}) > 1:
+                traits.append("calibrated" if each.static_scales else "weight-only")
+            traits.append(each.format.title)
+        if each.activation is not usual.activation:
+            traits.append(each.activation.__name__)
+        found[f"{text} ({' '.join(traits)} layers)"] = each
     return found
 
 

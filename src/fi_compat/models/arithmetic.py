@@ -1,11 +1,11 @@
 """Reads a model's routing and activation from its config, as its family says. Never guesses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
-from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.errors import InputError, UnsupportedModelError, shown
 from fi_compat.models.families import BUILT_IN, Family
 from fi_compat.models.keys import (
     ALPHA,
@@ -14,6 +14,7 @@ from fi_compat.models.keys import (
     GROUPS,
     LATENT,
     LIMIT,
+    LIMITS_BY_LAYER,
     NORM,
     SCALE,
     SCORE,
@@ -21,7 +22,7 @@ from fi_compat.models.keys import (
 )
 from fi_compat.models.section import Section
 from fi_compat.spec import Routing
-from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import SWIGLU, Activation, GeGLU, ReLU2, SwiGLU, SwiGLUStep
 
 _ON_INPUT = "moe_apply_router_weight_on_input"
 _SCORES: dict[str, Literal["softmax", "sigmoid", "sqrt-softplus"]] = {
@@ -51,9 +52,22 @@ _ACTIVATION_NAMES: dict[type[Activation], tuple[str, ...]] = {
 _OTHER_GATINGS = {
     "mlp_gate_softcap": "caps the gate with tanh",
     "mlp_up_softcap": "caps up with tanh",
-    "swiglu_limits": "limits the gate after SiLU",
-    "expert_swiglu_limit_list": "limits the gate after SiLU",
 }
+
+
+class Activations(NamedTuple):
+    """Those of a model's layers."""
+
+    usual: Activation
+    others: tuple[tuple[int, Activation], ...] = ()
+    """By the layer's number. The MTP layers' numbers follow the main stack's."""
+
+    def of(self, layer: int) -> Activation:
+        return next((each for number, each in self.others if number == layer), self.usual)
+
+    def among(self, layers: Sequence[int]) -> list[Activation]:
+        """Each once."""
+        return [*dict.fromkeys(map(self.of, layers))] or [self.usual]
 
 
 def variant(config: Section, family: Family) -> Family:
@@ -67,6 +81,8 @@ def routing_objections(
     config: Section, family: Family, name: str
 ) -> Iterator[UnsupportedModelError]:
     known = _PLAIN_ROUTING | {BIASED: family.bias is not None}
+    if not family.hash_layers:
+        known["num_hash_layers"] = 0
     if config.values.get("n_group") == config.values.get("topk_group"):  # All groups are kept.
         known = {key: value for key, value in known.items() if key not in GROUPS}
     yield from _contradictions(config, family, known, f"{name}'s routing")
@@ -88,11 +104,24 @@ def activation_objections(
         elif family and config.word(key) not in (names := _names(family)):
             yield config.refusal(key, f"{name}'s activation is only known for {names[0]}")
     for key, effect in _OTHER_GATINGS.items():
-        value = config.values.get(key)
-        if any(value) if isinstance(value, list | tuple) else value:
+        if _is_set(config, key):
             yield config.refusal(key, f"an activation that {effect} is not supported")
-    if family:
-        yield from _contradictions(config, family, _PLAIN_EXPERTS, f"{name}'s expert arithmetic")
+    if family is None:
+        return
+    yield from _contradictions(config, family, _PLAIN_EXPERTS, f"{name}'s expert arithmetic")
+    for key in LIMITS_BY_LAYER:
+        if key == family.step_limits or not _is_set(config, key):
+            continue
+        # vLLM's EXAONE clamps before SiLU under the key with which Step caps after it.
+        reason = f"whether {name} applies such limits before SiLU, after it or at all is not known"
+        if family.step_limits:
+            reason = f"{name} lists its limits under {family.step_limits}"
+        yield config.refusal(key, reason)
+
+
+def _is_set(config: Section, key: str) -> bool:
+    value = config.values.get(key)
+    return any(value) if isinstance(value, list | tuple) else bool(value)
 
 
 def _names(family: Family) -> tuple[str, ...]:
@@ -160,8 +189,29 @@ def routing_of(config: Section, family: Family, experts: int) -> Routing:
     return routing
 
 
-def activation_of(config: Section, family: Family) -> Activation:
+def activations_of(config: Section, family: Family) -> Activations:
     """`config` is `completed`."""
+    usual, key = _usual_activation(config, family), family.step_limits
+    if key is None or not _is_set(config, key):
+        return Activations(usual)
+    if usual != SWIGLU:
+        raise config.refusal(key, f"a limit after SiLU is not known together with {usual}")
+    limits, depth = config.items(key), config.integer("num_hidden_layers")
+    if len(limits) < depth:  # Some engines then leave the last layers plain, and others stop.
+        raise config.error(key, f"expected an entry for each of the {depth} layers")
+    stepped = []
+    for layer, limit in enumerate(limits):
+        if limit is None or limit == 0:
+            continue
+        try:
+            stepped.append((layer, SwiGLUStep(cast(float, limit))))
+        except InputError:
+            expected = "expected a finite number above zero, or 0 or null for no limit"
+            raise config.error(key, f"layer {layer} has {shown(limit)}, {expected}") from None
+    return Activations(usual, tuple(stepped))
+
+
+def _usual_activation(config: Section, family: Family) -> Activation:
     has_limit = LIMIT in config or LIMIT in family.reads
     limit = config.number(LIMIT) if has_limit else None
     for key in (ALPHA, LIMIT) if has_limit else (ALPHA,):

@@ -1,17 +1,19 @@
 """A model's MoE layers, as its config.json describes them."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from fi_compat.errors import InputError, UnsupportedModelError
+from fi_compat.errors import InputError, UnsupportedModelError, shown
 from fi_compat.models import arithmetic, files, keys, layers, nesting, refusals
 from fi_compat.models.families import FAMILIES, UNSUPPORTED, Family
-from fi_compat.models.quantization import Quantization, Scheme
+from fi_compat.models.quantization import Place, Quantization, Scheme
 from fi_compat.models.section import Section
 from fi_compat.spec import BLOCK, Format, LayerSpec, Routing, formats
-from fi_compat.spec.activations import BIASES, SWIGLU, Activation, terms_of
+from fi_compat.spec.activations import BIASES, Activation, terms_of
 from fi_compat.spec.formats import FormatName
 
 if TYPE_CHECKING:
@@ -40,9 +42,17 @@ class ModelDescription:
     """That of most layers. None for a checkpoint that is not quantised."""
     static_scales: bool
     _routing: Routing = field(repr=False)
-    activation: Activation = SWIGLU
+    _activations: arithmetic.Activations = field(repr=False)
+    activation: Activation | None
+    """That of all MoE layers. None where they differ, and `activation_of` must be asked."""
     hash_layers: tuple[int, ...] = ()
     """Those of `moe_layers` that take a `HashRouter` in place of `router()`."""
+
+    def activation_of(self, layer: int) -> Activation:
+        """One layer's activation. The first MTP layer's number is `num_hidden_layers`."""
+        if isinstance(layer, bool) or not isinstance(layer, Integral) or layer < 0:
+            raise InputError(f"layer is {shown(layer)}; expected an integer of at least 0.")
+        return self._activations.of(layer)
 
     def router(self, bias: "Tensor | None" = None) -> "Router":
         """Build the model's router. `bias` is a layer's `e_score_correction_bias`."""
@@ -64,6 +74,7 @@ class Model:
 
     described: ModelDescription
     routing: Routing
+    activations: arithmetic.Activations
     family: Family
     gate_width: int
     depth: int
@@ -72,18 +83,28 @@ class Model:
     schemes: tuple[Scheme, ...]
     """Those of the layers, the commonest first. Empty if none is quantised."""
 
-    def specs(self, schemes: tuple[Scheme, ...] = ()) -> list[LayerSpec]:
-        """One for each of its formats, or of these."""
+    def specs(self, found: Mapping[int, Scheme] | None = None) -> list[LayerSpec]:
+        """One for each kind of layer, the commonest first.
+
+        `found` has each layer's format as its tensors show it, in place of the config's word.
+        """
         model = self.described
-        experts, sizes = model.num_experts, (model.hidden_size, model.intermediate_size)
-        terms = frozenset((*terms_of(model.activation), *BIASES * self.family.expert_biases))
-        return [
-            LayerSpec(
-                format, experts, experts, 0, *sizes, self.routing, static,
-                activation=type(model.activation), terms=terms,
-            )
-            for format, static in schemes or self.schemes or [Scheme(default_format(*sizes))]
-        ]  # fmt: skip
+        sizes, layers = (model.hidden_size, model.intermediate_size), model.moe_layers
+        usual = self.schemes[0] if self.schemes else Scheme(default_format(*sizes))
+        if not found and self.schemes:
+            found = {n: each for n in layers if (each := self.quantization.scheme(Place(n)))}
+        schemes = found or dict.fromkeys(layers, usual)
+        kinds = [(scheme, self.activations.of(layer)) for layer, scheme in schemes.items()]
+        counts = Counter(self._spec(*each) for each in kinds or [(usual, self.activations.usual)])
+        return [spec for spec, _ in counts.most_common()]
+
+    def _spec(self, scheme: Scheme, activation: Activation) -> LayerSpec:
+        model, experts = self.described, self.described.num_experts
+        terms = frozenset((*terms_of(activation), *BIASES * self.family.expert_biases))
+        return LayerSpec(
+            scheme.format, experts, experts, 0, model.hidden_size, model.intermediate_size,
+            self.routing, scheme.static, activation=type(activation), terms=terms,
+        )  # fmt: skip
 
 
 def default_format(hidden: int, intermediate: int) -> Format:
@@ -103,11 +124,12 @@ def describe_model(
     return _read(Section(values, "config"), None).described
 
 
-def in_folder(folder: files.Folder) -> Model:
-    return _read(Section(files.read_json(folder.config), str(folder.config)), folder)
+def in_folder(folder: files.Folder, mtp: bool = False) -> Model:
+    """With `mtp`, the experts and the routing are those of the MTP layers."""
+    return _read(Section(files.read_json(folder.config), str(folder.config)), folder, mtp)
 
 
-def _read(top: Section, folder: files.Folder | None) -> Model:
+def _read(top: Section, folder: files.Folder | None, mtp: bool = False) -> Model:
     sections = nesting.sections(top)
     typed, name = nesting.model_type(sections)
     family = FAMILIES.get(name)
@@ -128,8 +150,12 @@ def _read(top: Section, folder: files.Folder | None) -> Model:
         raise refusals.joined(top.origin, name, lacking)
 
     config = arithmetic.completed(config, family, name)
+    if mtp:
+        config = keys.replaced(config, family.mtp_keys)
     experts, gate_width = config.integer(keys.EXPERTS), config.integer("hidden_size")
     routing = arithmetic.routing_of(config, family, experts)
+    activations = arithmetic.activations_of(config, family)
+    first, *others = activations.among(moe_layers)
     described = ModelDescription(
         name,
         experts,
@@ -140,8 +166,9 @@ def _read(top: Section, folder: files.Folder | None) -> Model:
         schemes[0].format.name if schemes else None,
         bool(schemes and schemes[0].static),
         routing,
-        arithmetic.activation_of(config, family),
+        activations,
+        None if others else first,
         layers.hashed(config, moe_layers) if family.hash_layers else (),
     )
     depth = config.integer("num_hidden_layers", 0, least=0)
-    return Model(described, routing, family, gate_width, depth, quantization, schemes)
+    return Model(described, routing, activations, family, gate_width, depth, quantization, schemes)

@@ -4,7 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from fi_compat.models.keys import ALPHA, BETA, BIASED, GROUPS, LATENT, LIMIT, NORM, SCALE, SCORE
+from fi_compat.models.keys import (
+    ALPHA,
+    BETA,
+    BIASED,
+    EXPERTS,
+    GROUPS,
+    LATENT,
+    LIMIT,
+    LIMITS_BY_LAYER,
+    NORM,
+    SCALE,
+    SCORE,
+    TOP_K,
+)
 from fi_compat.models.keys import WIDTH as _WIDTH
 from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
 
@@ -20,10 +33,16 @@ class Family:
     """The family's own spellings of our keys."""
     bias: Literal["scores", "logits", "linear"] | None = None
     activation: type[Activation] = SwiGLU
+    step_limits: str | None = None
+    """The key that lists a limit for each layer. A layer that has one computes `SwiGLUStep`."""
+    mtp_keys: Mapping[str, str] = field(default_factory=dict)
+    """Keys that take the place of ours in the MTP layers, where the config sets them."""
     unless: "tuple[str, str, Family] | None" = None
     """Where this key has this value, that family applies instead."""
     hash_layers: bool = False
     """Its first layers look their experts up by token id."""
+    gate_bias_steers: bool = False
+    """Checkpoints call the bias on the scores `gate.bias`, as if it were added to the logits."""
     expert_biases: bool = False
     interleaved: bool = False
     """Checkpoints alternate gate and up rows."""
@@ -49,7 +68,8 @@ _SIGMOID = Family().given(scoring_func="sigmoid")
 _BIASED = replace(_SIGMOID, bias="scores")
 _V3 = _BIASED.reading(NORM, SCALE, *GROUPS)
 _LIKE_V3 = _V3.given(n_group=1, topk_group=1)
-_V4 = Family((SCALE, LIMIT), {SCORE: "sqrtsoftplus"}, bias="scores", hash_layers=True)
+_V4 = Family((SCALE, LIMIT), {SCORE: "sqrtsoftplus"}, bias="scores", gate_bias_steers=True)
+_DSPARK_KEYS = {EXPERTS: "dspark_n_routed_experts", TOP_K: "dspark_num_experts_per_tok"}
 _CLAMPED = {ALPHA: 1.702, BETA: 1.0, LIMIT: 7.0}
 _OSS = Family((ALPHA, LIMIT), _CLAMPED, bias="linear", expert_biases=True).narrow()
 _DBRX_KEYS = {"hidden_size": "d_model", _WIDTH: "ffn_hidden_size", "num_hidden_layers": "n_layers"}
@@ -79,9 +99,11 @@ _LINES = {
     "kolibri1 kolibri1_1": replace(_SIGMOID.reading(NORM), bias="logits"),
     "minimax_m2": _BIASED.narrow(),
     "minimax_m3 minimax_m3_vl": _BIASED.narrow().reading(SCALE, ALPHA, LIMIT).given(**_CLAMPED),
-    "afmoe hy_v3 laguna step3p5": _BIASED.reading(SCALE),
+    "afmoe hy_v3 laguna": _BIASED.reading(SCALE),
+    "step3p5": replace(_BIASED.reading(SCALE), step_limits=LIMITS_BY_LAYER[0]),
     "lfm2_moe": _BIASED.reading(NORM, SCALE, BIASED),
-    "deepseek_v3 deepseek_v32 kimi_k2 axk1 bailing_hybrid beam": _V3,
+    "deepseek_v3 deepseek_v32 kimi_k2 axk1 beam": _V3,
+    "bailing_hybrid": replace(_V3, step_limits=LIMITS_BY_LAYER[1]),
     "glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa": _V3,
     "axk2 dots1 dots3_note exaone_moe minicpm5_moe solar_open": _LIKE_V3,
     "param2moe sarvam_mla sarvam_moe": _LIKE_V3.given(norm_topk_prob=True),
@@ -90,7 +112,8 @@ _LINES = {
     "kimi_linear": _LIKE_V3.reading(LATENT),
     "nemotron_h": replace(_LIKE_V3.reading(LATENT), activation=ReLU2),
     # No defaults: transformers, vLLM and SGLang each have others.
-    "deepseek_v4 deepseek_ref": _V4,
+    "deepseek_v4 deepseek_ref": replace(_V4, hash_layers=True),
+    "deepseek_v41": replace(_V4, mtp_keys=_DSPARK_KEYS),
 }
 BUILT_IN = {name: family for names, family in _LINES.items() for name in names.split()}
 FAMILIES = dict(BUILT_IN)

@@ -10,6 +10,8 @@ SCORE, NORM, SCALE = "scoring_func", "norm_topk_prob", "routed_scaling_factor"
 GROUPS, BIASED = ("n_group", "topk_group"), "use_routing_bias"
 ALPHA, BETA, LIMIT = "swiglu_alpha", "swiglu_beta", "swiglu_limit"
 LATENT = "moe_latent_size"
+LIMITS_BY_LAYER = "swiglu_limits", "expert_swiglu_limit_list"
+"""Step's spelling and Ling's. Each family that has such a list reads only its own."""
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     EXPERTS: ("num_local_experts", "n_routed_experts", "moe_num_experts"),
@@ -56,6 +58,13 @@ def respelled(config: Section, own: Mapping[str, str]) -> Section:
         if config.values.keys().isdisjoint(names):  # A null stays, to be told from this.
             del values[key]
     return replace(config, values=values, spelled=spelled)
+
+
+def replaced(config: Section, others: Mapping[str, str]) -> Section:
+    """Put the values of `others` under our keys. One that is absent or 0 replaces nothing."""
+    given = {key: other for key, other in others.items() if config.values.get(other)}
+    values = {key: config.values[other] for key, other in given.items()}
+    return replace(config, values={**config.values, **values}, spelled={**config.spelled, **given})
 
 
 def _of_all_layers(config: Section, key: str) -> object:

@@ -1,5 +1,6 @@
 """The format of each layer's experts, from the config that the checkpoint's quantiser wrote."""
 
+import fnmatch
 import functools
 import itertools
 import re
@@ -113,8 +114,9 @@ class Quantization:
             return self._compressed_tensors(config, place, prefix)
         if method in ("mxfp8", "mxfp4"):
             return _MODELOPT[method]
-        if method == "fp8":
-            return _native(config, self.model)
+        if method in ("fp8", "deepseek_v4_fp8"):
+            native = _native(config, self.model)
+            return native if is_mixed else _requantised(config, place, native)
         expected = "expected fp8, mxfp8, mxfp4, compressed-tensors or modelopt as the format"
         raise config.refusal("quant_method", expected)
 
@@ -207,6 +209,16 @@ def _native(config: Section, model: Section) -> Scheme:
     if block not in ([BLOCK, BLOCK], [1, MX_GROUP]):
         raise config.refusal("weight_block_size", "expected [128, 128], or [1, 32] for MXFP8")
     return Scheme(BLOCK_FP8 if block[0] == BLOCK else MXFP8)
+
+
+def _requantised(config: Section, place: Place, native: Scheme) -> Scheme:
+    """An NVFP4 export of DeepSeek-V4 or V4.1 keeps the native config, and adds `moe_quant_algo`."""
+    exported = _MODELOPT.get(config.word("moe_quant_algo", ""))
+    if exported is None or native.format.element != "e2m1":
+        return native
+    name = f"{'mtp' if place.mtp else 'layers'}.{place.number or 0}.ffn.experts"
+    is_kept = any(fnmatch.fnmatchcase(name, str(each)) for each in config.items("ignore"))
+    return native if is_kept else exported
 
 
 def _group(group: Section) -> Scheme:
