@@ -18,7 +18,7 @@ import torch
 
 import fi_compat as fc
 from tests.engines import checkpoints, machine, vllm_cpu
-from tests.support import oracle, problems
+from tests.support import cases, oracle, problems
 from tests.support.oracle import Activation
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
@@ -27,6 +27,7 @@ EXPERTS, TOP_K, HIDDEN, INNER, TOKENS = 8, 2, 512, 256, 24
 BLOCK = checkpoints.USUAL["block"]
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TERMS = {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 1.5}
+_STEP = {"activation": "swiglustep", "swiglu_limit": cases.STEP.limit}
 _NO_GATE = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 # By name: the checkpoint's writer, its activation, and what a model tells vLLM of that.
 LAYERS = {name: (name, oracle.PLAIN, {}) for name in checkpoints.WRITERS} | {
@@ -37,6 +38,9 @@ LAYERS = {name: (name, oracle.PLAIN, {}) for name in checkpoints.WRITERS} | {
         Activation(alpha=1.702, beta=1.0, limit=1.5),
         {"activation": "swigluoai_uninterleave", **_TERMS},
     ),
+    "step": ("block", cases.STEP, _STEP),
+    "step nvfp4": ("nvfp4", cases.STEP, _STEP),
+    "step static": ("static", cases.STEP, _STEP),
     "GeGLU": ("nvfp4", Activation("GeGLU"), {"activation": "gelu_tanh"}),
     "ReLU2": ("nvfp4", Activation("ReLU2"), _NO_GATE),
 }
@@ -329,6 +333,7 @@ def refusals():
 
     refused = {
         "activation is GELU": {"activation": "gelu"},
+        "activation is SWIGLUSTEP with an alpha": _STEP | {"swiglu_alpha": 1.702},
         "scale blocks are [64, 64]": {
             "quantization": BLOCK.config | {"weight_block_size": [64, 64]}
         },

@@ -85,6 +85,19 @@ def test_single_layers(run_engine, backend, tmp_path):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("_with_a_registry")
+def test_deepseek_v41_loads_as_vllms_model_computes(run_engine, level, tmp_path):
+    if level == "hopper":
+        pytest.skip("this compares arithmetic on a CPU")
+    assert run_engine("run_vllm_families", {}).returncode == 0
+    outcome = json.loads((tmp_path / "outcome.json").read_text())
+    print(outcome)
+    text, images = outcome["errors"]
+    assert max(text, images) < 0.005
+    assert outcome["ours"] == outcome["theirs"]
+
+
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_at_the_extremes")
 @pytest.mark.parametrize("name", ["qwen3-next-experts", "deepseek", "llama4", "gpt-oss"])
 def test_models(generate, name, backend, version):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import fi_compat as fc
 from fi_compat.integrations import transformers as integration
+from fi_compat.integrations.transformers import modules
 from fi_compat.numerics import fp8
 from tests.support import oracle, problems, tiny_models
 from tests.support.tiny_models import EXPERTS, HIDDEN
@@ -368,6 +369,28 @@ def test_clamps_and_geglu_follow_the_module(model_type, device):
     wanted = experts(model)(*inputs).cpu()
     model.set_experts_implementation("fi_compat")
     oracle.assert_right(experts(model)(*inputs).cpu(), wanted)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", ["block", "per-tensor"])
+def test_a_cap_after_silu_follows_the_module(format, device):
+    integration.register(format=format)
+    model = tiny_models.build("bailing_hybrid", expert_swiglu_limit_list=[0, 0.75]).to(device)
+    inputs = [each.to(device) for each in (X, IDS % EXPERTS, MIX)]
+    model.set_experts_implementation("eager")
+    wanted = experts(model)(*inputs).cpu()
+    model.set_experts_implementation("fi_compat")
+    oracle.assert_right(experts(model)(*inputs).cpu(), wanted)
+    experts(model).gate_up_proj.copy_(experts(model).gate_up_proj.flip(0))
+    updated = experts(model)(*inputs).cpu()
+    model.set_experts_implementation("eager")
+    oracle.assert_right(updated, experts(model)(*inputs).cpu())
+
+
+@pytest.mark.parametrize("limit", [4, 7, 16])
+def test_a_high_cap_is_not_taken_for_the_one_before_silu(limit):
+    model = tiny_models.build("bailing_hybrid", expert_swiglu_limit_list=[0, limit])
+    assert modules.weights_of(experts(model), None).activation == fc.SwiGLUStep(limit)
 
 
 def test_another_activation_is_refused_at_load(folder):

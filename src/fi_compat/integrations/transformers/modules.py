@@ -11,7 +11,7 @@ from fi_compat.integrations.transformers import expert_parallel
 from fi_compat.models.description import default_format
 from fi_compat.numerics import activations, fp8
 from fi_compat.spec import BLOCK, Format
-from fi_compat.spec.activations import Activation, GeGLU, SwiGLU, terms_of
+from fi_compat.spec.activations import Activation, GeGLU, SwiGLU, SwiGLUStep, terms_of
 from fi_compat.spec.formats import MX_GROUP
 from fi_compat.weights import KINDS, BlockFp8Weights, Mxfp8Weights, PerTensorFp8Weights, Weights
 
@@ -99,7 +99,7 @@ def _objection(module: nn.Module) -> str | None:
         return f"its weight_block_size is {list(block)}; expected [128, 128], [1, 32] or none"
     if _activation(module) is None:
         name = type(getattr(module, "act_fn", None)).__name__
-        return f"its activation ({name}, with any clamp or cap) is neither SwiGLU nor GeGLU"
+        return f"its activation ({name}, with any clamp or cap) is not SwiGLU, SwiGLUStep or GeGLU"
     return None
 
 
@@ -114,12 +114,17 @@ def _activation(module: nn.Module) -> Activation | None:
         value = getattr(module, name, None) or getattr(module, f"swiglu_{name}", None)
         return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None
 
-    clamped = (SwiGLU(attribute("alpha") or 1.0, beta, attribute("limit")) for beta in (0.0, 1.0))
-    for each in (SwiGLU(), GeGLU(), *clamped):
+    limit = attribute("limit")
+    tried: list[Activation] = [SwiGLU(), GeGLU()]
+    tried += (SwiGLU(attribute("alpha") or 1.0, beta, limit) for beta in (0.0, 1.0))
+    tried += [SwiGLUStep(limit)] if limit else []
+    misses = {}
+    for each in tried:
         expected = activations.apply(type(each), gate_up, **terms_of(each))
         if got.shape == expected.shape and torch.allclose(got, expected, 1e-4, 1e-6):
-            return each
-    return None
+            misses[each] = float((got - expected).abs().max())
+    # Under a high limit, the caps before and after SiLU are both within the tolerance.
+    return min(misses, key=misses.__getitem__, default=None)
 
 
 def _block(module: nn.Module) -> tuple[int, ...]:

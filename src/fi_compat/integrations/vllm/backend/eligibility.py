@@ -77,6 +77,10 @@ def _about_the_layer(layer: Experts, theirs: object) -> Iterator[str]:
         yield "it asks for NVFP4 input scales per token"
     if layer.activation.name not in parameters.ACTIVATIONS:
         yield f"its activation is {layer.activation.name}"
+    if layer.activation.name == "SWIGLUSTEP" and not (
+        layer.swiglu_alpha in (None, 1) and layer.swiglu_beta in (None, 0)
+    ):
+        yield "its activation is SWIGLUSTEP with an alpha or a beta"
     if layer.moe_config.in_dtype not in checks.HALVES:
         yield f"its input is {layer.moe_config.in_dtype}, and not bf16 or fp16"
 

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from fi_compat.integrations.vllm.backend.protocols import Experts
-from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU
+from fi_compat.spec.activations import (
+    USUAL_STEP_LIMIT,
+    Activation,
+    GeGLU,
+    ReLU2,
+    SwiGLU,
+    SwiGLUStep,
+)
 from fi_compat.weights import (
     BlockFp8Weights,
     Mxfp4Weights,
@@ -21,10 +28,11 @@ ACTIVATIONS: dict[str, Activation] = {
     "SILU": SwiGLU(),
     "SWIGLUOAI": SwiGLU(alpha=1.702, beta=1.0, limit=7.0),
     "SWIGLUOAI_UNINTERLEAVE": SwiGLU(),
+    "SWIGLUSTEP": SwiGLUStep(USUAL_STEP_LIMIT),
     "GELU_TANH": GeGLU(),
     "RELU2_NO_MUL": ReLU2(),
 }
-"""By vLLM's names. A SwiGLU's terms hold unless the layer has its own."""
+"""By vLLM's names. The terms hold unless the layer has its own."""
 _MATRICES = {"gate_up": "w13", "down": "w2"}
 # vLLM's name for a tensor, after that of its matrix, and ours.
 _NAMES = {
@@ -100,10 +108,13 @@ def weights_of(layer: Experts, found: dict[str, Found], is_weight_only: bool) ->
     if kind is PerChannelFp8Weights:
         tensors |= {name: tensors[name][..., 0] for name in ("gate_up_scale", "down_scale")}
     # vLLM keeps one for gate and one for up in any case. FlashInfer's limit needs them as one.
-    both = tensors.get("gate_up_global_scale")
+    activation = activation_of(layer)
+    is_stepped = kind is PerTensorFp8Weights and isinstance(activation, SwiGLUStep)
+    name = "gate_up_scale" if is_stepped else "gate_up_global_scale"
+    both = tensors.get(name)
     if both is not None and both.ndim == 2 and torch.equal(both[:, 0], both[:, -1]):
-        tensors["gate_up_global_scale"] = both[:, 0]
-    return kind(**tensors, num_experts=layer.global_num_experts, activation=activation_of(layer))
+        tensors[name] = both[:, 0]
+    return kind(**tensors, num_experts=layer.global_num_experts, activation=activation)
 
 
 def _kind(values: Tensor, scale: Tensor) -> type[Weights]:
@@ -118,6 +129,8 @@ def _kind(values: Tensor, scale: Tensor) -> type[Weights]:
 
 def activation_of(layer: Experts) -> Activation:
     usual = ACTIVATIONS[layer.activation.name]
+    if isinstance(usual, SwiGLUStep) and layer.swiglu_limit is not None:
+        return SwiGLUStep(layer.swiglu_limit)
     if not isinstance(usual, SwiGLU):
         return usual
     return SwiGLU(
