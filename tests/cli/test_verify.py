@@ -121,6 +121,15 @@ def test_a_real_release_passes_on_every_rank_where_the_direct_call_is_wrong(
     assert drawn == ["wrong", "rare", "wrong"]
 
 
+def test_layers_with_a_cap_after_silu_are_verified_too(verify, config):
+    family = QWEN | {"model_type": "step3p5", "routed_scaling_factor": 3, "swiglu_limits": [0, 7]}
+    flags = "--model", config("step", family, 8, STATIC), "--tokens", 2, "--json"
+    status, printed = verify(*flags, rig="0.7.8")
+    names = "step", "step (SwiGLUStep layers)"
+    assert verdicts(printed) == dict.fromkeys(names, "unusable ok unusable")
+    assert status == 0
+
+
 def test_a_defect_that_a_named_routing_keeps_fails_the_run(verify, config):
     flags = "--model", config("next", QWEN | {"num_experts_per_tok": 10}, 512), "--tokens", 2
     status, printed = verify(*flags, "--require", "native", "--json", rig="0.5.3")

@@ -11,7 +11,8 @@ from fi_compat.cli.verify.messages import Model
 from fi_compat.numerics import activations
 from fi_compat.routers import Router
 from fi_compat.spec import BLOCK, LayerSpec
-from fi_compat.spec.activations import BIASES, Activation
+from fi_compat.spec.activations import BIASES, Activation, terms_of
+from fi_compat.spec.layer import wants_one_scale
 from fi_compat.spec.sharding import Ranks
 from fi_compat.weights import KINDS, Weights, scales_of
 
@@ -60,8 +61,10 @@ def _random_weights(spec: LayerSpec, experts: range, device: torch.device) -> We
         down = _uneven(generator, count, spec.hidden, spec.intermediate)
         part = cast(_Quantizer, kind).quantize(gate_up, down, activation=activation)
         tensors = {"gate_up": part.gate_up, "down": part.down, **scales_of(part)}
+        if wants_one_scale(spec.format, activation):  # The weights are random, so any will do.
+            tensors[spec.format.matrix_scale] = tensors[spec.format.matrix_scale][:, :1]
         if spec.static_scales:
-            tensors |= _calibrated(spec, gate_up, generator)
+            tensors |= _calibrated(spec, activation, gate_up, generator)
         for name, matrices in zip(BIASES, (gate_up, down), strict=True):
             if name in spec.terms:
                 tensors[name] = 0.25 * _uneven(generator, count, matrices.shape[1], 1)[..., 0]
@@ -74,11 +77,14 @@ def _random_weights(spec: LayerSpec, experts: range, device: torch.device) -> We
     )
 
 
-def _calibrated(spec: LayerSpec, gate_up: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+def _calibrated(
+    spec: LayerSpec, activation: Activation, gate_up: Tensor, generator: torch.Generator
+) -> dict[str, Tensor]:
     """The trials' tokens are sized by the input scale. With this one their values are near 1."""
     largest = spec.format.largest
     x = 1.5 * torch.randn(spec.hidden, 32, generator=generator, device=generator.device)
-    widest = activations.apply(spec.activation, (gate_up @ x).mT).abs().amax((1, 2))
+    inner = activations.apply(spec.activation, (gate_up @ x).mT, **terms_of(activation))
+    widest = inner.abs().amax((1, 2))
     return {
         "input_scale": torch.full_like(widest, _INPUT_RANGE / largest),
         "down_input_scale": widest / largest,
