@@ -139,6 +139,7 @@ def _routing_of(family):
 
 def _experts_of(family):
     traits = {"a limit": keys.LIMIT in family.reads, "biases": family.expert_biases}
+    traits["SwiGLUStep in some layers"] = family.step_limits
     traits["a latent size"] = keys.LATENT in family.reads
     return _with(family.activation.__name__, traits)
 
