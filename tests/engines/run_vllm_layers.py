@@ -282,6 +282,16 @@ def as_a_copy():
     return errors(runner, stored.dense)
 
 
+def with_the_cap_that_step_leaves_unsaid():
+    """Its model passes no limit, and relies on the 7 in vLLM's activation."""
+    stored = problems.experts(EXPERTS, HIDDEN, INNER)
+    stored = stored.changed(lambda gate_up, scale, *rest: scale.mul_(8))
+    runner = build(BLOCK.config, activation="swiglustep")
+    loaded(runner, BLOCK.tensors(stored))
+    assert errors(runner, stored.dense)[0] > 0.2, "the values do not reach the cap"
+    return errors(runner, stored.dense, activation=Activation("SwiGLUStep", limit=7.0))
+
+
 def with_scales_that_part():
     """A clamped NVFP4 layer gets gate and up scales that differ, after it had equal ones."""
     writer, activation = checkpoints.USUAL["nvfp4"], Activation(limit=0.75)
@@ -361,7 +371,7 @@ def main():
     load_general_plugins()
     init_workspace_manager(torch.device(DEVICE))
     in_fp8 = on_four_ranks, on_deepseeks_method_for_hopper, as_all_to_all_delivers
-    in_fp8 += after_a_sparse_patch, as_a_copy
+    in_fp8 += after_a_sparse_patch, as_a_copy, with_the_cap_that_step_leaves_unsaid
     with set_current_vllm_config(VllmConfig(kernel_config=KernelConfig(moe_backend="fi_compat"))):
         store = Path(JOB["folder"], "store").as_uri()
         distributed.init_distributed_environment(1, 0, store, 0, "gloo")
