@@ -18,7 +18,7 @@ import torch
 
 import fi_compat as fc
 from tests.engines import checkpoints, machine, vllm_cpu
-from tests.support import oracle, problems
+from tests.support import cases, oracle, problems
 from tests.support.oracle import Activation
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
@@ -27,6 +27,7 @@ EXPERTS, TOP_K, HIDDEN, INNER, TOKENS = 8, 2, 512, 256, 24
 BLOCK = checkpoints.USUAL["block"]
 _MOE = "vllm.model_executor.layers.fused_moe"
 _TERMS = {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 1.5}
+_STEP = {"activation": "swiglustep", "swiglu_limit": cases.STEP.limit}
 _NO_GATE = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 # By name: the checkpoint's writer, its activation, and what a model tells vLLM of that.
 LAYERS = {name: (name, oracle.PLAIN, {}) for name in checkpoints.WRITERS} | {
@@ -37,6 +38,9 @@ LAYERS = {name: (name, oracle.PLAIN, {}) for name in checkpoints.WRITERS} | {
         Activation(alpha=1.702, beta=1.0, limit=1.5),
         {"activation": "swigluoai_uninterleave", **_TERMS},
     ),
+    "step": ("block", cases.STEP, _STEP),
+    "step nvfp4": ("nvfp4", cases.STEP, _STEP),
+    "step static": ("static", cases.STEP, _STEP),
     "GeGLU": ("nvfp4", Activation("GeGLU"), {"activation": "gelu_tanh"}),
     "ReLU2": ("nvfp4", Activation("ReLU2"), _NO_GATE),
 }
@@ -278,6 +282,16 @@ def as_a_copy():
     return errors(runner, stored.dense)
 
 
+def with_the_cap_that_step_leaves_unsaid():
+    """Its model passes no limit, and relies on the 7 in vLLM's activation."""
+    stored = problems.experts(EXPERTS, HIDDEN, INNER)
+    stored = stored.changed(lambda gate_up, scale, *rest: scale.mul_(8))
+    runner = build(BLOCK.config, activation="swiglustep")
+    loaded(runner, BLOCK.tensors(stored))
+    assert errors(runner, stored.dense)[0] > 0.2, "the values do not reach the cap"
+    return errors(runner, stored.dense, activation=Activation("SwiGLUStep", limit=7.0))
+
+
 def with_scales_that_part():
     """A clamped NVFP4 layer gets gate and up scales that differ, after it had equal ones."""
     writer, activation = checkpoints.USUAL["nvfp4"], Activation(limit=0.75)
@@ -329,6 +343,7 @@ def refusals():
 
     refused = {
         "activation is GELU": {"activation": "gelu"},
+        "activation is SWIGLUSTEP with an alpha": _STEP | {"swiglu_alpha": 1.702},
         "scale blocks are [64, 64]": {
             "quantization": BLOCK.config | {"weight_block_size": [64, 64]}
         },
@@ -356,7 +371,7 @@ def main():
     load_general_plugins()
     init_workspace_manager(torch.device(DEVICE))
     in_fp8 = on_four_ranks, on_deepseeks_method_for_hopper, as_all_to_all_delivers
-    in_fp8 += after_a_sparse_patch, as_a_copy
+    in_fp8 += after_a_sparse_patch, as_a_copy, with_the_cap_that_step_leaves_unsaid
     with set_current_vllm_config(VllmConfig(kernel_config=KernelConfig(moe_backend="fi_compat"))):
         store = Path(JOB["folder"], "store").as_uri()
         distributed.init_distributed_environment(1, 0, store, 0, "gloo")
