@@ -26,6 +26,8 @@ class Model:
     activation: oracle.Activation = oracle.PLAIN
     revision: int = 0
     """Another revision has other experts, and is otherwise the same."""
+    saved_as: str | None = None
+    """One of `checkpoints.WRITERS`, in place of the format's usual checkpoint."""
 
     @property
     def block_name(self):
@@ -85,6 +87,7 @@ def _rolled(tensor, steps):
 def write(model, folder):
     plain, quantized = plain_tensors(model), {}
     writer = checkpoints.GPT_OSS if model.family == "gpt_oss" else checkpoints.USUAL[model.format]
+    writer = checkpoints.WRITERS[model.saved_as] if model.saved_as else writer
     for layer in range(model.layers):
         prefix = f"model.layers.{layer}.{model.block_name}"
         if model.rule.biased:
@@ -92,7 +95,12 @@ def write(model, folder):
         for name, tensor in writer.tensors(model.experts(layer)):
             quantized[f"{prefix}.experts.{name}"] = tensor.clone()
     unquantized = [name.removesuffix(".weight") for name, each in plain.items() if each.ndim > 1]
-    ignored = {"ignore" if model.format in problems.MICROSCALED else "ignored_layers": unquantized}
+    is_of_modelopt = writer.config["quant_method"] == "modelopt"
+    ignored = {
+        "ignore"
+        if is_of_modelopt or model.format in problems.MICROSCALED
+        else "ignored_layers": unquantized
+    }
     config = config_of(model) | {"quantization_config": writer.config | ignored}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name: each.bfloat16() for name, each in plain.items()} | quantized

@@ -5,6 +5,7 @@ Each case returns the name of what vLLM chose, or raises as vLLM would.
 """
 
 import importlib
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from tests.engines import claimed_gpu, flashinfer_kernels, machine, triton_kernels, vllm_operations
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
+_NUMBERS = itertools.count()
 
 
 def _configured(**options):
@@ -58,18 +60,24 @@ def mla_keys():
     return "PyTorch"
 
 
-def _experts(quantization):
+def _experts(quantization, **options):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
-    options = {"params_dtype": torch.bfloat16, "quant_config": quantization}
-    layer = FusedMoEFactory(128, 8, 256, 128, prefix=f"{id(quantization)}.experts", **options)
+    options |= {"params_dtype": torch.bfloat16, "quant_config": quantization}
+    layer = FusedMoEFactory(128, 8, 256, 128, prefix=f"{next(_NUMBERS)}.experts", **options)
     return layer.routed_experts.quant_method.experts_cls.__name__
 
 
-def cutlass_moe():
+def cutlass_moe(**options):
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    return _experts(Fp8Config(is_checkpoint_fp8_serialized=True, activation_scheme="static"))
+    return _experts(
+        Fp8Config(is_checkpoint_fp8_serialized=True, activation_scheme="static"), **options
+    )
+
+
+def cutlass_relu2():
+    return cutlass_moe(activation="relu2_no_mul")
 
 
 def bf16_moe():

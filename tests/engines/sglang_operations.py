@@ -63,7 +63,9 @@ def _claim_the_kernels_version():
 def _compile_nothing(loader):
     def load_jit(name, *args, **kwargs):
         module = types.ModuleType(name)
-        module.__getattr__ = _finder(name, _JUST_IN_TIME)
+        module.__getattr__ = _finder(
+            name, {"run": _route} if name == "moe_route_warp" else _JUST_IN_TIME
+        )
         return module
 
     loader.load_jit = load_jit
@@ -143,6 +145,19 @@ def _quantize_groups(x, values, scales):
     vllm_cpu.quantize_groups(x, values, scales, x.shape[-1] // scales.shape[-1], 1e-10, -448, 448)
 
 
+def _quantize_whole(x, values, scale):
+    """With a static scale, which is all that these runs ask for."""
+    values.copy_((x.float() / scale).clamp(-448, 448))
+
+
+def _route(logits, bias, weights, ids, *options):
+    """By renormalised softmax, as Qwen3 does."""
+    assert bias is None
+    best, chosen = logits.float().topk(ids.shape[1])
+    weights.copy_(best.softmax(-1))
+    ids.copy_(chosen)
+
+
 def _softmax(logits, out, temperatures, *launch):
     out.copy_((logits.float() / (1 if temperatures is None else temperatures[:, None])).softmax(-1))
 
@@ -170,6 +185,7 @@ _JUST_IN_TIME = {
     "run_rope": _rotate,
     "run_rope_store": _rotate_and_store,
     "per_token_group_quant": _quantize_groups,
+    "per_tensor_quant_fp8": _quantize_whole,
     "clamp_position": lambda out, lengths: out.copy_((lengths - 1).clamp_min(0)),
     "argmax": lambda logits, out, workspace: out.copy_(logits.argmax(-1)),
     "softmax": _softmax,

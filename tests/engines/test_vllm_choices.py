@@ -20,7 +20,10 @@ CASES = {
         "mxfp8_linear": ("FlashInfer", "Marlin"),
         "named_attention": ("FLASHINFER", "SystemExit: --attention-backend=FLASHINFER asks for"),
     },
-    ("0.4.1", "h100"): {"cutlass_moe": ("FlashInferExperts", "Triton")},
+    ("0.4.1", "h100"): {
+        "cutlass_moe": ("FlashInferExperts",) * 2,
+        "cutlass_relu2": ("FlashInferExperts", "Triton"),
+    },
     ("0.6.3", "b200"): {
         "bf16_moe": ("TrtLlm", "FlashInferExp"),
         "all_reduce": ("FlashInfer", "own"),

@@ -98,9 +98,10 @@ class CutlassLayer:
             raise UnsupportedError(
                 f"{variables.BACKEND}={backend} cannot run this call to {FUNCTION}: {reason}"
             )
-        if not objections:
-            warn_once(f"{FUNCTION} goes to FlashInfer's kernels and not to ours: {reason}")
-        return None, reason
+        if objections:
+            return None, reason
+        warn_once(f"{FUNCTION} goes to FlashInfer's kernels and not to ours: {reason}")
+        return None, "ours cannot run it, as the warning before this says"
 
     def run(self, given: Arguments) -> list[Tensor]:
         if self._is_expired and not is_capturing(self._device):

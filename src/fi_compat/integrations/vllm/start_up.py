@@ -36,7 +36,8 @@ class _Start:
         _around(module.VllmConfig, "__post_init__", before=self._configure)
 
     def watch_workers(self, module: ModuleType) -> None:
-        _around(module.WorkerWrapperBase, "init_worker", after=self._follow)
+        """A spawned worker loads its plug-ins inside `init_worker`, too late to watch that."""
+        _around(module.WorkerWrapperBase, "init_device", before=self._follow)
 
     def _configure(self, config: Config) -> None:
         # vLLM also makes empty configurations, and copies of the one that it serves with.
