@@ -16,6 +16,7 @@ def replaced(old, new):
     [
         (stamped("0.6.3.post1"), None),
         (replaced("enable_pdl", "use_pdl"), "adds use_pdl; drops enable_pdl"),
+        (replaced("use_packed_weights", "packed"), "cutlass_fused_moe adds packed; drops use_pack"),
         (replaced("Llama4 = (3,)", "Llama4 = (30,)"), "Llama4 is renumbered from 3 to 30"),
         (replaced("NumNemotronExperts = 512", "NumNemotronExperts = 640"), "640 experts"),
         (replaced("/batched_gemm-", "/batched_gemm-0"), "gives way to"),

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from fi_compat.versions import NEWEST
 from tests.engines import verdicts
 from tests.engines.sglang_servers import PROMPTS
 from tests.engines.test_sglang_server import serve  # noqa: F401
@@ -22,3 +23,10 @@ def test_it_serves(serve, way):  # noqa: F811
     assert verdicts.blocks_are_right(MODEL, tapes["blocks"])
     assert verdicts.answers_are_right(MODEL, PROMPTS, answers)
     assert f"128 experts, top-8: {WAYS[way]}" in log
+
+
+def test_without_the_plug_in_gate_and_up_change_places(serve, version):  # noqa: F811
+    if version != str(NEWEST):
+        pytest.skip("SGLang starts by itself on the newest build")
+    _, _, tapes = serve(MODEL, *OPTIONS, RIG_GPU="h100", FI_COMPAT_PLUGIN="")
+    assert not verdicts.blocks_are_right(MODEL, tapes["blocks"])

@@ -7,6 +7,7 @@ from fi_compat.integrations.sglang import (
     activations,
     autotuning,
     children,
+    gate_order,
     placeholders,
     routing,
     start_up,
@@ -20,5 +21,6 @@ def install() -> None:
     placeholders.install(steering)
     activations.install()
     routing.install()
+    gate_order.install()
     autotuning.install(steering)
     start_up.install(steering)

@@ -59,3 +59,21 @@ class QuantInfo(Protocol):
 
 class RunnerConfig(Protocol):
     apply_router_weight_on_input: bool
+    is_gated: bool
+
+
+class RunnerBackend(Protocol):
+    def is_flashinfer_cutlass(self) -> bool: ...
+
+
+class Runner(Protocol):
+    runner_backend: RunnerBackend
+
+
+class QuantMethod(Protocol):
+    runner: Runner
+
+
+class Experts(Protocol):
+    w13_weight: "Tensor"
+    moe_runner_config: RunnerConfig
