@@ -67,3 +67,15 @@ def check_gates_near(case, gate, device):
     x = torch.full((case.tokens, case.hidden), 1 / case.hidden, dtype=torch.bfloat16, device=device)
     x[1::3] /= 32  # Ordinary rows lie among them.
     return _check(case, stored.weights(), stored.dense, x, _without_cancellation(case.activation))
+
+
+def check_one_sign(case, device):
+    """Tensor cores cut off each FP8 product's low bits, and here those errors all add up."""
+
+    def drop_the_signs(gate_up, scale, *down):
+        gate_up.view(torch.uint8).bitwise_and_(0x7F)
+
+    stored = problems.experts(case.experts, 16_384, case.inner, case.format, device)
+    stored = stored.changed(drop_the_signs)
+    x = problems.activations(case.tokens, 16_384, device).abs()
+    _check(case, stored.weights(), stored.dense, x, case.activation)

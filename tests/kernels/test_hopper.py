@@ -7,15 +7,19 @@ import pytest
 import torch
 
 import fi_compat as fc
+from fi_compat.spec import LayerSpec, Routing, gpus
+from fi_compat.spec.layouts import Layout
+from fi_compat.tensors import Batch, as_stored
+from fi_compat.weights import format_of
 from tests.kernels import extreme_cases
-from tests.kernels.hopper_cases import HOPPER_CASES
+from tests.kernels.hopper_cases import FP4_VARIANTS, FP8_VARIANTS, HOPPER_CASES
 from tests.support import cases, graphs, oracle, problems, stalls
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fi_compat.FiCompatWarning")]
 
 
 @pytest.fixture
-def check_same_bits():
+def with_both():
     """Give it a function that prepares a layer and returns an output, to run with both kernels."""
     from fi_compat.kernels.common import configs
     from fi_compat.kernels.sm90 import driver
@@ -23,7 +27,7 @@ def check_same_bits():
     if torch.cuda.get_device_capability() != (9, 0) or driver.hindrance():
         pytest.skip("needs Hopper, and NVRTC")
 
-    def check(run):
+    def both(run):
         real = driver.Function.launch
         with mock.patch.object(
             driver.Function, "launch", autospec=True, side_effect=real
@@ -33,9 +37,61 @@ def check_same_bits():
             with mock.patch.object(configs, "suits_hopper_kernel", return_value=False):
                 portable = run()
         assert 0 < launches == launch.call_count
-        torch.testing.assert_close(got, portable, rtol=0, atol=0, equal_nan=True)
+        return got, portable
 
-    return check
+    return both
+
+
+@pytest.fixture
+def check_same_bits(with_both):
+    return lambda run: torch.testing.assert_close(*with_both(run), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", FP8_VARIANTS + FP4_VARIANTS, ids=str)
+def test_each_variant_is_far_closer_to_the_portable_kernels_than_rounding_is(case, with_both):
+    """The two differ in last bits, which now and then round an intermediate value the other way."""
+    both = with_both(lambda: cases.run(case, "cuda", False, backend="triton", self_check=False)[1])
+    overall, row = oracle.relative_errors(*both)
+    assert overall <= (0.002 if case in FP4_VARIANTS else 0.02)
+    assert row <= (0.01 if case in FP4_VARIANTS else 0.08)
+
+
+@pytest.mark.parametrize("activation", [cases.GPT_OSS, cases.STEP, cases.RELU2], ids=str)
+@pytest.mark.parametrize("format", ["per-channel", "mxfp4"])
+def test_no_limit_hides_nan(format, activation, with_both):
+    stored = problems.experts(32, 256, 128, format, "cuda", activation)
+    x, logits = problems.activations(100, 256, "cuda", 0), torch.randn(100, 32, device="cuda")
+    x[5, 17] = torch.nan
+
+    def run():
+        layer = fc.prepare(stored.weights(), fc.SoftmaxRouter(4), "triton", self_check=False)
+        return fc.fp8_moe(x, layer, router_logits=logits)
+
+    for out in with_both(run):
+        assert out.isnan().sum(1).tolist() == [256 * (row == 5) for row in range(100)]
+
+
+@pytest.mark.parametrize("format", ["block", "static", "per-channel", "nvfp4"])
+def test_a_drop_in_layer_may_have_its_up_rows_first(format, with_both):
+    from fi_compat.backends.triton.runner import TritonRunner
+
+    stored, rule = problems.experts(8, 384, 256, format, "cuda"), oracle.Rule("Renormalize", 2)
+    tensors = as_stored(stored.weights(), None)
+    swapped = {
+        name: each.view(torch.uint8).roll(each.shape[1] // 2, 1).view(each.dtype)
+        if each.itemsize == 1
+        else each.roll(each.shape[1] // 2, 1)
+        for name in ("values", "scale")
+        if (each := getattr(tensors.first, name)) is not None
+    }
+    tensors = tensors._replace(first=tensors.first._replace(**swapped))
+    sizes = format_of(stored.weights()), 8, 8, 0, 384, 256, Routing("softmax", 2, True)
+    spec = LayerSpec(*sizes, layout=Layout(up_first=True), drop_in=True)
+    x = problems.activations(70, 384, "cuda", 0)
+    weights, ids, _ = oracle.route(rule, problems.logits_for(rule, 70, 8, device="cuda"))
+    batch = Batch(x, None, None, ids, weights)
+    for out in with_both(lambda: TritonRunner(spec, gpus.current())(tensors, batch, None)):
+        oracle.assert_right(out, oracle.experts(x, *stored.dense, ids, weights))
 
 
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
@@ -74,6 +130,21 @@ def test_a_single_quantised_token_may_have_any_stride(check_same_bits):
     check_same_bits(run)
 
 
+@pytest.mark.parametrize(("format", "inner"), [("per-channel", 1040), ("nvfp4", 288)])
+def test_batches_in_any_order_give_the_same_bits(format, inner, with_both):
+    """Rows, scales or factors that were left from the last batch, or read early, would show."""
+
+    def run():
+        case = cases.SMALL.but(experts=8, hidden=1120, inner=inner, format=format)
+        layer, batch = graphs.layer_for(case, "cuda", backend="triton", self_check=False)
+        batches = [batch(tokens, tokens)[0] for tokens in (9, 70, 300, 1100)]
+        first = [fc.fp8_moe(layer=layer, **each) for each in batches]
+        order = torch.randint(4, (400,), generator=problems.generator(0)).tolist()
+        return all(torch.equal(fc.fp8_moe(layer=layer, **batches[n]), first[n]) for n in order)
+
+    assert with_both(run) == (True, True)
+
+
 @pytest.mark.parametrize("inner", [256, 1024])
 def test_no_row_is_read_before_it_is_written(inner, check_same_bits):
     """With few experts the second GEMM must wait for the first. The last batch's rows lie there."""
@@ -103,6 +174,7 @@ def test_its_failure_leaves_the_portable_kernels(stage, ahead, monkeypatch, comp
         monkeypatch.setattr("fi_compat.backends.precompile.compile_all", lambda *args: None)
     monkeypatch.setattr(kernel, "loaded", kernel.Loaded)
     monkeypatch.setattr(kernel, "compiled", kernel.compiled.__wrapped__)
+    monkeypatch.setattr(kernel.cache, "cached", lambda description, compile: compile())
     monkeypatch.setattr(driver, stage, mock.Mock(side_effect=RuntimeError("planted")))
 
     def prepare_and_run():

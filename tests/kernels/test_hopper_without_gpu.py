@@ -1,5 +1,6 @@
 """What can be known of the Hopper kernel with no GPU: when it is chosen, and how it compiles."""
 
+import dataclasses
 import re
 import sys
 
@@ -9,7 +10,10 @@ import torch
 import fi_compat as fc
 from fi_compat import errors
 from fi_compat.spec import LayerSpec, Routing, gpus
-from fi_compat.spec.formats import BLOCK_FP8
+from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLUStep
+from fi_compat.spec.formats import BLOCK_FP8, MXFP4, MXFP8, NVFP4, PER_CHANNEL_FP8, PER_TENSOR_FP8
+from fi_compat.spec.layouts import Layout
+from fi_compat.tensors.scale_factors import Terms
 
 pytest.importorskip("triton")
 
@@ -19,14 +23,27 @@ def spec_of(experts=8, top_k=2, inner=1024):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(128, 8, 2048, 768, 0, 0, 0), (16, 1, 5120, 2048, 1, 1, 1)], ids=str
+    ("spec", "changes", "tokens"),
+    [
+        (spec_of(128, 8, 768), {}, 100),
+        (spec_of(16, 1, 2048), {"layout": Layout(up_first=True), "activation": SwiGLUStep}, 8192),
+        (spec_of(128, 6, 1856), {"format": PER_TENSOR_FP8, "activation": ReLU2}, 100),
+        (spec_of(128, 8, 704), {"format": PER_CHANNEL_FP8, "activation": GeGLU}, 100),
+        (spec_of(128, 4, 2880), {"format": MXFP4, "hidden": 2880}, 8192),
+        (spec_of(256, 8, 384), {"format": NVFP4}, 100),
+    ],
+    ids=["block", "sorted", "per-tensor", "per-channel", "mxfp4", "nvfp4"],
 )
-def test_it_compiles_without_spills_or_warnings(sizes):
+def test_it_compiles_without_spills_or_warnings(spec, changes, tokens):
     """ptxas warns where it makes the tensor cores wait, or ignores the division of registers."""
     pytest.importorskip("cuda.bindings")
+    from fi_compat.kernels.common import configs
     from fi_compat.kernels.sm90 import driver, kernel
 
-    options = [*kernel.Sizes(*sizes).options(), "--ptxas-options=-v"]
+    spec = dataclasses.replace(spec, **changes)
+    config = configs.for_tokens(configs.steps(spec, (9, 0), hopper=True), tokens)
+    terms = Terms(*[torch.ones(1)] * 6) if changes else Terms()
+    options = [*kernel.Variant.of(spec, config, terms, True).options(), "--ptxas-options=-v"]
     code, log = driver.compile_file(kernel.SOURCE, options)
     assert b"hopper_experts" in code
     assert " 0 bytes spill stores" in log
@@ -42,6 +59,24 @@ def test_it_takes_a_layer_only_if_a_row_fits_beside_an_id(sizes, suits):
     from fi_compat.kernels.common import configs
 
     assert configs.suits_hopper_kernel(spec_of(**sizes), (9, 0)) is suits
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"activation": type("Newer", (Activation,), {})},
+        {"terms": frozenset({"limit", "newer"})},
+        {"format": MXFP8},
+        {"format": NVFP4, "intermediate": 464},
+        {"layout": Layout(interleaved=True)},
+    ],
+    ids=["activation", "term", "format", "rows of no whole 16 bytes", "layout"],
+)
+def test_what_it_lacks_goes_to_the_portable_kernels(changes):
+    from fi_compat.kernels.common import configs
+
+    assert configs.suits_hopper_kernel(spec_of(), (9, 0))
+    assert not configs.suits_hopper_kernel(dataclasses.replace(spec_of(), **changes), (9, 0))
 
 
 @pytest.mark.parametrize(

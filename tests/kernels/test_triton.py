@@ -12,7 +12,7 @@ from fi_compat.backends.trtllm import staging
 from fi_compat.weights import tensors_of
 from tests.fused_moe.engine_calls import ENGINE_CALLS, check_engine_call
 from tests.kernels import activation_cases, extreme_cases, repair_cases
-from tests.kernels.hopper_cases import HOPPER_CASES
+from tests.kernels.hopper_cases import HOPPER_CASES, VARIANTS
 from tests.kernels.staging_cases import STAGING_CASES, assert_same_staging
 from tests.rig.matrix import ROOT
 from tests.scripts.sanitizer import assert_clean
@@ -73,7 +73,7 @@ def test_activations_and_microscaled_formats_through_the_drop_in(case):
     activation_cases.check_drop_in(case, "cuda")
 
 
-@pytest.mark.parametrize("case", cases.CASES + MORE_CASES + HOPPER_CASES, ids=str)
+@pytest.mark.parametrize("case", cases.CASES + MORE_CASES + HOPPER_CASES + VARIANTS, ids=str)
 def test_case(case):
     assert_right(*cases.run(case, "cuda", backend="triton", self_check=False)[1:])
 
@@ -86,6 +86,12 @@ def test_huge_and_tiny_input(case, size):
 @pytest.mark.parametrize(("case", "gate"), extreme_cases.GATES, ids=str)
 def test_a_row_whose_gates_are_all_low(case, gate):
     extreme_cases.check_gates_near(case, gate, "cuda")
+
+
+@pytest.mark.parametrize("tokens", [40, 300])
+@pytest.mark.parametrize("format", ["block", "per-tensor", "per-channel"])
+def test_a_long_sum_whose_products_all_have_one_sign(format, tokens):
+    extreme_cases.check_one_sign(extreme_cases.SMALL.but(format=format, tokens=tokens), "cuda")
 
 
 def test_graphs_with_the_drivers_own_allocator():
@@ -160,7 +166,8 @@ def test_batch_invariance(format):
 
 
 @pytest.mark.parametrize(
-    "case", [cases.NEXT.but(format="per-channel"), cases.SMALL.but(inner=1024)]
+    "case",
+    [cases.NEXT.but(format=each) for each in ("mxfp8", "mxfp4")] + [cases.SMALL.but(inner=1024)],
 )
 def test_the_self_check_reaches_the_kernels_for_long_batches(case, monkeypatch):
     from fi_compat.backends.triton import runner
@@ -170,7 +177,7 @@ def test_the_self_check_reaches_the_kernels_for_long_batches(case, monkeypatch):
 
     def wrong_when_long(self, tensors, batch, out, config):
         long = isinstance(config, configs.Grouped) and config.gate_up.rows not in shorter
-        long = long or config == configs.Hopper(sorts_input=True)
+        long = long or (isinstance(config, configs.Hopper) and config == self._steps[-1].config)
         return run(self, tensors, batch, out, config).mul_(1 + long)
 
     monkeypatch.setattr(runner.TritonRunner, "run", wrong_when_long)

@@ -166,6 +166,8 @@ def hopper(monkeypatch):
     monkeypatch.setattr(driver, "hindrance", lambda: None)
     monkeypatch.setattr(kernel, "loaded", kernel.Loaded)
     monkeypatch.setattr(kernel, "compiled", kernel.compiled.__wrapped__)
+    monkeypatch.setattr(kernel.cache, "cached", lambda description, compile: compile())
+    monkeypatch.setattr(driver, "compiler_version", lambda: (13, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", mock.MagicMock())
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("h100"))
     monkeypatch.setattr(precompile, "compile_all", compile_all)

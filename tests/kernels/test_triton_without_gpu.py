@@ -28,7 +28,7 @@ def all_kernels():
 @pytest.mark.parametrize("architecture", LIMITS)
 def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
     from fi_compat.backends.trtllm import triton_staging
-    from fi_compat.kernels.common import dispatch
+    from fi_compat.kernels.common import configs, dispatch
     from tests.kernels.without_gpu import compiling_for
 
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named(f"sm_{architecture}"))
@@ -43,9 +43,11 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
         ):
             case = layer.but(tokens=tokens, format=format, activation=activation)
             cases.run(case, backend="triton", self_check=False)
-        if architecture == 90:  # There block FP8 has a kernel of its own.
-            for case in (layer.but(format="per-channel"), layer.but(inner=1024)):
-                cases.run(case.but(tokens=1000), backend="triton", self_check=False)
+        if architecture == 90:  # There the portable GEMMs only stand in.
+            cases.run(layer.but(tokens=1000, inner=1024), backend="triton", self_check=False)
+            monkeypatch.setattr(configs, "suits_hopper_kernel", lambda *arguments: False)
+            for format in ("per-channel", "mxfp4"):
+                cases.run(layer.but(tokens=1000, format=format), backend="triton", self_check=False)
         for setup, case in STAGING_CASES[::3]:
             staged = triton_staging.stage(setup, *staging_input(case, "cpu"))
             partials = [torch.zeros(staged.x.shape, dtype=torch.bfloat16)] * setup.calls

@@ -11,7 +11,7 @@ import pytest
 from fi_compat.backends import precompile
 from fi_compat.kernels.common import scratch
 from tests.kernels import activation_cases
-from tests.kernels.hopper_cases import HOPPER_CASES
+from tests.kernels.hopper_cases import HOPPER_CASES, VARIANTS
 from tests.rig.matrix import ROOT, Pin
 from tests.support import cases
 from tests.support.oracle import assert_right
@@ -77,7 +77,8 @@ def main(target, random_cases, tool):
         sample.append(cases.ACTIVATION_CASE.but(format="mxfp4", activation=cases.GPT_OSS))
     else:
         scratch.may_overlap = lambda *tensors: True  # Nor may scratch tensors share the output.
-        sample += activation_cases.CASES + [case for case in HOPPER_CASES if case.tokens <= 700]
+        sample += activation_cases.CASES
+        sample += [case for case in HOPPER_CASES + VARIANTS if case.tokens <= 700]
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
     on_gpu = oracle.experts
 

@@ -11,13 +11,14 @@ from fi_compat.kernels.common import configs
 from fi_compat.kernels.common.configs import MAX_TOKENS, Config, FewTokens, Hopper, Step
 from fi_compat.kernels.common.language import OtherKernelError
 from fi_compat.kernels.sm90 import driver
-from fi_compat.kernels.sm90.launch import HopperPath
+from fi_compat.kernels.sm90.fp4_launch import HopperFp4Path
+from fi_compat.kernels.sm90.fp8_launch import HopperFp8Path
 from fi_compat.kernels.triton.gemv_launch import FewTokensPath
 from fi_compat.kernels.triton.grouped_gemm_launch import GroupedPath
 from fi_compat.kernels.triton.microscaled_gemm_launch import MicroscaledPath
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, is_plain
+from fi_compat.tensors import Batch, ExpertTensors, is_plain, present
 
 _FULL_TILE = 128
 """Pairs per expert that fill the largest tiles."""
@@ -27,7 +28,7 @@ class TritonRunner(Runner):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._few_tokens = spec, FewTokensPath(spec, gpu)
         self._grouped = (MicroscaledPath if spec.format.is_microscaled else GroupedPath)(spec, gpu)
-        self._hopper = HopperPath(spec, gpu)
+        self._hopper = (HopperFp4Path if spec.format.is_microscaled else HopperFp8Path)(spec, gpu)
         self._steps = configs.steps(spec, gpu.capability, _takes_hopper_kernel(spec, gpu))
         self._portable_steps = configs.steps(spec, gpu.capability)
 
@@ -76,7 +77,10 @@ class TritonRunner(Runner):
             _warn_of_slower_kernels(f"its own kernel failed with {self._hopper.failure}")
             return self._portable_steps
         # Hopper's TMA unit needs an alignment that a view of a larger buffer may lack.
-        is_aligned = is_plain(tensors.first.values) and is_plain(tensors.second.values)
+        first, second = tensors.first, tensors.second
+        is_aligned = is_plain(first.values) and is_plain(second.values)
+        if self._spec.format.is_microscaled:
+            is_aligned &= is_plain(present(first.scale)) and is_plain(present(second.scale))
         return self._steps if is_aligned else self._portable_steps
 
 
@@ -89,4 +93,4 @@ def _takes_hopper_kernel(spec: LayerSpec, gpu: Gpu) -> bool:
 
 
 def _warn_of_slower_kernels(reason: str) -> None:
-    warn_once(f"Block FP8 on Hopper takes slower kernels, with the same results: {reason}")
+    warn_once(f"The triton backend takes slower kernels on Hopper: {reason}")

@@ -24,11 +24,7 @@ class TritonBackend(Backend):
     def assess(
         self, features: Features, gpu: Gpu | None, spec: LayerSpec, routing: str
     ) -> Assessment:
-        instead = (
-            "stay in bf16"
-            if spec.format.is_microscaled
-            else "get dynamic scales, one per 128 values"
-        )
+        instead = "stay in bf16" if spec.format.is_microscaled else "get dynamic scales"
         caveats = (
             (Note("static-scales-unused", f"activations {instead}"),) if spec.static_scales else ()
         )

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from fi_compat.kernels.common.finalize import ID_BITS
 from fi_compat.kernels.common.language import power_of_two
 from fi_compat.spec import BLOCK, LayerSpec, parts
-from fi_compat.spec.activations import SwiGLU
-from fi_compat.spec.formats import Tile
 
 MAX_TOKENS = 32_768
 """Bounds the scratch memory of a very long batch. Chunks this long lose nothing in speed."""
@@ -19,6 +17,9 @@ _WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
 """About as many as Hopper reads in the time that the grouped path's further launches take."""
 _INVARIANT_LOAD = 30
 """With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
+_HOPPER_ACTIVATIONS = "SwiGLU", "SwiGLUStep", "GeGLU", "ReLU2"
+_HOPPER_TERMS = frozenset(("alpha", "beta", "limit", "gate_up_bias", "down_bias"))
+"""What sm90/activations.cuh has. A layer with anything else takes the portable kernels."""
 
 
 class Tiles(NamedTuple):
@@ -42,9 +43,17 @@ class Grouped(NamedTuple):
 
 
 class Hopper(NamedTuple):
-    """The kernel in hopper/, which fits its tiles to each expert's rows as it goes."""
+    """The kernel in sm90/, which fits its tiles to each expert's rows as it goes."""
 
     sorts_input: bool = False
+    rows: int = 128
+    """The most in a tile. Fewer leave room for more stages. FP8 always has 128."""
+    down_rounds: int = 1
+    """As in sizes.cuh."""
+    steps_to_claim: int = 2
+    """The next item is claimed so long before this one's last load. Any earlier, and the blocks
+    would finish less evenly."""
+    fetch: tuple[int, int] = 256, 256
 
 
 class Strips(NamedTuple):
@@ -84,7 +93,7 @@ def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) ->
     tokens_per_load = spec.num_experts / spec.routing.top_k
     by_load: Mapping[int, Config]  # Each entry is for more pairs per expert than its key.
     if hopper:
-        by_load = _hopper(spec)
+        by_load = (_hopper_fp4 if spec.format.is_microscaled else _hopper_fp8)(spec)
     else:
         by_load = (_microscaled if spec.format.is_microscaled else _fp8)(spec, capability)
     if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
@@ -114,15 +123,26 @@ def _most_for_few_tokens(spec: LayerSpec) -> int:
 def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
     layout, pairs = spec.layout, MAX_TOKENS * spec.routing.top_k
     in_order = not (layout.interleaved or layout.shuffle or layout.blocked)
-    is_block_fp8 = spec.format.weight_scale == Tile(BLOCK, BLOCK) and in_order
-    is_plain_swiglu = spec.activation is SwiGLU and spec.terms <= {"down_bias"}
+    # TMA needs rows of whole 16 bytes.
+    is_fp4 = spec.format.element == "e2m1" and spec.hidden % 32 == spec.intermediate % 32 == 0
+    has_format = in_order and (is_fp4 or not spec.format.is_microscaled)
+    has_activation = spec.activation.__name__ in _HOPPER_ACTIVATIONS and spec.terms <= _HOPPER_TERMS
     ids_fit = spec.local_experts <= 2**ID_BITS.value and pairs << ID_BITS.value <= 2**31
-    return capability == (9, 0) and is_block_fp8 and is_plain_swiglu and ids_fit
+    return capability == (9, 0) and has_format and has_activation and ids_fit
 
 
-def _hopper(spec: LayerSpec) -> dict[int, Hopper]:
+def _hopper_fp8(spec: LayerSpec) -> dict[int, Hopper]:
     """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
-    return {0: Hopper()} | ({128: Hopper(sorts_input=True)} if spec.intermediate >= 1024 else {})
+    usual = Hopper(down_rounds=2 if spec.intermediate <= BLOCK else 1)
+    return {0: usual} | ({128: Hopper(sorts_input=True)} if spec.intermediate >= 1024 else {})
+
+
+def _hopper_fp4(spec: LayerSpec) -> dict[int, Hopper]:
+    rounds = parts(6, parts(spec.intermediate, BLOCK))
+    return {
+        0: Hopper(rows=32, down_rounds=rounds, steps_to_claim=4),
+        20: Hopper(down_rounds=rounds),
+    }
 
 
 def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:

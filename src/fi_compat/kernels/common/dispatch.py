@@ -15,6 +15,7 @@ from fi_compat.kernels.common.language import (
     kernel,
     let_next_start,
     quantize,
+    scale_for,
     wait_for_previous,
 )
 from fi_compat.kernels.common.pointers import FP8, FP16, load_halves, typed
@@ -37,7 +38,8 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
         weights=weights,
         **dict.fromkeys(("counts", "queues", "x_out", "x_scale_out")),
         **dict.fromkeys(("apart", "capacity", "helpers", *_OF_INPUT), 0),
-        **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP", "COMPACT"), 0),
+        **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP"), 0),
+        **dict.fromkeys(("BY_TOKEN", "FOR_FRAGMENTS", "COMPACT"), False),
         OVERLAP=False,
         num_warps=1,
         **FUSED,
@@ -90,12 +92,15 @@ def route_and_stage(
     GROUPS: constexpr,
     PLANES: constexpr,
     GROUP: constexpr,
+    BY_TOKEN: constexpr,
+    FOR_FRAGMENTS: constexpr,
     COMPACT: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """A token's first program routes it. Each of its helpers brings GROUPS groups into form.
 
-    That form is FP8 where there is an `x_scale_out`, and otherwise bf16 in PLANES planes.
+    That form is FP8 where there is an `x_scale_out`, and otherwise bf16: in PLANES planes, or
+    FOR_FRAGMENTS. With BY_TOKEN, one helper brings the whole token into FP8, under one scale.
     Each choice joins its expert's queue, in any order: a row's result does not depend on its place.
     COMPACT moves a token's local choices to its first places.
     """
@@ -120,6 +125,8 @@ def route_and_stage(
             wait_for_previous(OVERLAP)
             slot = tl.atomic_add(counts + apart * local, 1, here, sem="relaxed")
             tl.store(queues + local.to(tl.int64) * capacity + slot, pair.to(tl.int32), here)
+    elif BY_TOKEN:
+        _quantize_token(x, x_type, token, x_out, x_scale_out, HIDDEN, GROUPS * GROUP)
     elif x_out is not None:
         group = (role - 1) * GROUPS + tl.arange(0, GROUPS)
         column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -127,7 +134,7 @@ def route_and_stage(
         if x_scale_out is not None:
             values, scales = quantize(load_halves(x, x_type, at, inside, 0.0, 16), 1)
             tl.store(x_out + at, values, inside)
-            of_token = x_scale_out + token * tl.cdiv(HIDDEN, GROUP)
+            of_token = x_scale_out + token * (HIDDEN // GROUP)
             tl.store(of_token + group, scales, group * GROUP < HIDDEN)
         else:
             if x_type <= FP16:
@@ -137,7 +144,33 @@ def route_and_stage(
                 if x_scale != 0:
                     at_scale = token * x_scale_stride + group * x_scale_step
                     floats *= _scales(x_scale, at_scale, group * GROUP < HIDDEN, GROUP)[:, None]
-            _store_planes(x_out + token * HIDDEN, role - 1, floats, HIDDEN, PLANES)
+            if FOR_FRAGMENTS:
+                _store_for_fragments(x_out, token, role - 1, floats, HIDDEN)
+            else:
+                _store_planes(x_out + token * HIDDEN, role - 1, floats, HIDDEN, PLANES)
+
+
+@device_function
+def _quantize_token(
+    x: Value,
+    x_type: Value,
+    token: Value,
+    x_out: Value,
+    x_scale_out: Value,
+    HIDDEN: constexpr,
+    WIDTH: constexpr,
+) -> None:
+    """It is read twice, WIDTH values at a time. The second time it comes from the cache."""
+    column, largest = tl.arange(0, WIDTH), 0.0
+    for first in range(0, HIDDEN, WIDTH):
+        at, inside = token * HIDDEN + first + column, first + column < HIDDEN
+        largest = tl.maximum(largest, tl.max(tl.abs(load_halves(x, x_type, at, inside, 0.0, 16))))
+    scale = scale_for(largest)
+    tl.store(x_scale_out + token, scale)
+    for first in range(0, HIDDEN, WIDTH):
+        at, inside = token * HIDDEN + first + column, first + column < HIDDEN
+        values = load_halves(x, x_type, at, inside, 0.0, 16) * (1 / scale)
+        tl.store(x_out + at, values.to(tl.float8e4nv), inside)
 
 
 @device_function
@@ -165,6 +198,19 @@ def _scales(address: Value, at: Value, mask: Value, GROUP: constexpr) -> Value:
     else:
         scales = decoded_scales(tl.load(typed(address, tl.uint8) + at, mask, 0), GROUP)
     return scales
+
+
+@device_function
+def _store_for_fragments(
+    x_out: Value, token: Value, part: Value, values: Value, HIDDEN: constexpr
+) -> None:
+    """In the order of sm90/fp4/multiplying.cuh, with zeros up to a multiple of 128."""
+    COUNT: constexpr = values.shape[0] * values.shape[1]
+    PADDED: constexpr = (HIDDEN + 127) // 128 * 128
+    split = tl.reshape(values.to(tl.bfloat16), (COUNT // 128, 4, 4, 2, 4))
+    ordered = tl.reshape(tl.permute(split, (0, 2, 4, 1, 3)), (COUNT,))
+    place = part * COUNT + tl.arange(0, COUNT)
+    tl.store(x_out + token * PADDED + place, ordered, place < PADDED)
 
 
 @device_function

@@ -126,9 +126,15 @@ def let_next_start(OVERLAP: constexpr) -> None:
 
 
 @device_function
+def scale_for(largest: Value) -> Value:
+    """The scale under which this magnitude just fits into FP8."""
+    return tl.maximum(largest, _SMALLEST) * (1 / _LARGEST)
+
+
+@device_function
 def quantize(values: Value, AXIS: constexpr) -> Value:
     """Return FP8 values and their scales, one for each run along AXIS."""
-    scales = tl.maximum(tl.max(tl.abs(values), AXIS), _SMALLEST) * (1 / _LARGEST)
+    scales = scale_for(tl.max(tl.abs(values), AXIS))
     return (values * tl.expand_dims(1 / scales, AXIS)).to(tl.float8e4nv), scales
 
 

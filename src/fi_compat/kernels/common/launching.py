@@ -55,6 +55,10 @@ class Path:
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._wide = spec, power_of_two(spec.local_experts)
         self._group = spec.format.unit if spec.format.is_microscaled else BLOCK
+        self._by_token = spec.format.input_scale.columns is None
+        """FP8 input has one scale for each token, and not one for each block."""
+        # Rows must be whole lines of the cache. Whether this pays is known only for Hopper.
+        self._in_l2 = gpu.capability == (9, 0) and spec.hidden % 64 == 0
         can_overlap = HAS_DEPENDENT_LAUNCH and gpu.capability >= (9, 0)
         self._overlap = overlap = can_overlap and spec.hints.enable_pdl is not False
         # The first kernel of a call is launched in the ordinary way: all earlier work is then done.
@@ -72,7 +76,8 @@ class Path:
             x_scale = x.new_ones((1, 1), dtype=torch.float32)
         queues = self._empty_queues(tokens, scratch, counters)
         if x_scale is None:  # After the queues, which gain more from a place in the output.
-            x_scale = scratch.new(torch.float32, tokens, parts(self._spec.hidden, BLOCK)).t()
+            blocks = 1 if self._by_token else self._spec.hidden // BLOCK
+            x_scale = scratch.new(torch.float32, tokens, blocks).t()
         return Dispatched(x, x_scale, queues, *self._route(tensors, batch, x, x_scale, queues))
 
     def _empty_queues(self, tokens: int, scratch: Scratch, counters: int = 1) -> Queues:
@@ -109,12 +114,15 @@ class Path:
         queues: Queues = _NO_QUEUES,
         planes: int = 1,
         compact: bool = False,
+        for_fragments: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Return each pair's local id and weight. Also fills `x_out`, unless that is the input."""
         spec, x, x_scale = self._spec, batch.x, batch.x_scale
         ids = torch.empty(len(x) * spec.routing.top_k, dtype=torch.int32, device=x.device)
         weights = torch.empty(len(ids), dtype=torch.float32, device=x.device)
-        helpers = 0 if x_out is x else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
+        by_token = self._by_token and x_scale_out is not None
+        helpers = 1 if by_token else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
+        helpers *= x_out is not x
         dispatch.route_and_stage[len(x) * (1 + helpers),](
             *select_experts.inputs(spec, tensors, batch),
             *(ids, weights, *queues, helpers, *address_and_type(x)),
@@ -125,6 +133,8 @@ class Path:
             GROUPS=BLOCK * QUANTIZE_BLOCKS // self._group,
             PLANES=planes,
             GROUP=self._group,
+            BY_TOKEN=by_token,
+            FOR_FRAGMENTS=for_fragments,
             COMPACT=compact,
             **(self._first if queues is _NO_QUEUES else self._later),
             num_warps=1,

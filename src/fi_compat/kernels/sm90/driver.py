@@ -29,12 +29,17 @@ def _checked(answer: tuple[Any, ...]) -> Any:
     raise RuntimeError(f"CUDA answered {status.name}.")
 
 
+def compiler_version() -> tuple[int, int]:
+    _, major, minor = _bindings("nvrtc").nvrtcVersion()
+    return major, minor
+
+
 def hindrance() -> str | None:
     """The driver is known to load only code for the CUDA that PyTorch was built with."""
     wanted = str(torch.version.cuda).partition(".")[0]
     way_out = f'Run: pip install "cuda-bindings[all]=={wanted}.*"'
     try:
-        _, major, _ = _bindings("nvrtc").nvrtcVersion()
+        major, _ = compiler_version()
     except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC cannot be loaded ({' '.join(str(error).split())[:200]}). {way_out}"
     if str(major) != wanted:
@@ -89,12 +94,13 @@ class Function:
 
 @functools.lru_cache(4096)
 def tensor_map(address: int, axes: tuple[tuple[int, int, int], ...], fetch: int) -> bytes:
-    """Describe bytes to the TMA unit, which swizzles them for the tensor cores.
+    """Describe bytes to the TMA unit. It swizzles rows of 128 for the tensor cores.
 
     Each axis is a size, a stride and a box's size, from the contiguous axis outwards. CUDA wants
     each stride to span the whole axis before it. L2 reads `fetch` bytes from memory at a time.
     """
     cuda, (sizes, strides, box) = _bindings("driver"), zip(*axes, strict=True)
+    swizzle = "128B" if box[0] == 128 else "NONE"
     described = cuda.cuTensorMapEncodeTiled(
         cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(axes),
@@ -104,7 +110,7 @@ def tensor_map(address: int, axes: tuple[tuple[int, int, int], ...], fetch: int)
         [*map(cuda.cuuint32_t, box)],
         [cuda.cuuint32_t(1)] * len(axes),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

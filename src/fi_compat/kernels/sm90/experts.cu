@@ -1,22 +1,28 @@
-// Both GEMMs of a block FP8 layer on Hopper, in one launch. It gives grouped_gemm.py's bits.
+// Both GEMMs of a layer on Hopper, in one launch.
 //
 // Each multiprocessor runs one block until the work is gone. Its twelve warps have four jobs:
 //
 //   warp 0      scheduling.cuh   claims the next item of work, and posts it
 //   warp 1      scheduling.cuh   tells the other blocks which rows of the first GEMM are done
 //   warps 2, 3  loading.cuh      fill a ring of stages in shared memory
-//   warps 4-11  multiplying.cuh  two groups, which multiply 64 rows each and store the result
+//   warps 4-11  multiplying.cuh  two groups, which multiply and store the result
 //
-// Two blocks form a cluster and go through the same items in step, so that they can share a load.
-// The second GEMM's weights start to load while other clusters finish the first GEMM.
+// The second GEMM's weights start to load while other blocks finish the first GEMM.
 //
-// kernel.py defines the macros for a layer, such as LOCAL, TOP_K, HIDDEN and INNER.
+// kernel.py defines the macros for a layer, such as LOCAL, TOP_K, HIDDEN and INNER. They also pick
+// the parts that differ between layers: the activation from activations.cuh, the loading and
+// multiplying from fp8/ or fp4/, and for FP8 the kind of scales from fp8/scaling.cuh.
 
-#include "loading.cuh"
-#include "multiplying.cuh"
 #include "scheduling.cuh"
+#if FOUR_BITS
+#include "fp4/loading.cuh"
+#include "fp4/multiplying.cuh"
+#else
+#include "fp8/loading.cuh"
+#include "fp8/multiplying.cuh"
+#endif
 
-extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
     hopper_experts(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) Byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);

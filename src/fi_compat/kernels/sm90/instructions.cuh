@@ -116,6 +116,11 @@ DEVICE void store_16_bytes(Byte* to, const Word (&words)[4], Long policy) {
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy) : "memory");
 }
 
+DEVICE void store_8_bytes(Byte* to, Word first, Word second, Long policy) {
+  asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(first),
+               "r"(second), "l"(policy) : "memory");
+}
+
 DEVICE void copy_16_bytes(Word to, const Byte* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -123,6 +128,21 @@ DEVICE void copy_16_bytes(Word to, const Byte* from) {
 DEVICE void copy_float(float& to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(&to)), "l"(from)
                : "memory");
+}
+
+// Where `is_real` is false, these read nothing and write zeros.
+#define COPY_OR_ZERO(how, bytes, to)                                                \
+  asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"                      \
+               "cp.async." how " [%0], [%1], " #bytes ", skips; }" ::"r"(to), "l"(from), \
+               "r"(Word(is_real)) : "memory")
+
+DEVICE void copy_16_bytes_or_zeros(Word to, const Byte* from, bool is_real) {
+  COPY_OR_ZERO("cg.shared.global", 16, to);
+}
+
+// L2 reads the whole line, whose rest is wanted soon.
+DEVICE void copy_word_or_zero(Word to, const void* from, bool is_real) {
+  COPY_OR_ZERO("ca.shared.global.L2::128B", 4, to);
 }
 
 DEVICE int load_acquiring(const int* from) {
@@ -152,44 +172,47 @@ struct RowMap : TensorMap {
   }
 };
 
-// Copies a block of weights, reordered so that a thread's products are RUN neighbouring columns at
-// a time. The tensor cores deal rows to four lanes, two to each in turn. So the first box has the
-// first two rows of every run in the block, the second box the next two, and so on.
-template <int RUN>
-struct WeightMap : TensorMap {
-  static constexpr int RUNS_IN_A_BLOCK = 128 / RUN;
+// Tensor cores
 
-  DEVICE void copy(Byte* to, int block, int column, Barrier& landed, Long policy) const {
-    UNROLLED for (int row = 0; row < RUN; row += 2) {
-      asm volatile(COPY_BOX("3d") ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                   ::"r"(address_of(to) + row * RUNS_IN_A_BLOCK * 128), "l"(this), "r"(column),
-                   "r"(row), "r"(block * RUNS_IN_A_BLOCK), "r"(address_of(&landed)), "l"(policy)
-                   : "memory");
-    }
-  }
-  DEVICE void copy_to_both(Byte* to, int block, int column, Barrier& landed, Long policy) const {
-    UNROLLED for (int row = 0; row < RUN; row += 2) {
-      asm volatile(COPY_BOX("3d") ".multicast::cluster.L2::cache_hint"
-                   " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-                   ::"r"(address_of(to) + row * RUNS_IN_A_BLOCK * 128), "l"(this), "r"(column),
-                   "r"(row), "r"(block * RUNS_IN_A_BLOCK), "r"(address_of(&landed)),
-                   "h"(short{0b11}), "l"(policy) : "memory");
-    }
-  }
+// The operands for 64 sums.
+#define EIGHT(v, n)                                                                     \
+  "+f"(v[n]), "+f"(v[n + 1]), "+f"(v[n + 2]), "+f"(v[n + 3]), "+f"(v[n + 4]), "+f"(v[n + 5]), \
+      "+f"(v[n + 6]), "+f"(v[n + 7])
+#define ALL_OF(v)                                                                          \
+  EIGHT(v, 0), EIGHT(v, 8), EIGHT(v, 16), EIGHT(v, 24), EIGHT(v, 32), EIGHT(v, 40), EIGHT(v, 48), \
+      EIGHT(v, 56)
 
-  // Which of a thread's 32 products is the nth of the columns that it has.
-  DEVICE static constexpr int place_of(int n) {
-    return n % RUN / 2 * (RUNS_IN_A_BLOCK / 2) + n / RUN * 2 + n % 2;
-  }
-};
+// The tensor cores address shared memory in units of 16 bytes, within their own block.
+constexpr int OPERAND_UNIT = 16;
+DEVICE Word operand_at(const void* shared) { return address_of(shared) / OPERAND_UNIT % 0x4000; }
 
-// Arithmetic, by the instructions that Triton uses in language.py
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Arithmetic
+
+// Unlike fminf and fmaxf, these two keep NaN.
+DEVICE float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+DEVICE float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+DEVICE float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 DEVICE float quick_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
+// As Triton divides.
 DEVICE float reciprocal(float value) {
   asm("div.full.f32 %0, 1.0, %0;" : "+f"(value));
   return value;
@@ -200,6 +223,19 @@ DEVICE Word two_bf16(float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
   return word;
 }
+
+DEVICE Word add_two_bf16(Word first, Word second) {
+  asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+DEVICE Word multiply_two_bf16(Word first, Word second) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+DEVICE float first_bf16(Word two) { return __uint_as_float(two << 16); }
+DEVICE float second_bf16(Word two) { return __uint_as_float(two & 0xffff0000); }
 
 DEVICE Word four_fp8(float first, float second, float third, float fourth) {
   Word word;

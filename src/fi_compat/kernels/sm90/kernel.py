@@ -1,20 +1,33 @@
-"""Compiles experts.cu for a layer's sizes, and launches it."""
+"""Compiles experts.cu for a layer, and launches it."""
 
 import ctypes
 import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fi_compat.kernels.common.configs import Hopper
 from fi_compat.kernels.common.finalize import ID_BITS
-from fi_compat.kernels.sm90 import driver
+from fi_compat.kernels.sm90 import cache, driver
 from fi_compat.numerics import fp8
+from fi_compat.spec import LayerSpec
+from fi_compat.tensors.scale_factors import Terms
 
 SOURCE = Path(__file__).with_name("experts.cu")
-_THREADS, _SHARED_BYTES = 384, 204 * 1024
+_THREADS, _SHARED_BYTES = 384, 224 * 1024
 _Map = ctypes.c_ubyte * driver.MAP_BYTES
+
+
+_WORDS = """
+    x x_scale x_scale_step x_scale_stride
+    gate_scale gate_stride up_scale up_stride down_scale down_stride
+    bias alpha beta limit up_limit pair_weights
+    counts apart queues capacity ids h h_scale results rows
+    gate_up_groups down_groups
+""".split()  # noqa: SIM905
 
 
 class Arguments(ctypes.Structure):
@@ -22,10 +35,8 @@ class Arguments(ctypes.Structure):
 
     _fields_ = (
         *((name, _Map) for name in ("gate_up", "down", "x_map", "h_map")),
-        *((name, ctypes.c_int64) for name in ("x", "x_scale", "x_scale_step", "x_scale_stride")),
-        *((name, ctypes.c_int64) for name in ("gate_up_scale", "down_scale", "pair_weights")),
-        *((name, ctypes.c_int64) for name in ("counts", "apart", "queues", "capacity", "ids")),
-        *((name, ctypes.c_int64) for name in ("h", "h_scale", "results", "rows")),
+        *((name, ctypes.c_int64) for name in _WORDS),
+        ("padding", ctypes.c_int64 * (-len(_WORDS) % 8)),  # Maps are aligned to 64 bytes.
     )
 
 
@@ -35,12 +46,18 @@ def arguments(*values: bytes | Tensor | int | None) -> Arguments:
     def field(value: bytes | Tensor | int | None) -> object:
         if isinstance(value, bytes):
             return _Map.from_buffer_copy(value)
-        return value.data_ptr() if isinstance(value, Tensor) else value
+        return value.data_ptr() if isinstance(value, Tensor) else value or 0
 
     return Arguments(*map(field, values))
 
 
-class Sizes(NamedTuple):
+def by_expert(scales: Iterable[Tensor | None]) -> Iterator[Tensor | int | None]:
+    """The fields of a `ByExpert` for each."""
+    for each in scales:
+        yield from (None, 0) if each is None else (each, each.stride(0))
+
+
+class Variant(NamedTuple):
     """The constants of a compilation. The source has their names in capitals."""
 
     local: int
@@ -49,10 +66,55 @@ class Sizes(NamedTuple):
     inner: int
     up_first: bool
     on_input: bool
+    four_bits: bool
+    scale_rows: int
+    group: int
+    has_global_scale: bool
+    activation: str
+    gated: bool
+    has_bias: bool
+    has_alpha: bool
+    has_beta: bool
+    has_limit: bool
+    results_in_l2: bool
     sorted_input: bool
+    tile_rows: int
+    down_rounds: int
+    steps_to_claim: int
+
+    @classmethod
+    def of(cls, spec: LayerSpec, config: Hopper, terms: Terms, results_in_l2: bool) -> "Variant":
+        format, routing = spec.format, spec.routing
+        return cls(
+            *(spec.local_experts, routing.top_k, spec.hidden, spec.intermediate),
+            *(spec.layout.up_first, routing.weight_on_input),
+            four_bits=format.element == "e2m1",
+            scale_rows=format.weight_scale.rows or 0,
+            group=format.unit,
+            has_global_scale=format.global_scale,
+            activation=spec.activation.__name__,
+            gated=spec.activation.gated,
+            has_bias=terms.gate_up_bias is not None,
+            has_alpha=terms.alpha is not None,
+            has_beta=terms.beta is not None,
+            has_limit=terms.limit is not None,
+            results_in_l2=results_in_l2,
+            sorted_input=config.sorts_input,
+            tile_rows=config.rows,
+            down_rounds=config.down_rounds,
+            steps_to_claim=config.steps_to_claim,
+        )
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.four_bits else 2
 
     def options(self) -> list[str]:
-        macros = {name.upper(): int(value) for name, value in self._asdict().items()} | {
+        macros = {
+            name.upper(): int(value) if isinstance(value, bool) else value
+            for name, value in self._asdict().items()
+        } | {
+            "CLUSTER": self.cluster,
             "ID_BITS": ID_BITS.value,
             "FP8_LARGEST": fp8.LARGEST,
             "FP8_SMALLEST": fp8.SMALLEST_MAGNITUDE,
@@ -67,16 +129,21 @@ class Sizes(NamedTuple):
 
 
 @functools.cache
-def compiled(sizes: Sizes) -> bytes:
-    return driver.compile_file(SOURCE, sizes.options())[0]
+def compiled(variant: Variant) -> bytes:
+    options = variant.options()
+    sources = [path.read_text("utf-8") for path in sorted(SOURCE.parent.rglob("*.cu*"))]
+    description = repr((driver.compiler_version(), options, sources))
+    return cache.cached(description, lambda: driver.compile_file(SOURCE, options)[0])
 
 
 class Loaded:
     """The kernel on one GPU, which is the current one whenever this is used."""
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        self._function = driver.Function(compiled(sizes), "hopper_experts", _THREADS, _SHARED_BYTES)
-        self._blocks: int = torch.cuda.get_device_properties(device).multi_processor_count // 2 * 2
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        code, cluster = compiled(variant), variant.cluster
+        self._function = driver.Function(code, "hopper_experts", _THREADS, _SHARED_BYTES)
+        multiprocessors: int = torch.cuda.get_device_properties(device).multi_processor_count
+        self._blocks = multiprocessors // cluster * cluster
 
     def launch(self, arguments: Arguments, overlap: bool) -> None:
         self._function.launch(self._blocks, arguments, overlap)

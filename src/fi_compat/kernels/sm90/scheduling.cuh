@@ -10,42 +10,6 @@
 
 #include "state.cuh"
 
-// This many wide tiles go through the weights together, so that both stay in L2.
-constexpr int BAND = 8;
-
-// An expert's rows, as a cluster takes them. In a wide tile each block has its own 128 rows, and
-// they share the weights. The last 128 rows or fewer are a narrow tile, and each has its own part.
-struct Tiling {
-  int wide, narrow, across;
-
-  DEVICE Tiling(Kind kind, int rows)
-      : wide((rows + 127) / 256),
-        narrow(rows > 256 * wide),
-        across((parts_of(kind) + rounds_of(kind) - 1) / rounds_of(kind)) {}
-
-  DEVICE int items() const { return wide * across + narrow * ((across + 1) / 2); }
-};
-
-struct Share {
-  int first_slot, column;
-  bool is_narrow;
-};
-
-// Within a band, each two columns take the wide tiles, then the narrow one, then the wide again.
-DEVICE Share share_of(const Tiling& tiling, int index) {
-  const int top = min(index / (BAND * tiling.across), max(tiling.wide - 1, 0) / BAND) * BAND;
-  const int wide = min(tiling.wide - top, BAND);
-  const int narrow = top + wide == tiling.wide ? tiling.narrow : 0;
-  index -= top * tiling.across;
-  int column = index / (2 * wide + narrow) * 2, tile = index % (2 * wide + narrow);
-  if (narrow && tile == wide) return {(top + tile) * 256, column + rank_in_cluster(), true};
-  if (tile >= wide) {
-    column += 1;
-    tile -= wide + narrow;
-  }
-  return {(top + tile) * 256 + 128 * rank_in_cluster(), column, false};
-}
-
 struct Place {
   Kind kind;
   int expert, index;
@@ -91,7 +55,7 @@ DEVICE int start_claim(Shared& shared, const Arguments& arguments, Word turn) {
 
 DEVICE int spread_claim(Shared& shared, int claim, Word turn) {
   if (rank_in_cluster() == 0) {
-    if (lane() == 0) send_to_block(1, shared.claim, claim, shared.claimed);
+    if (CLUSTER == 2 && lane() == 0) send_to_block(1, shared.claim, claim, shared.claimed);
     return uniform(claim);
   }
   if (lane() == 0) shared.claimed.arrive_expecting(sizeof claim);
@@ -125,21 +89,21 @@ DEVICE void list_pairs(int (&pairs)[128], const Item& item, int slot, const Argu
 
 DEVICE void wait_for_first_gemm(const Item& item, int pairs, const Arguments& arguments) {
   const int* done = &arguments.counters(item.expert).parts_done;
-  while (load_acquiring(done) < pairs * INNER_BLOCKS) __nanosleep(100);
+  while (load_acquiring(done) < pairs * parts_of(GATE_UP)) __nanosleep(100);
 }
 
 DEVICE void describe(Item& item, Place place, const Shared& shared, const Arguments& arguments) {
   const int pairs = shared.pairs_of_expert[place.expert];
   const Tiling tiling(place.kind, pairs);
-  const Share share = share_of(tiling, place.index);
+  const Share share = tiling.share_of(place.index);
   const int first_row = rows_before(place.expert, shared) + share.first_slot;
   if (lane() == 0) {
     item.expert = place.expert;
     item.first_row = first_row;
-    item.rows = share.column < tiling.across ? min(pairs - share.first_slot, 128) : 0;
+    item.rows = share.rows;
     item.first_part = share.column * rounds_of(place.kind);
-    item.shares_weights = !share.is_narrow;
-    item.is_only_reader = tiling.wide + tiling.narrow == 1;
+    item.shares_weights = share.shares_weights;
+    item.is_only_reader = tiling.tiles() == 1;
   }
   __syncwarp();
   if (item.rows == 0) return;

@@ -36,7 +36,7 @@ def sort_rows(
     ROWS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """`rows` are PITCH apart, and `scales` is [HIDDEN / 128, pairs]."""
+    """`rows` are PITCH apart, and `scales` is [HIDDEN / 128, pairs] where blocks have scales."""
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
     expert, slot = find_tile(tl.program_id(0), counts, apart, LOCAL_WIDE, ROWS)
@@ -47,11 +47,12 @@ def sort_rows(
     real = slot < tl.load(counts + apart * expert)
     token = (tl.load(queues + expert.to(tl.int64) * capacity + slot, real, 0) // K).to(tl.int64)
 
-    for first in range(0, HIDDEN // 128, _BLOCKS_AT_ONCE):
+    for first in range(0, (HIDDEN + 127) // 128, _BLOCKS_AT_ONCE):
         block = first + tl.arange(0, _BLOCKS_AT_ONCE)[None, :]
         column = first * 128 + tl.arange(0, _BLOCKS_AT_ONCE * 128)[None, :]
         has_block, has_column = real & (block < HIDDEN // 128), real & (column < HIDDEN)
-        of_blocks = tl.load(x_scale + token * x_scale_stride + block * x_scale_step, has_block)
         values = tl.load(x + token * HIDDEN + column, has_column)
-        tl.store(scales + block.to(tl.int64) * pairs + row, of_blocks, has_block)
+        if scales is not None:
+            of_blocks = tl.load(x_scale + token * x_scale_stride + block * x_scale_step, has_block)
+            tl.store(scales + block.to(tl.int64) * pairs + row, of_blocks, has_block)
         tl.store(rows + row * PITCH + column, values, has_column)

@@ -24,8 +24,6 @@ class GroupedPath(Path):
             "SHUFFLE": layout.shuffle,
             "BLOCKED": layout.blocked,
         }
-        # Rows must be whole lines of the cache. Whether this pays is known only for Hopper.
-        self._in_l2 = gpu.capability == (9, 0) and spec.hidden % 64 == 0
         self._down = both | {"IN_L2": self._in_l2}
         self._gate_up = both | {
             "K": spec.routing.top_k,

@@ -7,11 +7,8 @@
 // Prefetching weights into L2 gains nothing.
 #pragma once
 
+#include "fp8/scaling.cuh"
 #include "state.cuh"
-
-// The next item is claimed this many steps before the end of this one's loads. Any earlier, and
-// the clusters would finish less evenly.
-constexpr int STEPS_TO_CLAIM = 2;
 
 // Eight lanes copy a row, and the warp copies four at a time.
 struct Gatherer {
@@ -22,68 +19,48 @@ struct Gatherer {
   }
 
   // In the swizzled layout, piece p of row r lies in place p ^ r % 8.
-  DEVICE void copy(Byte* to, const Byte* from, int rows) const {
+  DEVICE void copy(Byte* to, const Byte* x, int column, int rows) const {
     const int row = lane() / 8, piece = lane() % 8;
+    const bool is_inside = HIDDEN % 128 == 0 || column + piece * 16 < HIDDEN;
+    const Byte* from = x + column + is_inside * piece * 16;
     const Word in_first_rows = address_of(to) + row * 128 + (piece ^ row) * 16;
     UNROLLED for (int n = 0; n < 16; n++) {
       if (n % 4 == 0 && 4 * n >= rows) return;
       const Word place = (in_first_rows ^ n % 2 * 4 * 16) + n * 4 * 128;
-      copy_16_bytes(place, from + piece * 16 + Long(tokens[n]) * HIDDEN);
-    }
-  }
-};
-
-// Where a lane finds the scales of its two rows. Rows past the last take the last one's.
-struct RowScales {
-  const float* next[2];
-  Long step;
-
-  DEVICE RowScales(Kind kind, const Item& item, int side, const Arguments& arguments) {
-    step = kind == GATE_UP ? arguments.x_scale_step : arguments.rows;
-    UNROLLED for (int n = 0; n < 2; n++) {
-      const int row = 64 * side + 32 * n + lane();
-      if (kind == GATE_UP && !SORTED_INPUT) {
-        next[n] = arguments.x_scale + Word(item.pairs[row]) / TOP_K * arguments.x_scale_stride;
+      if (HIDDEN % 128 == 0) {
+        copy_16_bytes(place, from + Long(tokens[n]) * HIDDEN);
       } else {
-        const float* scales = kind == GATE_UP ? arguments.x_scale : arguments.h_scale;
-        next[n] = scales + item.first_row + min(row, item.rows - 1);
+        copy_16_bytes_or_zeros(place, from + Long(tokens[n]) * HIDDEN, is_inside);
       }
-    }
-  }
-
-  DEVICE void copy_next(float* to, int rows) {
-    UNROLLED for (int n = 0; n < 2; n++) {
-      if (32 * n < rows) copy_float(to[32 * n + lane()], next[n]);
-      next[n] += step;
     }
   }
 };
 
 template <Kind KIND, typename Map>
-DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& item, int side,
-                      const Map& weights, Word& turn) {
+DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& item,
+                      Factors& factors, int side, const Map& weights, Word& turn) {
   constexpr int STEPS = steps_of(KIND);
   constexpr bool GATHERS = KIND == GATE_UP && !SORTED_INPUT;
   const int all_rows = uniform(item.rows), first_row = uniform(item.first_row) + 64 * side;
-  const int expert = uniform(item.expert), first_part = uniform(item.first_part);
+  const int matrix = matrix_of(KIND, uniform(item.expert), side);
+  const int first_part = uniform(item.first_part);
   const bool shares_weights = uniform(item.shares_weights);
   const Long policy = uniform(item.is_only_reader) ? evict_first() : evict_normally();
   const Word turn_to_claim = turn + max(rounds_of(KIND) * STEPS - STEPS_TO_CLAIM, 0);
   const RowMap& row_map = KIND == GATE_UP ? arguments.x_map : arguments.h_map;
-  const float* weight_scales = KIND == GATE_UP ? arguments.gate_up_scale : arguments.down_scale;
   const Gatherer gatherer(item.pairs + 64 * side);
   if (KIND == DOWN) fence_global_memory();
 
   for (int part = first_part; part < first_part + rounds_of(KIND); part++) {
     // A block with nothing to do still goes through the turns, to stay in step with the other.
     const bool is_busy = all_rows > 0 && part < parts_of(KIND);
-    const int rows = is_busy ? all_rows - 64 * side : 0, block = block_of(KIND, expert, part, side);
+    const int rows = is_busy ? all_rows - 64 * side : 0, block = block_of(KIND, part, side);
     const bool copies_rows = !GATHERS && rows > 0;
     const int bytes = is_busy * sizeof Stage::weights[0] + copies_rows * sizeof Stage::rows[0];
-    const float* of_block = weight_scales + Long(block) * STEPS;
-    RowScales of_rows(KIND, item, side, arguments);
+    StepScaleLoader<KIND> step_scales(item, block, side, arguments);
+    if (is_busy) load_factors<KIND>(factors, item, part - first_part, block, side, arguments);
 
-    NOT_UNROLLED for (int column = 0; column < 128 * STEPS; column += 128, turn++, of_block++) {
+    NOT_UNROLLED for (int column = 0; column < 128 * STEPS; column += 128, turn++) {
       if (turn == turn_to_claim && lane() == 0) shared.wanted.arrive_in_block(0);
       Stage& stage = shared.stages[turn % STAGES];
       Scales& scales = shared.scales[turn % STAGES];
@@ -93,16 +70,16 @@ DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& it
         full.arrive_expecting(bytes);
         if (is_busy) {
           if (!shares_weights) {
-            weights.copy(stage.weights[side], block, column, full, policy);
+            weights.copy(stage.weights[side], matrix, block, column, full, policy);
           } else if (side == rank_in_cluster()) {
-            weights.copy_to_both(stage.weights[side], block, column, full, policy);
+            weights.copy_to_both(stage.weights[side], matrix, block, column, full, policy);
           }
           if (copies_rows) row_map.copy(stage.rows[side], first_row, column, full);
-          copy_float(scales.weights[side], of_block);
+          step_scales.copy_for_weights(scales.weights[side]);
         }
       }
-      if (GATHERS) gatherer.copy(stage.rows[side], arguments.x + column, rows);
-      of_rows.copy_next(scales.rows + 64 * side, rows);
+      if (GATHERS) gatherer.copy(stage.rows[side], arguments.x, column, rows);
+      step_scales.copy_for_rows_and_advance(scales.rows + 64 * side, rows);
       full.arrive_when_copied();
     }
   }
@@ -113,10 +90,11 @@ DEVICE void load(Shared& shared, const Arguments& arguments, int side) {
     const Item& item = shared.await_item(items);
     const int kind = uniform(item.kind);
     if (kind == END) return;
+    Factors& factors = shared.factors[items % SLOTS];
     if (kind == GATE_UP) {
-      load_item<GATE_UP>(shared, arguments, item, side, arguments.gate_up, turn);
+      load_item<GATE_UP>(shared, arguments, item, factors, side, arguments.gate_up, turn);
     } else {
-      load_item<DOWN>(shared, arguments, item, side, arguments.down, turn);
+      load_item<DOWN>(shared, arguments, item, factors, side, arguments.down, turn);
     }
   }
 }
