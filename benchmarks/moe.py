@@ -1,12 +1,12 @@
-"""Times a block FP8 layer on Hopper, from logits to output: fi_compat beside its peers, in one run.
+"""Times a layer on Hopper, from logits to output: fi_compat beside its peers, in one run.
 
-python -m benchmarks.moe RESULTS.json [--shapes NAME...] [--held-out]
+python -m benchmarks.moe RESULTS.json [--groups NAME...] [--shapes NAME...] [--held-out]
 
 The peers need PyTorch 2.11 or later for CUDA 13, nvcc, cuda-bindings, jinja2 and tabulate.
+Those of other formats than block FP8 need vLLM and humming installed, as peers/wheels.py pins them.
 """
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import statistics
@@ -16,40 +16,37 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers, report, workload
-from benchmarks.peers import wheels
+from benchmarks.peers import vllm_layers, wheels
 from fi_compat.layer.self_check import errors
 
-SHAPES = workload.SHAPES | workload.HELD_OUT
+SHAPES = workload.ALL_SHAPES
 CELLS = [(n, False) for n in workload.TOKENS] + [(n, True) for n in workload.ZIPF_TOKENS]
 _FORK = multiprocessing.get_context("fork")
-_SHAPES_AT_ONCE = 6
+_SHAPES_AT_ONCE = 7
 
 
 def ceilings():
-    """Return this GPU's name, and its copied bytes and FP8 operations per microsecond."""
+    """Return this GPU's name, and its copied bytes and its operations per microsecond."""
     torch.set_default_device("cuda")
     source, matrix = torch.randn(2**29), torch.randn(8192, 8192).to(torch.float8_e4m3fn)
-    target, one = torch.empty_like(source), torch.ones(())
+    target, one, wide = torch.empty_like(source), torch.ones(()), matrix.bfloat16()
     runs = {
         "copy": lambda: target.copy_(source),
         "product": lambda: torch._scaled_mm(matrix, matrix.T, one, one, out_dtype=torch.bfloat16),
+        "bf16": lambda: wide @ wide.T,
     }
     times = workload.microseconds_in_turns(runs)
     rates = {"bandwidth": 2 * source.nbytes / times["copy"], "rate": 2 * 8192**3 / times["product"]}
-    return {"gpu": torch.cuda.get_device_name(), **rates}
+    return {"gpu": torch.cuda.get_device_name(), **rates, "bf16 rate": 2 * 8192**3 / times["bf16"]}
 
 
-def compiled_layers(shape, names):
+def compiled_layers(shape):
     """Return the weights, and by name the layers, with each of their kernels run once."""
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     weights = workload.random_weights(shape)
-    layers = {
-        name: workload.Ours(shape, weights)
-        if name == report.OURS
-        else peers.layer(name, shape, weights)
-        for name in names
-    }
+    makers = {report.OURS: workload.Ours} | peers.layers_for(shape)
+    layers = {name: make(shape, weights) for name, make in makers.items()}
     for tokens in workload.TOKENS:
         batch = workload.random_batches(shape, tokens)[0]
         for layer in layers.values():
@@ -59,11 +56,9 @@ def compiled_layers(shape, names):
     return weights, layers
 
 
-def fill_caches(shape, name):
-    compiled_layers(shape, [name])
-
-
-def scratch_bytes(run, batch):
+def scratch_bytes(shape, run, batch):
+    if shape.format != "block":
+        vllm_layers.forget_workspace()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     output = run(*batch)
@@ -86,19 +81,24 @@ def measure_cell(shape, layers, reference, tokens, zipf):
     for key, run in runs.items():
         got = run(*busiest)
         distances = errors(got[some], expected)[0], errors(got, ours)[0]
-        assert max(distances) < 0.08, f"{key} is wrong by {distances} at {tokens} tokens"
+        # Two right results, rounded independently, may lie further apart than either is off.
+        is_right = distances[0] < 0.08 and distances[1] < 0.08 * 2**0.5
+        assert is_right, f"{key} is wrong by {distances} at {tokens} tokens"
 
     times = workload.graphed_microseconds(runs, batches)
     fastest = {key[0]: key for key in sorted(times, key=times.get, reverse=True)}
-    per_expert = 3 * shape.hidden * shape.inner
+    per_expert = (3 if shape.activation.gated else 2) * shape.hidden * shape.inner
+    bits = {"mxfp4": 4.25, "nvfp4": 4.5}.get(shape.format, 8)
     active = statistics.mean(len(ids.unique()) for ids in local)
     return {
         "tokens": tokens,
         "zipf": zipf,
-        "bytes": active * per_expert + 4 * tokens * shape.hidden,
+        "bytes": active * per_expert * bits / 8 + 4 * tokens * shape.hidden,
         "operations": 2 * per_expert * statistics.mean(map(len, local)),
         "us": {name: times[key] for name, key in fastest.items()},
-        "scratch": {name: scratch_bytes(runs[key], busiest) for name, key in fastest.items()},
+        "scratch": {
+            name: scratch_bytes(shape, runs[key], busiest) for name, key in fastest.items()
+        },
     }
 
 
@@ -106,7 +106,7 @@ def measure_shape(name, all_ready, gpu):
     """Shapes are set up side by side, and then have the GPU to themselves in turn."""
     try:
         shape = SHAPES[name]
-        weights, layers = compiled_layers(shape, [report.OURS, *peers.NAMES])
+        weights, layers = compiled_layers(shape)
         reference = workload.Ours(shape, weights, "reference")
         reference(*workload.random_batches(shape, 1)[0])
         torch.cuda.synchronize()
@@ -127,14 +127,16 @@ def in_processes(function, jobs, at_once=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(workload.SHAPES))
+    parser.add_argument("--groups", nargs="+", choices=workload.GROUPS, default=["block"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="in place of whole groups")
     parser.add_argument("--held-out", action="store_true", help="add the shapes not tuned on")
     options = parser.parse_args()
-    names = options.shapes + list(workload.HELD_OUT) * options.held_out
+    sets = [
+        some for each in options.groups for some in workload.GROUPS[each][: 1 + options.held_out]
+    ]
+    names = options.shapes or [name for some in sets for name in some]
 
     wheels.folder()
-    everyone = *reversed(peers.NAMES), report.OURS
-    in_processes(fill_caches, [(SHAPES[s], n) for n, s in itertools.product(everyone, names)], 16)
     (results,) = in_processes(ceilings, [()], 1)
     results["cells"] = []
     with _FORK.Manager() as manager:

@@ -8,27 +8,28 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import peers
-from benchmarks.workload import HELD_OUT, TOKENS
+from benchmarks.workload import ALL_SHAPES, GROUPS, TOKENS
 
 OURS = "fi_compat"
 
 
 def best_peer(cell):
-    return min(peers.NAMES, key=cell["us"].get)
+    return min(cell["us"].keys() - {OURS}, key=cell["us"].get)
 
 
 def speedup(cell):
     return cell["us"][best_peer(cell)] / cell["us"][OURS]
 
 
-def _summary(results):
+def _summary(results, group):
     def of_floor(cell):
-        floor = max(cell["bytes"] / results["bandwidth"], cell["operations"] / results["rate"])
+        rate = results["bf16 rate" if "fp4" in ALL_SHAPES[cell["shape"]].format else "rate"]
+        floor = max(cell["bytes"] / results["bandwidth"], cell["operations"] / rate)
         return floor / cell["us"][OURS]
 
-    tuned = [cell for cell in results["cells"] if cell["shape"] not in HELD_OUT]
-    held_out = [cell for cell in results["cells"] if cell["shape"] in HELD_OUT]
+    tuned, held_out = (
+        [cell for cell in results["cells"] if cell["shape"] in some] for some in GROUPS[group]
+    )
     even = [cell for cell in tuned if not cell["zipf"]]
     groups = {
         "Tuned shapes": even,
@@ -54,9 +55,12 @@ def _by_shape(results, text):
 
 def show(results):
     rates = f"{results['bandwidth'] / 1e6:.2f} TB/s, FP8 {results['rate'] / 1e6:.0f} TFLOP/s"
+    rates += f", bf16 {results['bf16 rate'] / 1e6:.0f} TFLOP/s"
     print(f"{results['gpu']}: copy {rates}")
-    tables = {
-        "The best peer's time over ours": list(_summary(results)),
+    summaries = {
+        f"{group}: the best peer's time over ours": [*_summary(results, group)] for group in GROUPS
+    }
+    tables = {title: rows for title, rows in summaries.items() if rows[1:]} | {
         "By cell, with that peer's initial": _by_shape(
             results, lambda cell: f"{speedup(cell):.2f}{best_peer(cell)[0]}"
         ),

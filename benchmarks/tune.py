@@ -33,7 +33,7 @@ def candidates(steps, tokens):
     usual = configs.for_tokens(steps, tokens)
     around = [configs.for_tokens(steps, other) for other in (max(1, tokens // 4), 4 * tokens)]
     if isinstance(usual, Hopper):
-        return dict.fromkeys([usual, *around, Hopper(not usual.sorts_input)])
+        return dict.fromkeys([usual, *around, usual._replace(sorts_input=not usual.sorts_input)])
     firsts = [usual._replace(gate_up=each) for each in neighbours(usual.gate_up)]
     seconds = [usual._replace(down=each) for each in neighbours(usual.down)]
     return dict.fromkeys([usual, *around, *firsts, *seconds])
@@ -41,7 +41,7 @@ def candidates(steps, tokens):
 
 def layers(shape, gpu):
     """Return a function that gives, for a number of tokens, each candidate's layer."""
-    experts, local, top_k, hidden, inner = shape
+    experts, local, top_k, hidden, inner = shape[:5]
     spec = LayerSpec(BLOCK_FP8, experts, local, 0, hidden, inner, Routing("softmax", top_k, True))
     runner = TritonRunner(spec, gpu)
     steps = configs.steps(spec, gpu.capability, configs.suits_hopper_kernel(spec, gpu.capability))

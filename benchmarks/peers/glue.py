@@ -40,15 +40,15 @@ def quantize(x, overlap=True):
 
 
 def activate(shape, both, ids, rows=None, overlap=True):
-    return _quantized(both, shape.inner, ids, shape.local, rows, overlap)
+    return _quantized(both, shape.inner, ids, shape.local, rows, overlap, shape.activation.limit)
 
 
-def _quantized(source, width, ids, local, rows, overlap):
+def _quantized(source, width, ids, local, rows, overlap, limit=None):
     result = Quantized.empty(len(source), width, rows is not None)
     blocks = (len(source) if ids is None else ids.numel()) * (width // 128)
     _quantize[parts(blocks, _BLOCKS),](
         *(source, ids, rows, *result, blocks, len(source)),
-        *(source.shape[1], width, local, _BLOCKS, overlap),
+        *(source.shape[1], width, local, _BLOCKS, overlap, limit),
         launch_pdl=overlap,
     )
     return result
@@ -58,7 +58,7 @@ def _quantized(source, width, ids, local, rows, overlap):
 def _quantize(
     source, ids, rows, values, scales, blocks, length,
     SOURCE_WIDTH: tl.constexpr, WIDTH: tl.constexpr, LOCAL: tl.constexpr,
-    BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCKS: tl.constexpr, OVERLAP: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
     """A source that is twice as wide as the result holds gate and up values."""
     block = BLOCKS * tl.program_id(0) + tl.arange(0, BLOCKS)
@@ -71,7 +71,10 @@ def _quantize(
     at = source + wide_row * SOURCE_WIDTH + column
     floats = tl.load(at, wanted[:, None], 0.0).to(tl.float32)
     if SOURCE_WIDTH > WIDTH:
-        floats = swiglu(floats, tl.load(at + WIDTH, wanted[:, None], 0.0).to(tl.float32))
+        up = tl.load(at + WIDTH, wanted[:, None], 0.0).to(tl.float32)
+        if LIMIT is not None:
+            floats, up = tl.minimum(floats, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        floats = swiglu(floats, up)
     rounded, steps = to_fp8(floats, 1)
     tl.store(values + wide_row * WIDTH + column, rounded, wanted[:, None])
     tl.store(scales + (block if rows is None else across * length + row), steps, wanted)

@@ -26,7 +26,7 @@ class Layer:
         self._tables = [json.loads(path.read_text()) for path in sorted(paths)]
 
     def variants(self, tokens):
-        _, local, top_k, hidden, inner = self._shape
+        _, local, top_k, hidden, inner = self._shape[:5]
         sizes = tokens, local, inner, hidden, top_k
         tiles = {"default": vllm_fused_moe.get_default_config(*sizes, "fp8_w8a8", _BLOCK)}
         for number, table in enumerate(self._tables):
