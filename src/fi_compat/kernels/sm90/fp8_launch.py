@@ -36,7 +36,9 @@ class HopperFp8Path(HopperPath):
                 tensor_maps.of_rows(h),
                 *(x, x_scale, *broadcast_strides(x_scale)),
                 *kernel.by_expert(scales),
-                *(*terms[:5], weights, *queues, ids, h, h_scale, results, pairs),
+                *terms[:5],
+                *(weights, *queues, ids),
+                *(h, h_scale, results, pairs),
             )
 
         self._launch_gemms(config, terms, arguments, out.device)
