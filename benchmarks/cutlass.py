@@ -122,7 +122,7 @@ def main():
 
     jobs = [(*layer, "rebound", TOKENS[:1]) for layer in layers]
     jobs += [(n, f, "direct", TOKENS[at::4]) for n, f in layers if f == "block" for at in range(4)]
-    with ProcessPoolExecutor(None, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(None, multiprocessing.get_context("spawn")) as pool:
         for job in [pool.submit(fill_caches, version, *job) for job in jobs]:
             job.result()
 

@@ -72,7 +72,7 @@ def call_for(
         scales = [s1, s2]
     elif format == "per-tensor":
         x = (x.float() / _INPUT_SCALE).clamp(-448, 448).to(FP8)
-        step = torch.linspace(60, 120, experts, device=device) / 448
+        step = torch.linspace(240, 480, experts, device=device) / 448
         scales = [s1[:, 0] * _INPUT_SCALE, 1 / step, s2 * step, s2.new_tensor(_INPUT_SCALE)]
     else:
         pairs, scales = ((w1, s1[:, 0]), (w2, s2)), []

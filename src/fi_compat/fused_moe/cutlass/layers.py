@@ -107,11 +107,11 @@ class CutlassLayer:
         if self._is_expired and not is_capturing(self._device):
             self._plan(given)
         batch, output = self._checked(given)
-        tokens, executor = len(batch.x), self.executor
+        executor = self.executor
         if executor is not None:
             tensors = own_kernels.tensors_of(executor.spec, given)
-            executor.launch(tensors, batch._replace(x_scale=self._x_scale), output)
-        elif tokens:
+            executor.launch(tensors, batch, output)
+        elif len(output):
             assert self._passing_on is not None
             with torch.no_grad():
                 self._passing_on(given, batch.detached(), output)
@@ -124,7 +124,8 @@ class CutlassLayer:
         is_packed = call.kind is Kind.MICROSCALED  # FP4 input is narrower.
         if x.ndim != 2 or not (is_packed or x.shape[1] == hidden):
             raise checks.wrong_shape("input", x, f"[tokens, {hidden}], to suit {WEIGHTS[1]}")
-        shape, meaning = (len(x), call.top_k), "[tokens, top_k]"
+        tokens = x.shape[0]
+        shape, meaning = (tokens, call.top_k), "[tokens, top_k]"
         ids, weights = given["token_selected_experts"], given["token_final_scales"]
         checks.tensor("token_selected_experts", ids, checks.INTEGERS, shape, meaning, device)
         if weights is None:
@@ -132,9 +133,9 @@ class CutlassLayer:
         checks.tensor("token_final_scales", weights, checks.FLOATS, shape, meaning, device)
         hints_of(given["enable_pdl"], given["tune_max_num_tokens"], given["workspace_buffer"], None)
         if output is None:
-            output = torch.empty((len(x), hidden), dtype=dtype, device=device)
+            output = torch.empty((tokens, hidden), dtype=dtype, device=device)
         else:
             meaning = "a row for each token, in output_dtype"
-            checks.tensor("output", output, (dtype,), (len(x), hidden), meaning, device)
+            checks.tensor("output", output, (dtype,), (tokens, hidden), meaning, device)
             checks.writable("output", output)
-        return Batch(x, None, None, ids, weights), output
+        return Batch(x, self._x_scale, None, ids, weights), output

@@ -59,7 +59,7 @@ def layer_spec(description: Description, given: Arguments) -> LayerSpec:
 def tensors_of(spec: LayerSpec, given: Arguments) -> ExpertTensors:
     """Made anew for each call, so that scales which are updated in place are read afresh."""
     w1, w2 = given[WEIGHTS[0]], given[WEIGHTS[1]]
-    scales = [each.detach().contiguous() for each in given["quant_scales"][:3]]
+    scales = [_readable(each) for each in given["quant_scales"][:3]]
     if spec.static_scales:
         gate, requantize, down = scales
         # Without a gate, this factor is applied after the activation.
@@ -67,10 +67,21 @@ def tensors_of(spec: LayerSpec, given: Arguments) -> ExpertTensors:
         first, second = Projection(w1, None, up, gate), Projection(w2, None, down)
     else:
         first, second = (
-            Projection(values, scale.view(len(values), -1, values.shape[2] // BLOCK))
-            for values, scale in zip((w1, w2), scales, strict=True)
+            Projection(w1, _as_grid(scales[0], w1)),
+            Projection(w2, _as_grid(scales[1], w2)),
         )
     return _with_terms(spec, given, first, second) if spec.terms else ExpertTensors(first, second)
+
+
+def _readable(scale: Tensor) -> Tensor:
+    """Asking takes less host time than making a view."""
+    return (
+        scale if scale.is_contiguous() and not scale.requires_grad else scale.detach().contiguous()
+    )
+
+
+def _as_grid(scale: Tensor, values: Tensor) -> Tensor:
+    return scale if scale.ndim == 3 else scale.view(len(values), -1, values.shape[2] // BLOCK)
 
 
 def _with_terms(
