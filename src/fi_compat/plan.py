@@ -12,6 +12,7 @@ from fi_compat.features import Features
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import SwiGLU
 from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.cutlass import call as cutlass
 
 ROUTINGS = ("native", "external")
 Candidate = tuple[str, str]
@@ -113,6 +114,17 @@ def choose(
         rejected.append(Rejection(each.name, who, tuple(objections)))
         wrong_if_direct |= found.wrong_if_direct
     return Choice(None, None, rejected=tuple(rejected), wrong_if_direct=wrong_if_direct)
+
+
+def why_passed_on(call: cutlass.Call, backend: str) -> str | None:
+    """Why a call to `cutlass_fused_moe` is FlashInfer's to run. None if `choose` is to be asked."""
+    if call.kind.format is None:
+        return f"we run no {call.kind.title} weights in this function's layouts"
+    if all(each.calls_flashinfer for each in registry.allowed(backend)):
+        return f"the {backend} backend is named, which stands for FlashInfer's kernels"
+    if backend == "auto" and call.gpu is not None and not call.is_on_hopper:
+        return f"our kernels are not known to be as fast on {call.gpu.architecture}"
+    return None
 
 
 def refusal(

@@ -77,7 +77,7 @@ def cutlass_moe(**options):
 
 
 def cutlass_relu2():
-    return cutlass_moe(activation="relu2_no_mul")
+    return cutlass_moe(activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
 
 
 def bf16_moe():

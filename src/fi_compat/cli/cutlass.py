@@ -8,21 +8,22 @@ from fi_compat.cli.document import Section, by_model
 from fi_compat.features import Features
 from fi_compat.spec import LayerSpec, formats
 from fi_compat.spec.gpus import Gpu
+from fi_compat.versions.cutlass import call as cutlass
 from fi_compat.versions.cutlass import defects
-from fi_compat.versions.cutlass.call import FUNCTION, Call, Kind
+from fi_compat.versions.cutlass.call import FUNCTION, Call
 from fi_compat.versions.cutlass.defects import Defect, Remedy
 from fi_compat.versions.defect import Effect
 
 FLASHINFER, REFUSED = "FlashInfer", "refused"
-_FOR_BLACKWELL = dict.fromkeys((formats.NVFP4, formats.MXFP4, formats.MXFP8), Kind.MICROSCALED)
+_FOR_BLACKWELL = dict.fromkeys((formats.NVFP4, formats.MXFP4, formats.MXFP8), cutlass.MICROSCALED)
 # By the major number of a GPU's capability. On a B200 engines take the trtllm functions.
 _KINDS = {
     9: {
-        formats.BLOCK_FP8: Kind.BLOCK_FP8,
-        formats.PER_TENSOR_FP8: Kind.PER_TENSOR_FP8,
-        formats.MXFP4: Kind.MIXED_INPUT,
+        formats.BLOCK_FP8: cutlass.BLOCK,
+        formats.PER_TENSOR_FP8: cutlass.PER_TENSOR,
+        formats.MXFP4: cutlass.MIXED_INPUT,
     },
-    12: {formats.PER_TENSOR_FP8: Kind.PER_TENSOR_FP8, **_FOR_BLACKWELL},
+    12: {formats.PER_TENSOR_FP8: cutlass.PER_TENSOR, **_FOR_BLACKWELL},
 }
 
 
@@ -64,7 +65,7 @@ def outlook(
         return None
     call = Call(build, gpu, kind, spec.routing.top_k, tp, spec.num_experts // spec.local_experts)
     met = tuple(each for each in defects.affecting(call) if each.effect is not Effect.NONE)
-    if call.why_not_ours(backend) is None:
+    if plan.why_passed_on(call, backend) is None:
         shape = spec.local_experts, spec.hidden, spec.intermediate
         layer = call.layer(shape, 0, spec.activation, spec.terms)
         if (chosen := plan.choose(build, gpu, layer, backend).backend) or backend != "auto":

@@ -12,6 +12,7 @@ from fi_compat.fused_moe.arguments import Arguments
 from fi_compat.fused_moe.enums import ActivationType, by_name
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, gpus, parts
+from fi_compat.versions.cutlass import call as cutlass
 from fi_compat.versions.cutlass.call import Call, Kind
 
 WEIGHTS = "fc1_expert_weights", "fc2_expert_weights"
@@ -72,21 +73,21 @@ def describe(given: Arguments) -> Description:
 
 def _kind(given: Arguments, x: Tensor, weights: Tensor) -> Kind:
     if given["use_w4_group_scaling"]:
-        return Kind.MIXED_INPUT
+        return cutlass.MIXED_INPUT
     if given["use_mxfp8_act_scaling"] or not weights.is_floating_point():
-        return Kind.MICROSCALED
+        return cutlass.MICROSCALED
     if given["use_deepseek_fp8_block_scale"]:
         checks.tensor(f"{WEIGHTS[0]}, with use_deepseek_fp8_block_scale,", weights, checks.FP8)
         checks.tensor("input, which block FP8 quantises inside the call,", x, checks.HALVES)
-        return Kind.BLOCK_FP8
+        return cutlass.BLOCK
     if weights.dtype != fp8.DTYPE:
-        return Kind.UNQUANTIZED
+        return cutlass.UNQUANTIZED
     if x.dtype != fp8.DTYPE:
         raise MisreadInputError(
             f"input is {x.dtype} and the weights are FP8. Quantise the input for per-tensor "
             "scales, or pass use_deepseek_fp8_block_scale=True for block scales."
         )
-    return Kind.PER_TENSOR_FP8
+    return cutlass.PER_TENSOR
 
 
 def _checked_weights(name: str, given: object) -> Tensor:
@@ -112,12 +113,12 @@ def _checked_ranks(given: Arguments, split: str) -> int:
 
 
 def _check_output_type(dtype: object, x: Tensor, kind: Kind) -> None:
-    allowed = checks.FLOATS if kind is Kind.UNQUANTIZED else checks.HALVES
+    allowed = checks.FLOATS if kind.writes_input_type else checks.HALVES
     if dtype not in allowed:
         raise InputError(f"output_dtype is {dtype!r}; expected {' or '.join(map(str, allowed))}.")
-    if kind in (Kind.BLOCK_FP8, Kind.UNQUANTIZED) and dtype != x.dtype:
+    if kind.writes_input_type and dtype != x.dtype:
         raise MisreadInputError(
-            f"output_dtype is {dtype}, but for {kind.value} weights FlashInfer writes the input's "
+            f"output_dtype is {dtype}, but for {kind.title} weights FlashInfer writes the input's "
             f"{x.dtype}. Pass that, and convert the result."
         )
 
@@ -128,9 +129,9 @@ def _check_scales(given: object, kind: Kind, w1: Tensor, w2: Tensor) -> None:
     scales = {f"quant_scales[{place}]": each for place, each in enumerate(given or ())}
     experts, one = (len(w1),), ((), (1,))
     wanted: list[tuple[str, tuple[tuple[int, ...], ...]]]
-    if kind is Kind.BLOCK_FP8:
+    if kind.has_block_scales:
         wanted = [("a scale per 128 x 128 weights", _block_grids(each)) for each in (w1, w2)]
-    elif kind is Kind.PER_TENSOR_FP8:
+    elif kind.has_static_scales:
         wanted = [
             ("each expert's first weight scale times the input's scale", (experts,)),
             ("one over the intermediate values' scale", (*one, experts)),
@@ -142,7 +143,7 @@ def _check_scales(given: object, kind: Kind, w1: Tensor, w2: Tensor) -> None:
             checks.dense(name, scale)
         return
     if len(scales) != len(wanted):
-        raise InputError(f"quant_scales holds {len(scales)}; {kind.value} expects {len(wanted)}.")
+        raise InputError(f"quant_scales holds {len(scales)}; {kind.title} expects {len(wanted)}.")
     for (name, given_scale), (meaning, shapes) in zip(scales.items(), wanted, strict=True):
         scale = checks.tensor(name, given_scale, _FP32, device=w1.device)
         if scale.shape not in shapes:

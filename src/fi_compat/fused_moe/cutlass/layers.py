@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fi_compat import checks, features
+from fi_compat import checks, features, plan
 from fi_compat.backends import variables
 from fi_compat.errors import UnsupportedError, warn_once
 from fi_compat.fused_moe import cache
@@ -18,7 +18,7 @@ from fi_compat.layer import binding
 from fi_compat.layer.executor import Executor
 from fi_compat.tensors import Batch, is_capturing
 from fi_compat.versions import library
-from fi_compat.versions.cutlass.call import FUNCTION, Call, Kind
+from fi_compat.versions.cutlass.call import FUNCTION, MICROSCALED, Call
 
 _FLAGS = "use_packed_weights", "use_wfp4afp8_humming", "min_latency_mode", "cluster_rank"
 _IF_GIVEN = "input_sf", "profile_ids", "clamped_relu2_limit", "situ_beta", "situ_linear_beta"
@@ -54,7 +54,7 @@ def _to_another_backend(given: Arguments) -> list[Tensor]:
     """FlashInfer's other backends have their own layouts and results, and none of these defects."""
     build = features.probe()
     activation = by_name(ActivationType, "activation_type", given["activation_type"])
-    as_given = Description(Call(build, None, Kind.MICROSCALED, 1), activation, ())
+    as_given = Description(Call(build, None, MICROSCALED, 1), activation, ())
     return cast(list[Tensor], library.function(FUNCTION)(**keywords.in_this_build(as_given, given)))
 
 
@@ -83,7 +83,7 @@ class CutlassLayer:
     def _bound(self, given: Arguments) -> tuple[Executor | None, str]:
         """Return what our backends run the layer on, or else the reason why they do not."""
         description, backend = self._description, variables.backend()
-        if reason := description.call.why_not_ours(backend):
+        if reason := plan.why_passed_on(description.call, backend):
             return None, reason
         objections = [f"{name} needs FlashInfer's own kernel" for name in self._asked]
         reason = "; ".join([*objections, *own_kernels.objections(description, given)])
@@ -121,8 +121,7 @@ class CutlassLayer:
         device, hidden, call = self._device, self._shape[1], self._description.call
         x, output, dtype = given["input"], given["output"], given["output_dtype"]
         checks.tensor("input", x, (x.dtype,), device=device)
-        is_packed = call.kind is Kind.MICROSCALED  # FP4 input is narrower.
-        if x.ndim != 2 or not (is_packed or x.shape[1] == hidden):
+        if x.ndim != 2 or not (call.kind.may_pack_input or x.shape[1] == hidden):
             raise checks.wrong_shape("input", x, f"[tokens, {hidden}], to suit {WEIGHTS[1]}")
         tokens = x.shape[0]
         shape, meaning = (tokens, call.top_k), "[tokens, top_k]"

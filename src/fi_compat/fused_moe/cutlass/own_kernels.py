@@ -12,7 +12,6 @@ from fi_compat.fused_moe.enums import ActivationType
 from fi_compat.spec import BLOCK, LayerSpec
 from fi_compat.spec.activations import Activation, GeGLU, ReLU2, SwiGLU, SwiGLUStep, halves
 from fi_compat.tensors import ExpertTensors, Projection
-from fi_compat.versions.cutlass.call import Kind
 
 _ACTIVATIONS: dict[ActivationType, type[Activation]] = {
     ActivationType.Swiglu: SwiGLU,
@@ -38,7 +37,7 @@ def objections(description: Description, given: Arguments) -> Iterator[str]:
     if description.activation not in _ACTIVATIONS:
         yield f"our kernels have no {description.activation.name} activation"
     _, hidden, inner = given[WEIGHTS[1]].shape
-    if description.call.kind is Kind.BLOCK_FP8 and (hidden % BLOCK or inner % BLOCK):
+    if description.call.kind.has_block_scales and (hidden % BLOCK or inner % BLOCK):
         yield f"its sizes, {hidden} and {inner}, are not whole blocks of {BLOCK}"
 
 

@@ -24,7 +24,7 @@ from fi_compat.layer.executor import is_writable
 from fi_compat.tensors import Batch, is_plain, present
 from fi_compat.versions import library
 from fi_compat.versions.cutlass import defects
-from fi_compat.versions.cutlass.call import FUNCTION, Kind
+from fi_compat.versions.cutlass.call import FUNCTION
 from fi_compat.versions.cutlass.defects import Remedy
 
 _LEAST_BLOCK_SCALE = 1e-10
@@ -58,13 +58,13 @@ class PassingOn:
                 )
             if each.remedy is Remedy.UPGRADE:
                 warn_once(f"{problem}. It is mended in {each.first_good}.")
-        if kind is Kind.MIXED_INPUT and call.is_on_hopper:
+        if kind.gemm == "mixed input" and call.is_on_hopper:
             _check_packing(given, is_folded=Remedy.CHECK_LAYOUT in self._remedies)
         if Remedy.CACHE_BY_RANK in self._remedies and _has_nvcc():
             folder = Path("~/.tensorrt_llm", f"rank-{given['tp_rank']}-{given['ep_rank']}")
             os.environ.setdefault("TRTLLM_DG_CACHE_DIR", str(folder.expanduser()))
         self._function = library.function(FUNCTION)
-        layer = f"{kind.value}, {len(given[WEIGHTS[1]]) * call.ep_size} experts, top-{call.top_k}"
+        layer = f"{kind.title}, {len(given[WEIGHTS[1]]) * call.ep_size} experts, top-{call.top_k}"
         ledger.plans[layer] = "FlashInfer's CUTLASS MoE"
         log_once(
             _log,
@@ -115,7 +115,7 @@ class PassingOn:
         scales = [each.contiguous() for each in given]
         if Remedy.RAISE_SCALES in self._remedies:
             scales[0] = scales[0].clamp_min(_LEAST_BLOCK_SCALE)
-        if self._description.call.kind is Kind.PER_TENSOR_FP8:
+        if self._description.call.kind.has_static_scales:
             scales[1], scales[3] = scales[1].squeeze(), scales[3].squeeze()
         return scales
 

@@ -1,7 +1,7 @@
 """A call to `cutlass_fused_moe`, as far as that decides who runs it and which defects it meets."""
 
-import enum
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from fi_compat.features import Features
 from fi_compat.spec import Format, LayerSpec, Layout, Routing
@@ -13,19 +13,35 @@ FUNCTION = "cutlass_fused_moe"
 HOPPER = 9, 0
 
 
-class Kind(enum.Enum):
-    """The families of weights for which the function takes different paths."""
+@dataclass(frozen=True)
+class Kind:
+    """A family of weights for which the function takes a path of its own."""
 
-    BLOCK_FP8 = "block FP8"
-    PER_TENSOR_FP8 = "per-tensor FP8"
-    MIXED_INPUT = "four-bit"
-    """MXFP4 or INT4 weights that Hopper widens to the input's type."""
-    MICROSCALED = "microscaled"
-    """NVFP4, MXFP4 or MXFP8 on Blackwell's tensor cores."""
-    UNQUANTIZED = "unquantised"
+    title: str
+    gemm: Literal["CUTLASS", "DeepGEMM", "mixed input"] = "CUTLASS"
+    """DeepGEMM is an embedded copy, and is compiled inside the call."""
+    format: Format | None = None
+    """None where our backends cannot read the weights as this function lays them out."""
+    writes_input_type: bool = False
+    """Whatever `output_dtype` says."""
+    may_pack_input: bool = False
+
+    @property
+    def has_static_scales(self) -> bool:
+        return self.format is not None and self.format.calibrated
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.format is not None and not self.format.weight_scale.is_whole
 
 
-OUR_FORMATS: dict[Kind, Format] = {Kind.BLOCK_FP8: BLOCK_FP8, Kind.PER_TENSOR_FP8: PER_TENSOR_FP8}
+BLOCK = Kind(BLOCK_FP8.title, "DeepGEMM", BLOCK_FP8, writes_input_type=True)
+PER_TENSOR = Kind(PER_TENSOR_FP8.title, format=PER_TENSOR_FP8)
+MIXED_INPUT = Kind("four-bit", "mixed input")
+"""MXFP4 or INT4 weights that Hopper widens to the input's type."""
+MICROSCALED = Kind("microscaled", may_pack_input=True)
+"""NVFP4, MXFP4 or MXFP8 on Blackwell's tensor cores."""
+UNQUANTIZED = Kind("unquantised", writes_input_type=True)
 
 
 class Call(NamedTuple):
@@ -40,16 +56,6 @@ class Call(NamedTuple):
     def is_on_hopper(self) -> bool:
         return self.gpu is not None and self.gpu.capability == HOPPER
 
-    def why_not_ours(self, backend: str) -> str | None:
-        """None if our own backends are to be asked. Only on Hopper are they known to be faster."""
-        if self.kind not in OUR_FORMATS:
-            return f"we run no {self.kind.value} weights in this function's layouts"
-        if backend == "trtllm":
-            return "FI_COMPAT_BACKEND=trtllm asks for FlashInfer's kernels"
-        if backend == "auto" and self.gpu is not None and not self.is_on_hopper:
-            return f"our kernels are not known to be as fast on {self.gpu.architecture}"
-        return None
-
     def layer(
         self,
         shape: tuple[int, int, int],
@@ -58,7 +64,8 @@ class Call(NamedTuple):
         terms: frozenset[str],
     ) -> LayerSpec:
         """For our backends. `shape` is the second weights': local experts, hidden, intermediate."""
-        (local, hidden, intermediate), format = shape, OUR_FORMATS[self.kind]
+        (local, hidden, intermediate), format = shape, self.kind.format
+        assert format is not None
         return LayerSpec(
             format,
             local * self.ep_size,
@@ -72,5 +79,5 @@ class Call(NamedTuple):
             drop_in=True,
             activation=activation,
             terms=terms,
-            float_input=self.kind is Kind.BLOCK_FP8,
+            float_input=not format.calibrated,
         )

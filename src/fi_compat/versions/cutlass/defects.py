@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fi_compat.features import Features
-from fi_compat.versions.cutlass.call import FUNCTION, Call, Kind
+from fi_compat.versions.cutlass.call import FUNCTION, Call
 from fi_compat.versions.defect import DefectRecord, Effect
 
 
@@ -51,16 +51,15 @@ class Defect(DefectRecord):
 
 
 def _is_block(call: Call) -> bool:
-    return call.kind is Kind.BLOCK_FP8
+    return call.kind.gemm == "DeepGEMM"
 
 
 def _is_mixed(call: Call) -> bool:
-    return call.kind is Kind.MIXED_INPUT and call.is_on_hopper
+    return call.kind.gemm == "mixed input" and call.is_on_hopper
 
 
 def _has_cutlass_gemms(call: Call) -> bool:
-    """Block FP8 runs a copy of DeepGEMM, and the mixed-input kernels have their own launcher."""
-    return call.kind not in (Kind.BLOCK_FP8, Kind.MIXED_INPUT)
+    return call.kind.gemm == "CUTLASS"
 
 
 _DEFECTS = (
@@ -110,7 +109,7 @@ _DEFECTS = (
         symptom="a segmentation fault",
         remedy=Remedy.CHECK_SCALES,
         upstream=1961, evidence="hopper", effect=Effect.RARE,
-        spoils=lambda call: call.kind is Kind.PER_TENSOR_FP8, marker="cutlass-null-scale",
+        spoils=lambda call: call.kind.has_static_scales, marker="cutlass-null-scale",
     ),
     Defect(
         "cutlass-output-type", "all", None,
@@ -118,7 +117,7 @@ _DEFECTS = (
         symptom="the output gets the bits of the input's type: wrong rows",
         remedy=Remedy.CHECK_TYPES,
         upstream=None, evidence="hopper", effect=Effect.RARE,
-        spoils=lambda call: call.kind in (Kind.BLOCK_FP8, Kind.UNQUANTIZED),
+        spoils=lambda call: call.kind.writes_input_type,
     ),
     Defect(
         "cutlass-terms-override", "0.5.0 to 0.6.12", "0.6.13",

@@ -233,7 +233,7 @@ KERNELS = {
 
 
 def for_format(format: Format, float_input: bool = False) -> Kernel:
-    return MXFP4_BF16 if float_input and format is formats.MXFP4 else KERNELS[format]
+    return MXFP4_BF16 if float_input and format.is_microscaled else KERNELS[format]
 
 
 def for_layer(spec: LayerSpec) -> Kernel:
