@@ -40,6 +40,6 @@ def _mend_loading(module: ModuleType) -> None:
 
 
 def _is_loaded_gate_first_for_cutlass(method: QuantMethod, layer: Experts) -> bool:
-    is_cutlass = method.runner.runner_backend.is_flashinfer_cutlass()
+    is_cutlass = hasattr(method, "runner") and method.runner.runner_backend.is_flashinfer_cutlass()
     is_up_first = getattr(method, "load_up_proj_weight_first", False)
     return is_cutlass and layer.moe_runner_config.is_gated and not is_up_first
