@@ -25,7 +25,7 @@ def install():
     torch._C._cpu._is_amx_tile_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.per_token_group_fp8_quant = quantize_groups
-    torch.ops._C.static_scaled_fp8_quant = _quantize_static
+    torch.ops._C.static_scaled_fp8_quant = quantize_static
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     attention = {
         "cpu_attn_get_scheduler_metadata": lambda *args, **kwargs: None,
@@ -59,7 +59,7 @@ def quantize_groups(x, values, scales, size, least, lowest, highest, *layout):
     scales.copy_(steps[..., 0])
 
 
-def _quantize_static(values, x, scale, *group):
+def quantize_static(values, x, scale, *group):
     values.copy_((x.float() / scale).clamp(-448, 448))
 
 

@@ -20,6 +20,7 @@ def install():
     sys.meta_path.append(machine.Unused("numba"))
     operations = torch.ops._C
     operations.per_token_group_fp8_quant = vllm_cpu.quantize_groups
+    operations.static_scaled_fp8_quant = vllm_cpu.quantize_static
     operations.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
     operations.weak_ref_tensor = lambda tensor: tensor
     operations.silu_and_mul = _silu_and_mul
