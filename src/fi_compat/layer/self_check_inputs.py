@@ -112,7 +112,7 @@ def _logits(
     routing = spec.routing
     order = uniform(generator, 40 * tokens, spec.num_experts)
     order[::2, spec.expert_offset : spec.expert_offset + spec.local_experts] -= 0.5
-    logits = falling_logits(spec, order).to(tensors.device)
+    logits = falling_logits(spec, order.to(tensors.device))
 
     def choice(logits: Tensor, bias: Tensor | None) -> Tensor:
         return selection.select(routing, logits, bias)[1].sort().values

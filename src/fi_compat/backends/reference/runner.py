@@ -1,5 +1,6 @@
 """Runs a batch in fp32 PyTorch, expert by expert."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,11 @@ from fi_compat.numerics import activations, codecs
 from fi_compat.numerics.precision import without_autocast
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.activations import halves
+from fi_compat.spec.layouts import CHECKPOINT
 from fi_compat.tensors import Batch, ExpertTensors, layouts, present, scale_factors
+
+_WEIGHTS_AT_ONCE = {"cuda": 2**25, "cpu": 2**19}
+"""Small experts are dequantised together. On a GPU, launches would otherwise take all the time."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,19 @@ class ReferenceRunner(Runner):
             x = codecs.rounded(format, x, input_step)
 
         total, terms = torch.zeros_like(x), scale_factors.terms(tensors, spec)._asdict()
-        for expert in torch.unique(local[local >= 0]).tolist():
-            tokens, places = (local == expert).nonzero(as_tuple=True)
-            weight = weights[tokens, places, None].float()
+        found = torch.unique(local[local >= 0], return_counts=True)
+        experts, counts = (each.tolist() for each in found)
+        pairs = local.flatten().argsort(stable=True)[local.numel() - sum(counts) :]
+        for expert, tokens, weight, (*first, down) in zip(
+            experts,
+            torch.split(pairs // local.shape[1], counts),
+            torch.split(weights.reshape(-1, 1)[pairs].float(), counts),
+            _each_experts_matrices(spec, tensors, experts),
+            strict=True,
+        ):
             inputs = x[tokens] * weight if on_input else x[tokens]
             if self.rounds and weighted_first:
                 inputs = codecs.rounded(format, inputs, input_step)
-            *first, down = _matrices(spec, tensors.of_experts(slice(expert, expert + 1)))
             own = {name: each[expert] for name, each in terms.items() if each is not None}
             first_bias, down_bias = own.pop("gate_up_bias", 0), own.pop("down_bias", 0)
             products = torch.cat([inputs @ each.T for each in first], dim=1) + first_bias
@@ -62,28 +73,49 @@ class ReferenceRunner(Runner):
         return total
 
 
-def _matrices(spec: LayerSpec, one: ExpertTensors) -> list[Tensor]:
-    """Return a single expert's gate, up and down matrices in fp32, or without a gate two."""
-    layout, first, second, gated = spec.layout, one.first, one.second, spec.activation.gated
+def _each_experts_matrices(
+    spec: LayerSpec, tensors: ExpertTensors, experts: list[int]
+) -> Iterator[tuple[Tensor, ...]]:
+    size = spec.hidden * (spec.first_rows + spec.intermediate)
+    count = max(1, _WEIGHTS_AT_ONCE.get(tensors.device.type, 0) // size)
+    listed = torch.tensor(experts, dtype=torch.long, device=tensors.device)
+    for start in range(0, len(experts), count):
+        yield from zip(*_matrices(spec, tensors, listed[start : start + count]), strict=True)
+
+
+def _matrices(spec: LayerSpec, tensors: ExpertTensors, experts: Tensor) -> list[Tensor]:
+    """Return these experts' gate, up and down matrices in fp32, or without a gate two of them."""
+    layout, first, second, gated = spec.layout, tensors.first, tensors.second, spec.activation.gated
     step = 1 if gated else 2  # Of gate, up and down.
 
+    def picked(by_expert: Tensor) -> Tensor:
+        data = by_expert.view(torch.uint8) if by_expert.itemsize == 1 else by_expert
+        return data.index_select(0, experts).view(by_expert.dtype)
+
+    def read(stored: Tensor, gated: bool) -> Tensor:
+        shape = stored.shape[-2], stored[0].numel() // stored.shape[-2]
+        return stored if layout == CHECKPOINT else layouts.unwrite(stored, layout, gated, shape)
+
     def in_order(gate_up: Tensor, down: Tensor) -> list[Tensor]:
-        split = layouts.read(gate_up, layout, gated).chunk(halves(spec.activation))
-        return [*split, layouts.read(down, layout, gated=False)]
+        return [*read(gate_up, gated).chunk(halves(spec.activation), 1), read(down, gated=False)]
 
     def dequantized(scales: list[Tensor]) -> list[Tensor]:
-        pairs = zip(in_order(first.values[0], second.values[0]), scales, strict=True)
-        return [codecs.dequantize(spec.format, *each) for each in pairs]
+        pairs = zip(in_order(picked(first.values), picked(second.values)), scales, strict=True)
+        stacked = (
+            codecs.dequantize(spec.format, values.flatten(0, 1), scale.flatten(0, 1))
+            for values, scale in pairs
+        )
+        return [torch.unflatten(each, 0, (len(experts), -1)) for each in stacked]
 
     if codecs.scale_type(spec.format) == torch.float32:
-        return dequantized([each[0] for each in scale_factors.fp32_scales(one, spec)[::step]])
-    stored = present(first.scale)[0], present(second.scale)[0]
+        return dequantized([*map(picked, scale_factors.fp32_scales(tensors, spec)[::step])])
+    stored = picked(present(first.scale)), picked(present(second.scale))
     matrices = dequantized(
         in_order(*(map(layouts.unswizzle, stored) if layout.shuffle else stored))
     )
     for matrix, factor in zip(
-        matrices, scale_factors.global_scales(one, spec)[::step], strict=True
+        matrices, scale_factors.global_scales(tensors, spec)[::step], strict=True
     ):
         if factor is not None:
-            matrix *= factor[0]
+            matrix *= picked(factor)[:, None, None]
     return matrices
