@@ -24,8 +24,9 @@ from fi_compat.kernels.common.tiles import find_tile
 
 
 @device_function
-def _product(rows: Value, weights: Value, SWAP: constexpr) -> Value:
-    return tl.dot(weights, tl.trans(rows)) if SWAP else tl.dot(rows, tl.trans(weights))
+def _product(rows: Value, weights: Value, SWAP: constexpr, added_to: Value = None) -> Value:
+    left, right = weights if SWAP else rows, rows if SWAP else weights
+    return tl.dot(left, tl.trans(right), added_to)
 
 
 @device_function
@@ -94,6 +95,7 @@ def gate_up(
     """Compute WIDTH intermediate values of ROWS pairs, activate them, and requantise them."""
     ACROSS: constexpr = (INNER + WIDTH - 1) // WIDTH
     STEPS: constexpr = (HIDDEN + 127) // 128
+    STEPS_IN_PLACE: constexpr = 8  # As in sm90/fp8/multiplying.cuh, which explains it.
     RAGGED: constexpr = HIDDEN % 128 != 0
     GATED: constexpr = ACTIVATION != "ReLU2"
     HEIGHT: constexpr = 2 * INNER if GATED else INNER
@@ -127,25 +129,36 @@ def gate_up(
 
     gate = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
     up = tl.zeros_like(gate)
-    # Each step's scales are loaded a step ahead, so that nothing waits for them.
+    # Block scales are loaded a step ahead, so that nothing waits for them.
     for_gate = _scale(x_scale, gate_scale + scale_at, SCALE_ROWS)
     for_up = _scale(x_scale, up_scale + scale_at, SCALE_ROWS)
+    recent_gate, recent_up = tl.zeros_like(gate), tl.zeros_like(gate)
     for step in range(STEPS):
         inside = depth < HIDDEN - step * 128
-        ahead = tl.minimum(step + 1, STEPS - 1)
-        upcoming = tl.load(x_scale + ahead * x_scale_step)
         if SCALE_ROWS > 1:
+            ahead = tl.minimum(step + 1, STEPS - 1)
+            upcoming = tl.load(x_scale + ahead * x_scale_step)
             gate_block = tl.load(gate_scale + scale_at + ahead)
             up_block = tl.load(up_scale + scale_at + ahead)
         rows = _load_rows(x + step * 128, pair, inside, RAGGED)
         slab = w + step * (HEIGHT * 128 if BLOCKED else 128)
         gate_weights = load_where(slab + gate_at, inside, RAGGED)
         up_weights = load_where(slab + up_at, inside, RAGGED)
-        gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
-        up += _product(rows, up_weights, SWAP) * _by_pair(for_up, SWAP)
-        for_gate = upcoming * gate_block if SCALE_ROWS > 1 else upcoming
-        for_up = upcoming * up_block if SCALE_ROWS > 1 else upcoming
+        if SCALE_ROWS > 1:
+            gate += _product(rows, gate_weights, SWAP) * _by_pair(for_gate, SWAP)
+            up += _product(rows, up_weights, SWAP) * _by_pair(for_up, SWAP)
+            for_gate, for_up = upcoming * gate_block, upcoming * up_block
+        else:  # The tensor cores add in place, and the scales wait until the end.
+            recent_gate = _product(rows, gate_weights, SWAP, recent_gate)
+            if GATED:
+                recent_up = _product(rows, up_weights, SWAP, recent_up)
+            if step % STEPS_IN_PLACE == STEPS_IN_PLACE - 1:
+                gate, up = gate + recent_gate, up + recent_up
+                recent_gate, recent_up = tl.zeros_like(gate), tl.zeros_like(gate)
 
+    if SCALE_ROWS <= 1:
+        gate = (gate + recent_gate) * _by_pair(for_gate, SWAP)
+        up = (up + recent_up) * _by_pair(for_up, SWAP)
     if SCALE_ROWS == 1:
         gate *= _by_column(tl.load(gate_scale + scale_at + row), SWAP)
         up *= _by_column(tl.load(up_scale + scale_at + row), SWAP)
