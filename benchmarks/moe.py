@@ -59,10 +59,10 @@ def compiled_layers(shape):
 def scratch_bytes(shape, run, batch):
     if shape.format != "block":
         vllm_layers.forget_workspace()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
     output = run(*batch)
-    return torch.cuda.max_memory_allocated() - before - output.nbytes
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - output.nbytes
 
 
 def measure_cell(shape, layers, reference, tokens, zipf):

@@ -17,7 +17,6 @@ import torch
 import fi_compat as fc
 from benchmarks import workload
 from benchmarks.peers import vllm_loading
-from tests.engines import machine
 
 _MOST_TOKENS = max(workload.TOKENS)
 _SHORT = [tokens for tokens in workload.TOKENS if tokens <= 64]
@@ -29,7 +28,7 @@ _for_good = contextlib.ExitStack()
 @functools.cache
 def _started():
     """As the only rank of an engine. Returns its configuration."""
-    os.environ.update(machine.PRIVATE)
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     from vllm import config, distributed, forward_context
 
     engine = config.VllmConfig(compilation_config=config.CompilationConfig(mode=0))

@@ -78,4 +78,4 @@ def check_one_sign(case, device):
     stored = problems.experts(case.experts, 16_384, case.inner, case.format, device)
     stored = stored.changed(drop_the_signs)
     x = problems.activations(case.tokens, 16_384, device).abs()
-    _check(case, stored.weights(), stored.dense, x, case.activation)
+    return _check(case, stored.weights(), stored.dense, x, case.activation)

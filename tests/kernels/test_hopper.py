@@ -56,6 +56,15 @@ def test_each_variant_is_far_closer_to_the_portable_kernels_than_rounding_is(cas
     assert row <= (0.01 if case in FP4_VARIANTS else 0.08)
 
 
+@pytest.mark.parametrize("tokens", [10, 300])
+def test_both_kernels_keep_a_long_sum_of_one_sign(tokens, with_both):
+    case = extreme_cases.SMALL.but(format="per-channel", tokens=tokens)
+    overall, _ = oracle.relative_errors(
+        *with_both(lambda: extreme_cases.check_one_sign(case, "cuda"))
+    )
+    assert overall <= 0.04
+
+
 @pytest.mark.parametrize("activation", [cases.GPT_OSS, cases.STEP, cases.RELU2], ids=str)
 @pytest.mark.parametrize("format", ["per-channel", "mxfp4"])
 def test_no_limit_hides_nan(format, activation, with_both):

@@ -39,6 +39,7 @@ def test_it_compiles_without_spills_or_warnings(spec, changes, tokens):
     pytest.importorskip("cuda.bindings")
     from fi_compat.kernels.common import configs
     from fi_compat.kernels.sm90 import driver, kernel
+    from tests.kernels import machine_code
 
     spec = dataclasses.replace(spec, **changes)
     config = configs.for_tokens(configs.steps(spec, (9, 0), hopper=True), tokens)
@@ -48,6 +49,19 @@ def test_it_compiles_without_spills_or_warnings(spec, changes, tokens):
     assert b"hopper_experts" in code
     assert " 0 bytes spill stores" in log
     assert not re.search("warning|performance loss", log, re.IGNORECASE)
+    listing = machine_code.instructions(code)
+    assert any("MMA" in name for name, _ in listing)
+    assert list(machine_code.early_writes(listing)) == []
+
+
+def test_a_write_to_weights_in_use_is_found():
+    from tests.kernels import machine_code
+
+    product = "HGMMA.64x16x16", ["R24", "R8", "gdesc[UR8]", "R24", "gsb0"]
+    write = "IADD3", ["R11", "R2", "R3"]
+    for pending, found in (("0x1", ["IADD3 R11, R2, R3"]), ("0x0", [])):
+        wait = "WARPGROUP.DEPBAR.LE", ["gsb0", pending]
+        assert list(machine_code.early_writes([product, wait, write])) == found
 
 
 @pytest.mark.parametrize(

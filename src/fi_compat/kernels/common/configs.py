@@ -15,6 +15,8 @@ SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
 _WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
 """About as many as Hopper reads in the time that the grouped path's further launches take."""
+_FP4_IN_STRIPS = 200_000_000
+"""Beyond so many weights, the Hopper kernel's quicker decoding makes up for those launches."""
 _INVARIANT_LOAD = 30
 """With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
 _HOPPER_ACTIVATIONS = "SwiGLU", "SwiGLUStep", "GeGLU", "ReLU2"
@@ -53,7 +55,6 @@ class Hopper(NamedTuple):
     steps_to_claim: int = 2
     """The next item is claimed so long before this one's last load. Any earlier, and the blocks
     would finish less evenly."""
-    fetch: tuple[int, int] = 256, 256
 
 
 class Strips(NamedTuple):
@@ -98,7 +99,7 @@ def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) ->
         by_load = (_microscaled if spec.format.is_microscaled else _fp8)(spec, capability)
     if spec.hints.batch_invariant:  # With the same kernels, sums are always taken in one order.
         return [Step(1, by_load[max(load for load in by_load if load < _INVARIANT_LOAD)])]
-    few = _most_for_few_tokens(spec)
+    few = _most_for_few_tokens(spec, hopper)
     by_tokens: dict[int, Config] = {1: _few_tokens(spec, busy=False)}
     if few > 2:
         by_tokens[3] = _few_tokens(spec, busy=True)
@@ -106,12 +107,14 @@ def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) ->
     return [*map(Step._make, by_tokens.items())]
 
 
-def _most_for_few_tokens(spec: LayerSpec) -> int:
+def _most_for_few_tokens(spec: LayerSpec, hopper: bool) -> int:
     """The matrix-vector products save two launches, but read an expert again for every pair."""
     chance = spec.routing.top_k / spec.num_experts
     weights = spec.local_experts * spec.hidden * (spec.first_rows + spec.intermediate)
 
     def pays(tokens: int) -> bool:
+        if hopper and spec.format.is_microscaled and tokens * chance * weights > _FP4_IN_STRIPS:
+            return False
         if tokens <= 8 and tokens * chance <= 0.25:  # About as fast, with far less scratch.
             return True
         read_again = tokens * (tokens - 1) / 2 * chance**2 * weights
@@ -134,14 +137,15 @@ def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
 def _hopper_fp8(spec: LayerSpec) -> dict[int, Hopper]:
     """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
     usual = Hopper(down_rounds=2 if spec.intermediate <= BLOCK else 1)
-    return {0: usual} | ({128: Hopper(sorts_input=True)} if spec.intermediate >= 1024 else {})
+    return {0: usual} | ({128: Hopper(sorts_input=True)} if spec.first_rows >= 2048 else {})
 
 
 def _hopper_fp4(spec: LayerSpec) -> dict[int, Hopper]:
+    """Short tiles are faster until many experts need two. An item should have six steps."""
     rounds = parts(6, parts(spec.intermediate, BLOCK))
     return {
         0: Hopper(rows=32, down_rounds=rounds, steps_to_claim=4),
-        20: Hopper(down_rounds=rounds),
+        18: Hopper(down_rounds=rounds),
     }
 
 

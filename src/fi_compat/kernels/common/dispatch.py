@@ -204,7 +204,7 @@ def _scales(address: Value, at: Value, mask: Value, GROUP: constexpr) -> Value:
 def _store_for_fragments(
     x_out: Value, token: Value, part: Value, values: Value, HIDDEN: constexpr
 ) -> None:
-    """In the order of sm90/fp4/multiplying.cuh, with zeros up to a multiple of 128."""
+    """In the order of sm90/fp4/reading.cuh, with zeros up to a multiple of 128."""
     COUNT: constexpr = values.shape[0] * values.shape[1]
     PADDED: constexpr = (HIDDEN + 127) // 128 * 128
     split = tl.reshape(values.to(tl.bfloat16), (COUNT // 128, 4, 4, 2, 4))

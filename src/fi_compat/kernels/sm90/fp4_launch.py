@@ -29,8 +29,8 @@ class HopperFp4Path(HopperPath):
 
         def arguments() -> kernel.Arguments:
             return kernel.arguments(
-                tensor_maps.of_fp4(tensors.first.values, halves(spec.activation), config.fetch[0]),
-                tensor_maps.of_fp4(tensors.second.values, 1, config.fetch[1]),
+                tensor_maps.of_fp4(tensors.first.values, halves(spec.activation)),
+                tensor_maps.of_fp4(tensors.second.values, 1),
                 *(tensor_maps.UNUSED, tensor_maps.of_bf16_rows(h), x, None, 0, 0),
                 *kernel.by_expert(scales),
                 *(*terms[:5], weights, *queues, ids, h, None, results, pairs),

@@ -34,6 +34,14 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// The hardware's numbered barriers, for whole warps. `threads` counts those of both functions.
+DEVICE void sync_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+DEVICE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 DEVICE void wait_for_previous_kernel_and_let_next_start() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
@@ -131,8 +139,8 @@ DEVICE void copy_float(float& to, const float* from) {
 }
 
 // Where `is_real` is false, these read nothing and write zeros.
-#define COPY_OR_ZERO(how, bytes, to)                                                \
-  asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"                      \
+#define COPY_OR_ZERO(how, bytes, to)                                                     \
+  asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"                           \
                "cp.async." how " [%0], [%1], " #bytes ", skips; }" ::"r"(to), "l"(from), \
                "r"(Word(is_real)) : "memory")
 

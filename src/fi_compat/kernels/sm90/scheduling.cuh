@@ -136,11 +136,11 @@ DEVICE void schedule(Shared& shared, const Arguments& arguments) {
 
 // Releasing waits for the stores to reach L2, so it is left to a warp with nothing else to do.
 DEVICE void report(Shared& shared, const Arguments& arguments) {
-  if (lane() != 0) return;
   for (Word turn = 0;; turn++) {
     const Item& item = shared.await_item(turn);
     if (item.kind == END) return;
-    shared.stored[turn % SLOTS].wait(turn / SLOTS);
+    await_stored(turn);
+    if (lane() != 0) continue;
     if (item.kind == GATE_UP) add_releasing(&arguments.counters(item.expert).parts_done, item.rows);
     shared.vacant[turn % SLOTS].arrive();
   }

@@ -69,9 +69,9 @@ struct Shared : Buffers {
   Barrier full[STAGES], empty[STAGES];
 
   Item items[SLOTS];
-  Barrier posted[SLOTS], stored[SLOTS], vacant[SLOTS];
+  Barrier posted[SLOTS], vacant[SLOTS];
 
-  // Block 0 claims for the cluster once the loaders have `wanted` it, and sends any other the claim.
+  // Block 0 claims for the cluster once the loaders have `wanted` it, and sends it on.
   Barrier wanted, claimed;
   int claim;
   int pairs_of_expert[LOCAL];
@@ -83,7 +83,6 @@ struct Shared : Buffers {
     }
     for (int slot = 0; slot < SLOTS; slot++) {
       posted[slot].init(32);
-      stored[slot].init(8);
       vacant[slot].init(1);
     }
     wanted.init(CLUSTER * 2);
@@ -110,5 +109,18 @@ struct Shared : Buffers {
     }
   }
 };
+
+// The multiplying warps tell the reporting one that they have stored an item. It sleeps at a
+// numbered barrier. At a `Barrier` it would poll, and take cycles from the warps beside it.
+constexpr int FIRST_FREE_BARRIER = 1 + SLOTS;
+
+DEVICE void note_stored(Word turn) {
+  __syncwarp();
+  arrive_at(1 + turn % SLOTS, 9 * 32);
+}
+DEVICE void await_stored(Word turn) {
+  __syncwarp();
+  sync_at(1 + turn % SLOTS, 9 * 32);
+}
 
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES && sizeof(Shared) <= SHARED_BYTES);

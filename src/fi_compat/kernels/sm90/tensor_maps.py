@@ -22,11 +22,11 @@ def of_bf16_rows(rows: Tensor) -> bytes:
     return driver.tensor_map(rows.data_ptr(), axes, fetch=BLOCK)
 
 
-def of_fp4(weights: Tensor, halves: int, fetch: int) -> bytes:
+def of_fp4(weights: Tensor, halves: int) -> bytes:
     """A box is one step of a block of one matrix."""
     matrices, rows, pitch = len(weights) * halves, weights.shape[1] // halves, weights.shape[2]
     axes = (pitch, 1, BLOCK // 2), (rows, pitch, BLOCK), (matrices, rows * pitch, 1)
-    return driver.tensor_map(weights.data_ptr(), axes, fetch)
+    return driver.tensor_map(weights.data_ptr(), axes, fetch=BLOCK)
 
 
 def of_gate_up(weights: Tensor, halves: int) -> bytes:

@@ -30,7 +30,9 @@ struct Stage {
 // their own. It needs no barriers, since it is as long as that of the stages, and moves no faster.
 constexpr int WINDOW_BYTES = 20, STEPS_IN_A_WINDOW = 16 / SCALES_IN_A_STEP;
 
-DEVICE constexpr int scales_in_a_row(Kind kind) { return (kind == GATE_UP ? HIDDEN : INNER) / GROUP; }
+DEVICE constexpr int scales_in_a_row(Kind kind) {
+  return (kind == GATE_UP ? HIDDEN : INNER) / GROUP;
+}
 
 constexpr int ROOM = SHARED_BYTES - 7 * 1024;  // The rest is for `Shared`'s own members.
 constexpr int STAGES = ROOM / (sizeof(Stage) + 2 * 128 * WINDOW_BYTES);

@@ -11,7 +11,9 @@ struct Gatherer {
   int row;
 
   DEVICE Gatherer(const Item& item, int side) : row(4 * side + lane() / 8) {
-    UNROLLED for (int n = 0; n < TILE_ROWS / 8; n++) tokens[n] = Word(item.pairs[8 * n + row]) / TOP_K;
+    UNROLLED for (int n = 0; n < TILE_ROWS / 8; n++) {
+      tokens[n] = Word(item.pairs[8 * n + row]) / TOP_K;
+    }
   }
 
   // In the swizzled layout, piece p of row r lies in place p ^ r % 8.

@@ -1,93 +1,124 @@
 // Two groups of four warps, each with all of an item's rows and half of its weights.
 //
-// The weights are the left operand, which the tensor cores take from registers. A warp decodes the
-// next 32 of the depth while the last are multiplied.
-//
-// Of a step, lane t of a quad takes the 32 weights that lie together from 32t on, and so share
-// their scales. The tensor cores take them for other places of the depth, so the rows must be in
-// that order too: value 32t + 8j + 4e + p of a step lies in place 32j + 8p + 2t + e.
-// `_store_for_fragments` in dispatch.py and `store_activated` write them so.
+// The weights are the left operand, which the tensor cores take from registers. With few rows,
+// decoding them is the limit, and each warp multiplies by itself: waiting for its group would cost
+// it up to 40% more. With many rows the tensor cores are the limit, and only groups get their best.
 #pragma once
 
-#include "fp4/decoding.cuh"
+#include "fp4/reading.cuh"
 #include "fp4/storing.cuh"
 #include "fp4/tensor_cores.cuh"
 
-struct alignas(16) FourWords {
-  Word words[4];
-};
+constexpr bool BY_WARP = TILE_ROWS <= 32;
+constexpr int FEWEST_ROWS = BY_WARP ? 8 : ROW_UNIT;
+
+// Where a word's 32 of the depth start, in the first row of a stage.
+DEVICE constexpr int offset_of(int word) {
+  return word / 2 * sizeof Stage::rows[0] + word % 2 * 64;
+}
 
 template <int ROWS>
-DEVICE void accumulate(Sums (&sums)[2], Shared& shared, Kind kind, Word turn, Word window) {
-  int in_stage[4], in_window[4];
-  UNROLLED for (int nth = 0; nth < 4; nth++) {
-    const int row = weight_row(kind, nth), quarter = lane() % 4;
-    in_stage[nth] = row * STEP_BYTES + quarter * 16;
-    in_window[nth] = row * WINDOW_BYTES + row * scales_in_a_row(kind) % 4;
-    in_window[nth] += quarter * SCALES_IN_A_STEP / 4;
-  }
-
-  NOT_UNROLLED for (Word step = 0; step < steps_of(kind); step++, turn++) {
-    const Stage& stage = shared.stages[turn % STAGES];
-    const Byte* windows = shared.windows[(window + step / STEPS_IN_A_WINDOW) % STAGES][0] +
-                          step % STEPS_IN_A_WINDOW * SCALES_IN_A_STEP;
-    const Word rows = operand_at(stage.rows);
-    shared.full[turn % STAGES].wait(turn / STAGES);
-    if (kind == GATE_UP) fence_shared_memory();
-    FourWords stored[4];
-    TwoScales scales[4];
-    UNROLLED for (int nth = 0; nth < 4; nth++) {
-      stored[nth] = *reinterpret_cast<const FourWords*>(stage.weights[0] + in_stage[nth]);
-      scales[nth] = TwoScales::at(windows + in_window[nth]);
-    }
-
+DEVICE void accumulate_by_warp(Sums (&sums)[2], Shared& shared, Kind kind, Reader reader) {
+  const Word swizzled = lane() % 8 * 128 + (lane() / 8 ^ lane() % 8) * 16;
+  NOT_UNROLLED for (int step = 0; step < steps_of(kind); step++) {
+    const Word rows = address_of(shared.stages[reader.stage].rows);
+    const Weights weights = reader.await_weights(shared);
     UNROLLED for (int word = 0; word < 4; word++) {
-      Word pairs[4][4];
-      UNROLLED for (int nth = 0; nth < 4; nth++) {
-        UNROLLED for (int place = 0; place < 4; place++) {
-          Word& pair = pairs[nth][place];
-          pair = decoded_pair(stored[nth].words[word], place, scales[nth].of_half[word / 2]);
-          asm volatile("" : "+r"(pair));  // Not later, between the products.
+      Word pairs[4][4], inputs[ROWS / 8][4];
+      UNROLLED for (int eight = 0; eight < ROWS / 8; eight++) {
+        const Word in_eight = swizzled ^ offset_of(word % 2);
+        load_matrices(inputs[eight], rows + offset_of(word & 2) + eight * 8 * 128 + in_eight);
+      }
+      weights.decode(pairs, word);
+      UNROLLED for (int place = 0; place < 4; place += 2) {
+        UNROLLED for (int eight = 0; eight < ROWS / 8; eight++) {
+          add_product(sums[0], eight, pairs[0] + place, pairs[1] + place, inputs[eight] + place);
+          add_product(sums[1], eight, pairs[2] + place, pairs[3] + place, inputs[eight] + place);
         }
       }
+    }
+    __syncwarp();
+    reader.release_and_advance(shared);
+  }
+}
+
+// The groups start their steps in turn, so that one has products under way while the other reads.
+DEVICE void await_start(int group) {
+  if (!BY_WARP) sync_at(FIRST_FREE_BARRIER + group, 256);
+}
+DEVICE void let_other_start(int group) {
+  if (!BY_WARP) arrive_at(FIRST_FREE_BARRIER + 1 - group, 256);
+}
+
+// A word is decoded while the last is multiplied. Doing so across steps too is no faster, and
+// ptxas 13.0 then reuses registers that the tensor cores have yet to read. A test looks for that.
+template <int ROWS>
+DEVICE void accumulate_by_group(Sums (&sums)[2], Shared& shared, Kind kind, Reader reader,
+                                int group) {
+  NOT_UNROLLED for (int step = 0; step < steps_of(kind); step++) {
+    const Word rows = operand_at(shared.stages[reader.stage].rows);
+    const Weights weights = reader.await_weights(shared);
+    if (kind == GATE_UP) fence_shared_memory();
+    UNROLLED for (int word = 0; word < 4; word++) {
+      Word pairs[4][4];
+      weights.decode(pairs, word);
+      UNROLLED for (int n = 0; n < 16; n++) {
+        asm volatile("" : "+r"(pairs[n / 4][n % 4]));  // Not later, between the products.
+      }
+      if (word == 0) await_start(group);
       begin_products();
       UNROLLED for (int place = 0; place < 4; place += 2) {
-        const int bytes = word / 2 * sizeof stage.rows[0] + word % 2 * 64 + place * 16;
-        add_product<ROWS>(sums[0], pairs[0] + place, pairs[1] + place, rows + bytes / OPERAND_UNIT);
-        add_product<ROWS>(sums[1], pairs[2] + place, pairs[3] + place, rows + bytes / OPERAND_UNIT);
+        const Word from = rows + (offset_of(word) + place * 16) / OPERAND_UNIT;
+        add_product<ROWS>(sums[0], pairs[0] + place, pairs[1] + place, from);
+        add_product<ROWS>(sums[1], pairs[2] + place, pairs[3] + place, from);
       }
       commit_products();
       if (word < 3) wait_for_all_but_the_last_commit();
     }
+    let_other_start(group);
     wait_for_products(sums);
-    shared.release(turn % STAGES);
+    reader.release_and_advance(shared);
   }
 }
 
-// Takes the narrowest instruction that has room for `rows`.
-template <int ROWS = ROW_UNIT>
-DEVICE void accumulate_rows(int rows, Sums (&sums)[2], Shared& shared, Kind kind, Word turn,
-                            Word window) {
-  if (ROWS == TILE_ROWS || rows <= ROWS) {
-    accumulate<ROWS>(sums, shared, kind, turn, window);
-  } else if constexpr (ROWS < TILE_ROWS) {
-    accumulate_rows<ROWS + ROW_UNIT>(rows, sums, shared, kind, turn, window);
+// Takes the narrowest loop that has room for `rows`.
+template <int ROWS = FEWEST_ROWS>
+DEVICE void accumulate(int rows, Sums (&sums)[2], Shared& shared, Kind kind, const Reader& reader,
+                       int group) {
+  if (ROWS < TILE_ROWS && rows > ROWS) {
+    if constexpr (ROWS < TILE_ROWS) {
+      accumulate<ROWS + FEWEST_ROWS>(rows, sums, shared, kind, reader, group);
+    }
+  } else if constexpr (BY_WARP) {
+    accumulate_by_warp<ROWS>(sums, shared, kind, reader);
+  } else {
+    accumulate_by_group<ROWS>(sums, shared, kind, reader, group);
+  }
+}
+
+// For a group whose block lies past the matrix's edge.
+DEVICE void sit_out(Shared& shared, Word turn, int group) {
+  NOT_UNROLLED for (int step = 0; step < steps_of(DOWN); step++) {
+    await_start(group);
+    let_other_start(group);
+    shared.let_pass(turn + step, turn + step + 1);
   }
 }
 
 DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
+  if (group == 1) let_other_start(group);
   for (Word items = 0, turn = 0, window = 0;; items++) {
     const Item& item = shared.await_item(items);
     const Kind kind = Kind(uniform(item.kind));
-    if (kind == END) return;
+    if (kind == END) break;
     const int rows = uniform(item.rows), first_part = uniform(item.first_part);
     NOT_UNROLLED for (int part = first_part; part < end_of_parts(kind, first_part); part++) {
       if (kind == DOWN && block_of(DOWN, part, group) >= HIDDEN_BLOCKS) {
-        shared.let_pass(turn, turn + steps_of(kind));
+        sit_out(shared, turn, group);
       } else {
         const Factors factors(kind, item.expert, part, arguments);
         Sums sums[2] = {};
-        accumulate_rows(rows, sums, shared, kind, turn, window);
+        accumulate(rows, sums, shared, kind, Reader(kind, turn, window), group);
         if (kind == GATE_UP) {
           store_activated(sums, factors, item, rows, part, arguments);
         } else {
@@ -97,7 +128,7 @@ DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
       turn += steps_of(kind);
       window += (steps_of(kind) + STEPS_IN_A_WINDOW - 1) / STEPS_IN_A_WINDOW;
     }
-    __syncwarp();
-    if (lane() == 0) shared.stored[items % SLOTS].arrive();
+    note_stored(items);
   }
+  if (group == 0) await_start(group);  // No arrival may be left over.
 }

@@ -14,7 +14,7 @@ DEVICE int multiplying_warp() { return threadIdx.x / 32 - 4; }
 DEVICE int quad() { return lane() / 4; }
 
 // In the first GEMM, the same two rows of each side. Their results are neighbours in the order that
-// multiplying.cuh wants. In the second, four neighbouring rows, which odd quads swap in pairs.
+// reading.cuh wants. In the second, four neighbouring rows, which odd quads swap in pairs.
 DEVICE int weight_row(Kind kind, int nth) {
   const int warp = multiplying_warp(), is_odd = quad() % 2;
   if (kind == DOWN) return 32 * warp + 4 * quad() + (nth ^ is_odd);
@@ -67,7 +67,8 @@ DEVICE void store_activated(const Sums (&sums)[2], const Factors& factors, const
   for_each_row(rows, [&](int row, int eight, int neighbour) {
     const float weight = ON_INPUT ? arguments.pair_weights[item.pairs[row]] : 1;
     const auto value = [&](int side, int which) {
-      const float scaled = sums[side].at(which, eight, neighbour) * (factors.of_sides[side] * weight);
+      const float factor = factors.of_sides[side] * weight;
+      const float scaled = sums[side].at(which, eight, neighbour) * factor;
       return HAS_BIAS ? scaled + factors.biases[2 * side + which] : scaled;
     };
     UNROLLED for (int side = 0; side < (GATED ? 1 : 2); side++) {
@@ -90,7 +91,8 @@ DEVICE void store_results(const Sums (&sums)[2], const Factors& factors, const I
   for_each_row(rows, [&](int row, int eight, int neighbour) {
     const auto two_of = [&](const Sums& some) {
       const float upper = some.at(0, eight, neighbour), lower = some.at(1, eight, neighbour);
-      return __byte_perm(two_bf16(upper * factors.of_sides[0], lower * factors.of_sides[0]), 0, order);
+      const float factor = factors.of_sides[0];
+      return __byte_perm(two_bf16(upper * factor, lower * factor), 0, order);
     };
     const Word first = two_of(sums[0]), second = two_of(sums[1]);
     if (row < rows && is_inside) store_8_bytes(to + row * (2 * HIDDEN), first, second, policy);

@@ -135,7 +135,6 @@ DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
         end_down(left, right, item, factors, row, round, arguments);
       }
     }
-    __syncwarp();
-    if (lane() == 0) shared.stored[items % SLOTS].arrive();
+    note_stored(items);
   }
 }

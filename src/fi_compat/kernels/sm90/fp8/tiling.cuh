@@ -13,7 +13,10 @@ struct Tiling {
   int rows, wide, narrow, across;
 
   DEVICE Tiling(Kind kind, int rows)
-      : rows(rows), wide((rows + 127) / 256), narrow(rows > 256 * wide), across(items_across(kind)) {}
+      : rows(rows),
+        wide((rows + 127) / 256),
+        narrow(rows > 256 * wide),
+        across(items_across(kind)) {}
 
   DEVICE int tiles() const { return wide + narrow; }
   DEVICE int items() const { return wide * across + narrow * ((across + 1) / 2); }
