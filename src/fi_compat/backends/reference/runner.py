@@ -51,7 +51,7 @@ class ReferenceRunner(Runner):
         found = torch.unique(local[local >= 0], return_counts=True)
         experts, counts = (each.tolist() for each in found)
         pairs = local.flatten().argsort(stable=True)[local.numel() - sum(counts) :]
-        for expert, tokens, weight, (*first, down) in zip(
+        for expert, tokens, weight, (first, down) in zip(
             experts,
             torch.split(pairs // local.shape[1], counts),
             torch.split(weights.reshape(-1, 1)[pairs].float(), counts),
@@ -62,25 +62,33 @@ class ReferenceRunner(Runner):
             if self.rounds and weighted_first:
                 inputs = codecs.rounded(format, inputs, input_step)
             own = {name: each[expert] for name, each in terms.items() if each is not None}
-            first_bias, down_bias = own.pop("gate_up_bias", 0), own.pop("down_bias", 0)
-            products = torch.cat([inputs @ each.T for each in first], dim=1) + first_bias
+            first_bias, down_bias = own.pop("gate_up_bias", None), own.pop("down_bias", None)
+            products = _linear(inputs, first, first_bias)
             hidden = activations.apply(spec.activation, products, **own)
             if self.rounds:
                 step = 1.0 if hidden_scale is None else hidden_scale[expert]
                 hidden = codecs.rounded(format, hidden, step)
-            result = hidden @ down.T + down_bias
+            result = _linear(hidden, down, down_bias)
             total.index_add_(0, tokens, result if on_input else result * weight)
         return total
+
+
+def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    products = rows @ matrix.T
+    return products if bias is None else products + bias
 
 
 def _each_experts_matrices(
     spec: LayerSpec, tensors: ExpertTensors, experts: list[int]
 ) -> Iterator[tuple[Tensor, ...]]:
+    """Each one's two matrices in fp32, with the gate's rows before the up rows."""
     size = spec.hidden * (spec.first_rows + spec.intermediate)
     count = max(1, _WEIGHTS_AT_ONCE.get(tensors.device.type, 0) // size)
     listed = torch.tensor(experts, dtype=torch.long, device=tensors.device)
     for start in range(0, len(experts), count):
-        yield from zip(*_matrices(spec, tensors, listed[start : start + count]), strict=True)
+        *first, down = _matrices(spec, tensors, listed[start : start + count])
+        first = [torch.cat(first, dim=1)]
+        yield from zip(*first, down, strict=True)
 
 
 def _matrices(spec: LayerSpec, tensors: ExpertTensors, experts: Tensor) -> list[Tensor]:
