@@ -210,6 +210,16 @@ def test_a_call_in_which_the_hopper_kernel_fails_takes_the_portable_ones(hopper)
     assert launch.call_count == 1
 
 
+def test_a_term_that_is_not_fp32_goes_to_the_portable_kernels(hopper, monkeypatch):
+    from fi_compat.tensors import scale_factors
+
+    terms = scale_factors.Terms(alpha=torch.ones(32, dtype=torch.bfloat16))
+    monkeypatch.setattr(scale_factors, "terms", lambda *layer: terms)
+    with pytest.warns(fc.FiCompatWarning, match="slower kernels.*bfloat16"):
+        prepared()
+    assert has_portable_gemms(hopper)
+
+
 def test_a_full_gpu_does_not_cost_the_hopper_kernel(hopper):
     bindings = pytest.importorskip("cuda.bindings.driver")
     from fi_compat.kernels.sm90 import driver

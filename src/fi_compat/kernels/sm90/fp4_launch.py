@@ -33,7 +33,9 @@ class HopperFp4Path(HopperPath):
                 tensor_maps.of_fp4(tensors.second.values, 1),
                 *(tensor_maps.UNUSED, tensor_maps.of_bf16_rows(h), x, None, 0, 0),
                 *kernel.by_expert(scales),
-                *(*terms[:5], weights, *queues, ids, h, None, results, pairs),
+                *kernel.floats(terms[:5]),
+                *(weights, *queues, ids),
+                *(h, None, results, pairs),
                 *(tensors.first.scale, tensors.second.scale),
             )
 

@@ -37,7 +37,7 @@ class HopperFp8Path(HopperPath):
                 *(x, x_scale),
                 *broadcast_strides(x_scale),
                 *kernel.by_expert(scales),
-                *terms[:5],
+                *kernel.floats(terms[:5]),
                 *(weights, *queues, ids),
                 *(h, h_scale, results, pairs),
             )

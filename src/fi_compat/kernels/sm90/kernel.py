@@ -51,9 +51,17 @@ def arguments(*values: bytes | Tensor | int | None) -> Arguments:
     return Arguments(*map(field, values))
 
 
+def floats(tensors: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
+    """Unlike Triton's, this kernel would read any other type as fp32 too."""
+    for each in tensors:
+        if each is not None and each.dtype != torch.float32:
+            raise TypeError(f"A scale or a term is {each.dtype}, and the kernel reads fp32.")
+        yield each
+
+
 def by_expert(scales: Iterable[Tensor | None]) -> Iterator[Tensor | int | None]:
     """The fields of a `ByExpert` for each."""
-    for each in scales:
+    for each in floats(scales):
         yield from (None, 0) if each is None else (each, each.stride(0))
 
 
