@@ -34,9 +34,10 @@ class HopperFp8Path(HopperPath):
                 tensor_maps.of_down(tensors.second.values),
                 tensor_maps.of_rows(x) if config.sorts_input else tensor_maps.UNUSED,
                 tensor_maps.of_rows(h),
-                *(x, x_scale, *broadcast_strides(x_scale)),
+                *(x, x_scale),
+                *broadcast_strides(x_scale),
                 *kernel.by_expert(scales),
-                *terms[:5],
+                *kernel.floats(terms[:5]),
                 *(weights, *queues, ids),
                 *(h, h_scale, results, pairs),
             )
