@@ -1,10 +1,11 @@
 """Time per step of an installed CUDA vLLM, with its default MoE backend and with ours, in one run.
 
-python -m benchmarks.vllm_steps [LAYERS]
+python -m benchmarks.vllm_steps [LAYERS [qwen3 | gpt-oss]]
 
-The model is random, with Qwen3-30B's hidden size and block FP8 experts. It goes through
-torch.compile, and every step is one CUDA graph. Both engines stay up, and take turns at going
-first. With the default of four layers, decoding waits for the host. Each takes 0.6 GB of disk.
+The model is random, with the hidden size and the experts of Qwen3-30B in block FP8, or of
+gpt-oss-20b in MXFP4. It goes through torch.compile, and every step is one CUDA graph. Both engines
+stay up, and take turns at going first. With the default of four layers, decoding waits for the
+host. Each layer takes 0.6 GB of disk.
 """
 
 import multiprocessing
@@ -14,15 +15,19 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from tests.engines import machine, models
-from tests.support.oracle import Rule
 
 LAYERS = int(sys.argv[1]) if sys.argv[1:] else 4
-MODEL = models.Model("qwen3_moe", Rule("Renormalize", 8), 128, "block", 2048, 768, layers=LAYERS)
+MODELS = {
+    "qwen3": replace(models.MODELS["qwen3"], hidden=2048, inner=768),
+    "gpt-oss": replace(models.MODELS["gpt-oss"], hidden=2880, inner=2880),
+}
+MODEL = replace(MODELS[sys.argv[2] if sys.argv[2:] else "qwen3"], layers=LAYERS)
 # By name: requests, the tokens of each one's prompt, and the tokens to generate.
 LOADS = {f"decode, batch of {n}": (n, 8, 48) for n in (1, 8, 32, 128)}
 LOADS |= {f"prefill, {512 * n} tokens": (n, 512, 1) for n in (1, 4, 16)}

@@ -80,6 +80,18 @@ def cutlass_relu2():
     return cutlass_moe(activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
 
 
+def cutlass_mxfp4():
+    """vLLM asks this of it when the triton_kernels package cannot run."""
+    from vllm.model_executor.layers.fused_moe import modular_kernel
+    from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutlass_moe as cutlass
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+    layer = FusedMoEFactory(128, 8, 256, 128, params_dtype=torch.bfloat16, prefix="mxfp4.experts")
+    kind, layout = cutlass.FlashInferExperts, modular_kernel.FusedMoEActivationFormat.Standard
+    config = layer.routed_experts.moe_config
+    return str(kind.is_supported_config(kind, config, cutlass.kMxfp4Static, None, layout))
+
+
 def bf16_moe():
     return _experts(None)
 

@@ -24,6 +24,8 @@ CASES = {
         "cutlass_moe": ("FlashInferExperts",) * 2,
         "cutlass_relu2": ("FlashInferExperts", "Triton"),
     },
+    ("0.6.17", "h100"): {"cutlass_mxfp4": (".True", ".False, .*cutlass-descriptor-race")},
+    ("0.6.18", "h100"): {"cutlass_mxfp4": (".True",) * 2},
     ("0.6.3", "b200"): {
         "bf16_moe": ("TrtLlm", "FlashInferExp"),
         "all_reduce": ("FlashInfer", "own"),

@@ -11,6 +11,7 @@ from fi_compat.engines.decision import Decision, Lever
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.source import Source
 from fi_compat.engines.uses import Place
+from fi_compat.versions.cutlass.defects import DEFECTS
 
 _WRAPPERS = "utils/flashinfer.py"
 _BACKENDS = "v1/attention/backends"
@@ -151,12 +152,11 @@ MOE = (
         (_TRTLLM_GATE, Place(f"{_MOE}/experts/trtllm_nvfp4_moe.py")), _on(10, formats=("nvfp4",))
     ),
 )
+_CUTLASS_FILES = [f"{folder}/flashinfer_cutlass_moe.py" for folder in (f"{_MOE}/experts", _MOE)]
+_ON_HOPPER_IN_MXFP4 = _on(9, formats=("mxfp4",))
 CUTLASS_MOE = Decision(
     "CUTLASS MoE",
-    tuple(
-        Place(f"{folder}/flashinfer_cutlass_moe.py", skip=("prepare_mxfp4_weights",))
-        for folder in (f"{_MOE}/experts", _MOE)
-    ),
+    tuple(Place(file, skip=("prepare_mxfp4_weights",)) for file in _CUTLASS_FILES),
     _takes_cutlass_moe,
     "through fi_compat",
     None,
@@ -165,6 +165,17 @@ CUTLASS_MOE = Decision(
         "VLLM_FLASHINFER_MOE_BACKEND": ("throughput",),
     },
     is_adapted=True,
+    only_if=lambda d, vllm: not _ON_HOPPER_IN_MXFP4(d, vllm),
+)
+CUTLASS_MXFP4_MOE = Decision(
+    "CUTLASS MoE",
+    tuple(map(Place, _CUTLASS_FILES)),
+    lambda d, vllm: False,  # It comes after the triton_kernels package, where that can run.
+    "vLLM's next MoE kernel",
+    _EXPERTS_LEVERS,
+    named_by=CUTLASS_MOE.named_by,
+    only_if=_ON_HOPPER_IN_MXFP4,
+    spoiled_by=DEFECTS["cutlass-descriptor-race"],
 )
 BF16_MOE = Decision(
     "bf16 MoE",
@@ -356,7 +367,8 @@ COMMUNICATION = Decision(
 )
 
 DECISIONS = (
-    *(*MOE, CUTLASS_MOE, BF16_MOE, AUTOTUNING, SAMPLER, GDN_PREFILL, ATTENTION, WRAPPED_ATTENTION),
+    *(*MOE, CUTLASS_MOE, CUTLASS_MXFP4_MOE, BF16_MOE),
+    *(AUTOTUNING, SAMPLER, GDN_PREFILL, ATTENTION, WRAPPED_ATTENTION),
     *(MLA, SPARSE_MLA, MLA_PREFILL, MLA_KEYS, *DEEPSEEK_V4, FP8_LINEAR, MXFP8_LINEAR),
     *(COMMUNICATION, ALL_REDUCE_FUSION, ALL_REDUCE),
 )

@@ -80,10 +80,14 @@ def _matters(steering: Steering, decision: Decision) -> bool:
 
 
 def _object_to_kernel(
-    method: str, steering: Steering, decision: Decision, module: ModuleType
+    method: str,
+    steering: Steering,
+    decision: Decision,
+    module: ModuleType,
+    concerns: Callable[[tuple[object, ...]], bool] = lambda given: True,
 ) -> None:
     def amend(answer: tuple[bool, str | None], *given: object) -> tuple[bool, str | None]:
-        if not (answer[0] and (misfit := steering.misfit(decision))):
+        if not (answer[0] and concerns(given) and (misfit := steering.misfit(decision))):
             return answer
         steering.announce(misfit)
         way_out = f", and FlashInfer {misfit.works_on} fits" if misfit.works_on else ""
@@ -91,6 +95,14 @@ def _object_to_kernel(
 
     for kind in _classes(module, method):
         _override(kind, method, amend)
+
+
+def _object_to_mxfp4_on_hopper(steering: Steering, decision: Decision, module: ModuleType) -> None:
+    def concerns(given: tuple[object, ...]) -> bool:
+        is_mxfp4 = hasattr(module, "kMxfp4Static") and module.kMxfp4Static in given
+        return is_mxfp4 and module.current_platform.is_device_capability(90)
+
+    _object_to_kernel("is_supported_config", steering, decision, module, concerns)
 
 
 def _object_to_other_activations(
@@ -142,6 +154,7 @@ _ATTENTION = (
 _VETOES: dict[Decision, _Veto] = {
     **dict.fromkeys(_ATTENTION, _object_to_attention),
     table.CUTLASS_MOE: _object_to_other_activations,
+    table.CUTLASS_MXFP4_MOE: _object_to_mxfp4_on_hopper,
     table.BF16_MOE: functools.partial(_object_to_kernel, "is_supported_config"),
     **dict.fromkeys(
         (table.FP8_LINEAR, table.MXFP8_LINEAR), functools.partial(_object_to_kernel, "is_supported")

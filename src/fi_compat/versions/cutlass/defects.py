@@ -24,7 +24,7 @@ class Remedy(enum.Enum):
     NO_PDL = "programmatic dependent launch is turned off, whatever enable_pdl says"
     LEAVE_OUT_TERMS = "the terms are left out, as 0.7.8 ignores them, with a warning"
     CHECK_LAYOUT = "scales that have another build's shape are refused"
-    REFUSE = "the call is refused, and the plug-in has SGLang take Marlin"
+    REFUSE = "the call is refused, and the plug-in has the engine take its next kernel"
     NOT_NEEDED = "none is needed"
     WARN_IF_ASKED = "none is possible; asking for repeatable sums gives a warning"
     UPGRADE = "none is possible; the call gives a warning"
