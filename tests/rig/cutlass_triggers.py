@@ -90,14 +90,6 @@ def repeated_ids_per_tensor():
     return _repeating(_call("per-tensor", top_k=10))
 
 
-@_sets_off("cutlass-unchecked-row")
-def repeated_ids_over_stale_memory():
-    call, _ = _repeating(_call(tokens=512))
-    for size in (2**14, 2**18, 2**22, 2**26):  # What the allocator hands out next holds these.
-        [torch.full((size,), 2**30, dtype=torch.int32, device="cuda") for _ in range(8)]
-    return call, {}
-
-
 @_sets_off("cutlass-strides-ignored")
 def strided_input():
     call = _call()

@@ -1,6 +1,7 @@
 """Each defect of `cutlass_fused_moe` shows in a direct call to the real kernels, and not via us."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,15 +63,13 @@ def test_it_shows_in_a_direct_call_and_not_through_us(outcomes, name):
         assert direct[0] == "right"
     elif DEFECTS[defect].present_in(fc.probe()) and defect not in _NOT_SHOWN:
         assert direct[0] != "right"
-    elif defect != "cutlass-unchecked-row":  # Without it, the repeated ids still give wrong rows.
+    else:
         assert direct[0] in ("right", "raises")
 
-    for verdict, detail in (ours, passed_on):
-        if name in _REFUSED:
-            assert verdict == "refused"
-            assert _REFUSED[name] in detail
-        elif name == "no_nvcc" and verdict != "right" and (verdict, detail) == tuple(passed_on):
-            assert "nvcc" in detail.lower()
-        else:
-            assert verdict == "right", detail
-    assert name in _REFUSED or ours[0] == "right"
+    if name in _REFUSED:
+        assert [(v, _REFUSED[name] in detail) for v, detail in found[1:]] == [("refused", True)] * 2
+    elif name == "no_nvcc" and direct[0] != "right":  # Only our kernels can do without it.
+        assert ours[0] == "right"
+        assert re.search("nvcc (is not found|failed)", passed_on[1])
+    else:
+        assert (ours[0], passed_on[0]) == ("right", "right")
