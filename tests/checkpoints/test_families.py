@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 
 import fi_compat as fc
 from fi_compat.models.families import BUILT_IN, UNSUPPORTED
@@ -16,7 +15,6 @@ from tests.support.tiny_models import EXPERTS, HIDDEN, INNER
 
 X = problems.activations(24, HIDDEN)
 ALL = [*tiny_models.SETTINGS, *tiny_models.OTHERS]
-IS_OLDER_THAN_PINNED = Version(transformers.__version__) < Version("5.27.1")
 
 
 def assert_loads_as(block, folder, layer=1):
@@ -36,8 +34,6 @@ def assert_loads_as(block, folder, layer=1):
 
 @pytest.mark.parametrize("model_type", ALL)
 def test_a_saved_model_matches_its_own_block(model_type, tmp_path):
-    if IS_OLDER_THAN_PINNED and model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers is older than the family")
     model = tiny_models.build(model_type)
     model.save_pretrained(tmp_path, max_shard_size="1MB")
     blocks, described = tiny_models.blocks(model), fc.describe_model(tmp_path)
@@ -71,8 +67,7 @@ def test_a_default_is_transformers_own(name):
     defaults = {key: value for key, value in family.values.items() if key in family.reads}
     known = (each for each in (f"{name}_text", name) if each in transformers.CONFIG_MAPPING)
     model_type = next(known, ALIASES.get(name))
-    if IS_OLDER_THAN_PINNED and model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers is older than the family")
+    tiny_models.require(model_type)
     for key, value in defaults.items():
         theirs = getattr(transformers.CONFIG_MAPPING[model_type](), key)
         assert value == (1 if theirs is None and key.endswith("group") else theirs), key

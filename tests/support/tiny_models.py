@@ -5,8 +5,10 @@ import functools
 import importlib
 import re
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from tests.support import oracle, problems
 
@@ -133,7 +135,15 @@ def _settings(model_type):
     return known | OTHERS[model_type]
 
 
+def require(model_type):
+    """Skip a family that an older transformers lacks. The pinned one must have them all."""
+    is_older = Version(transformers.__version__) < Version("5.27.1")
+    if is_older and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers is older than the family")
+
+
 def config(model_type, **changes):
+    require(model_type)
     settings = _settings(model_type) | changes
     given = {key: value for key, value in settings.items() if value is not None}
     return transformers.AutoConfig.for_model(model_type, **given)
