@@ -194,3 +194,47 @@ def test_choose_passes_over_a_build_on_which_the_engine_does_not_start(cli, vllm
 
     assert chosen("0.6.3", "0.6.18") == (1, None)
     assert chosen("0.6.18", "0.7.8") == (0, "0.7.8")
+
+
+_ROUTING = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+_LING = {"model_type": "bailing_hybrid", "num_hidden_layers": 2, **_ROUTING}
+_LING |= {"expert_swiglu_limit_list": [0, 4]}
+_OWN, _WRONG = "the engine's own", "wrong, with no error"
+
+
+@pytest.mark.parametrize(
+    ("engine", "format", "without", "with_plug_in"),
+    [
+        ("vllm==0.36.0", "block", _OWN, _OWN),
+        ("vllm==0.36.0", "mxfp4", _OWN, _OWN),
+        ("vllm==0.36.0", "nvfp4", "FlashInfer", "trtllm"),
+        ("sglang==1.0.1", "block", "FlashInfer", "trtllm"),
+        ("sglang==1.0.1", "mxfp4", _WRONG, "trtllm"),
+        ("sglang==1.0.1", "per-tensor", _WRONG, "trtllm"),
+    ],
+)
+def test_a_capped_layer_has_a_verdict_of_its_own(
+    cli, config, engine, format, without, with_plug_in
+):
+    options = "--engine", wheels.python_of(Engine(*engine.split("=="))), "--format", format
+    options += "--flashinfer", release("0.7.8"), "--gpu", "b200", "--model", config(**_LING)
+    (verdict,) = json.loads(cli("report", "--json", *options)[1])["engines"]
+    plain, capped = (
+        row for each in verdict["models"] for row in each["parts"] if row["part"] == "MoE"
+    )
+    assert (plain["without"], plain["with_plug_in"].split()[0]) == ("FlashInfer", "trtllm")
+    assert capped["without"] == without
+    assert capped["with_plug_in"].startswith(with_plug_in)
+
+
+@pytest.mark.parametrize(
+    ("engine", "part", "with_plug_in"),
+    [("vllm==0.36.0", "CUTLASS MoE", "FlashInfer"), ("sglang==1.0.1", "MoE", "triton")],
+)
+def test_a_per_tensor_clamp_is_not_for_the_trtllm_kernel(cli, config, engine, part, with_plug_in):
+    model = config(model_type="glm5_next", swiglu_limit=10, **_ROUTING)
+    options = "--engine", wheels.python_of(Engine(*engine.split("=="))), "--format", "per-tensor"
+    options += "--flashinfer", release("0.7.8"), "--gpu", "b200", "--model", model
+    (verdict,) = json.loads(cli("report", "--json", *options)[1])["engines"]
+    of_moe = {name: each for name, each in _parts(verdict).items() if name.endswith("MoE")}
+    assert of_moe == {part: with_plug_in}

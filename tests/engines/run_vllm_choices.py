@@ -80,6 +80,14 @@ def cutlass_relu2():
     return cutlass_moe(activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
 
 
+def capped_moe():
+    return cutlass_moe(activation="swiglustep")
+
+
+def clamped_moe():
+    return cutlass_moe(swiglu_limit=10.0)
+
+
 def cutlass_mxfp4():
     """vLLM asks this of it when the triton_kernels package cannot run."""
     from vllm.model_executor.layers.fused_moe import modular_kernel

@@ -23,6 +23,7 @@ CASES = {
     ("0.4.1", "h100"): {
         "cutlass_moe": ("FlashInferExperts",) * 2,
         "cutlass_relu2": ("FlashInferExperts", "Triton"),
+        "capped_moe": ("Triton",) * 2,
     },
     ("0.6.17", "h100"): {"cutlass_mxfp4": (".True", ".False, .*cutlass-descriptor-race")},
     ("0.6.18", "h100"): {"cutlass_mxfp4": (".True",) * 2},
@@ -44,6 +45,8 @@ CASES = {
         "sparse_mla": ("FLASHMLA_SPARSE FLASHINFER_MLA_SPARSE$",) * 2,
         "mla_prefill": ("TRTLLM_RAGGED",) * 2,
         "bf16_moe": ("TrtLlm",) * 2,
+        "capped_moe": ("Triton",) * 2,
+        "clamped_moe": ("FlashInferExperts",) * 2,
         "all_reduce_fusion": ("True",) * 2,
         "named_attention": ("FLASHINFER",) * 2,
     },

@@ -16,7 +16,8 @@ def layer_of(spec: LayerSpec) -> LayerSpec | None:
     routes.
     """
     kernel, routing = kernels.for_format(spec.format), spec.routing
-    terms = {*kernel.terms}.difference(() if kernel.takes_fp4 else BIASES)
+    terms = {*kernel.terms}.union(*kernel.terms_with.values())
+    terms = terms.difference(() if kernel.takes_fp4 else BIASES)
     can_weight_input = "use_routing_scales_on_input" in kernel.own
     if (
         spec.static_scales != spec.format.calibrated

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fi_compat.spec.activations import Activation, SwiGLU
+
 Layer = Literal["attention", "MLA", "sparse MLA", "DeepSeek-V4", "GDN"]
 
 _MLA = {"kv_lora_rank": 512}
@@ -35,6 +37,9 @@ class Deployment:
     """Environment variables, and the engine's options as its command line spells them."""
     architecture: str = ""
     """The model's class, as its config.json names it. Empty if that is unknown."""
+    activation: type[Activation] = SwiGLU
+    has_terms: bool = False
+    """The activation has a limit, an alpha or a beta. Only the command line knows these two."""
 
     @property
     def major(self) -> int:

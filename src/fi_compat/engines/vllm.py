@@ -11,6 +11,7 @@ from fi_compat.engines.decision import Decision, Lever
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.source import Source
 from fi_compat.engines.uses import Place
+from fi_compat.spec.activations import SwiGLUStep
 from fi_compat.versions.cutlass.defects import DEFECTS
 
 _WRAPPERS = "utils/flashinfer.py"
@@ -20,6 +21,7 @@ _MOE = f"{_LAYERS}/fused_moe"
 _LINEAR = "model_executor/kernels/linear"
 _COMMUNICATORS = "distributed/device_communicators"
 _GDN_FILES = f"{_LAYERS}/mamba/gdn/qwen_gdn_linear_attn.py", f"{_LAYERS}/mamba/gdn_linear_attn.py"
+_TRTLLM_FP8_FILE = f"{_MOE}/experts/trtllm_fp8_moe.py"
 HAS_TRTLLM_ATTENTION = "supports_trtllm_attention()"
 FUSION_FILE = "compilation/passes/fusion/allreduce_rms_fusion.py"
 
@@ -69,14 +71,21 @@ def _wants_throughput(deployment: Deployment) -> bool:
     return deployment.settings.get("VLLM_FLASHINFER_MOE_BACKEND") == "throughput"
 
 
+def _declines_the_activation(d: Deployment, vllm: Source) -> bool:
+    """Of its FP8 trtllm experts, none takes a cap after SiLU, and the per-tensor ones no terms."""
+    asks = _says(vllm, _TRTLLM_FP8_FILE, "moe_config.swiglu_limit is not None")
+    return d.activation is SwiGLUStep or (d.has_terms and d.format == "per-tensor" and asks)
+
+
 def _trtllm(format: str, *functions: str) -> Decision:
-    files = f"{_MOE}/experts/trtllm_fp8_moe.py", f"{_MOE}/flashinfer_trtllm_moe.py"
+    files = _TRTLLM_FP8_FILE, f"{_MOE}/flashinfer_trtllm_moe.py"
     return _adapted_moe(
         (_TRTLLM_GATE, *(Place(file, functions) for file in files)),
         lambda d, vllm: (
             (d.major, d.format) == (10, format)
             and _takes_fp8_moe(d, vllm)
             and not _wants_throughput(d)
+            and not _declines_the_activation(d, vllm)
         ),
     )
 
@@ -86,13 +95,14 @@ def _adapted_moe(places: tuple[Place, ...], is_default: _Test) -> Decision:
 
 
 def _takes_cutlass_moe(d: Deployment, vllm: Source) -> bool:
-    if d.format not in _FP8 or not _takes_fp8_moe(d, vllm):
+    if d.format not in _FP8 or d.activation is SwiGLUStep or not _takes_fp8_moe(d, vllm):
         return False
     if d.settings.get("VLLM_USE_FLASHINFER_MOE_FP8") == "1":
         return d.major == 9 or _wants_throughput(d)
     if d.format == "block":
         return d.major == 9 and d.expert_parallel
-    return d.format == "per-tensor" and d.major in (9, 12)
+    is_next = d.major == 10 and _declines_the_activation(d, vllm)
+    return d.format == "per-tensor" and (d.major in (9, 12) or is_next)
 
 
 def _takes_gdn_prefill(d: Deployment, vllm: Source) -> bool:
@@ -147,7 +157,10 @@ MOE = (
         "block", "_apply_block_scale", "_block_scale_kwargs", "flashinfer_fused_moe_blockscale_fp8"
     ),
     _trtllm("per-tensor", "_apply_per_tensor", "flashinfer_fused_moe_per_tensor_scale_fp8"),
-    _adapted_moe((Place(f"{_MOE}/experts/trtllm_mxfp4_moe.py"),), _on(10, formats=("mxfp4",))),
+    _adapted_moe(
+        (Place(f"{_MOE}/experts/trtllm_mxfp4_moe.py"),),
+        lambda d, vllm: (d.major, d.format) == (10, "mxfp4") and d.activation is not SwiGLUStep,
+    ),
     _adapted_moe(
         (_TRTLLM_GATE, Place(f"{_MOE}/experts/trtllm_nvfp4_moe.py")), _on(10, formats=("nvfp4",))
     ),

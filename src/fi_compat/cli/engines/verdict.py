@@ -13,7 +13,7 @@ from fi_compat.cli.engines import signatures
 from fi_compat.cli.lineup import Lineup
 from fi_compat.cli.outcomes import WORDS, way
 from fi_compat.cli.readiness import Readiness
-from fi_compat.engines import deployment, modes
+from fi_compat.engines import deployment, modes, sglang_limits
 from fi_compat.engines.deployment import Deployment
 from fi_compat.engines.engine import Engine
 from fi_compat.engines.history import NotRecorded
@@ -23,6 +23,7 @@ from fi_compat.features import Features
 from fi_compat.models import files, nesting
 from fi_compat.models.section import Section
 from fi_compat.spec import LayerSpec
+from fi_compat.spec.activations import BIASES
 
 _MOE, _CUTLASS_MOE, _ITS_OWN = "MoE", "CUTLASS MoE", "the engine's own"
 _NO_SOURCE = (
@@ -103,6 +104,8 @@ def deployments(options: argparse.Namespace, asked: Lineup) -> Served:
             options.ep > 1,
             os.environ,
             architecture,
+            spec.activation,
+            bool(spec.terms.difference(BIASES)),
         )  # fmt: skip
     return served
 
@@ -140,14 +143,16 @@ def _obstacles(verdict: Verdict) -> Iterator[str]:
 
 
 def _rows(judging: Judge, here: Readiness, spec: LayerSpec, served: Deployment) -> Iterator[Row]:
-    findings = judging.findings(served)
+    findings, is_lost = judging.findings(served), False
+    if judging.engine.name == "sglang":
+        is_lost, spec = sglang_limits.is_lost(spec), sglang_limits.as_called(spec)
     if not any(each.decision.part.endswith(_MOE) for each in findings):
         yield Row(_MOE, _ITS_OWN, _ITS_OWN, "fits")
     for finding in findings:
         row = _row(finding, served)
         if row.part == _CUTLASS_MOE and row.outcome in ("fits", "adapted"):
             row = _with_the_outlook(row, here, spec)
-        yield _with_the_plan(row, here, spec) if row.part == _MOE else row
+        yield _with_the_plan(row, here, spec, is_lost) if row.part == _MOE else row
 
 
 def _row(finding: Finding, served: Deployment) -> Row:
@@ -181,10 +186,10 @@ def _with_the_outlook(row: Row, here: Readiness, spec: LayerSpec) -> Row:
     return row._replace(with_plug_in=outlook.runs_on, outcome="adapted")
 
 
-def _with_the_plan(row: Row, here: Readiness, spec: LayerSpec) -> Row:
+def _with_the_plan(row: Row, here: Readiness, spec: LayerSpec, loses_limit: bool) -> Row:
     """A call that binds may still be refused or wrong, and with the plug-in the planner decides."""
     if row.outcome == "fits":
-        outcome = forecast(here.build, here.gpu, spec).outcome
+        outcome = "wrong" if loses_limit else forecast(here.build, here.gpu, spec).outcome
         fails = outcome in ("raises", "wrong")
         row = row._replace(without=WORDS[outcome] if fails else FLASHINFER, fails_without=fails)
     chosen = here.drop_in_plan(spec)
