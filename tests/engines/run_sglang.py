@@ -12,11 +12,12 @@ from unittest import mock
 
 import torch
 
-from fi_compat import FiCompatError
-from tests.engines import machine
+from fi_compat import FiCompatError, probe
+from tests.engines import machine, sglang_limits
 from tests.engines.models import MODELS
-from tests.support import cases, microscales, oracle, problems
-from tests.support.flashinfer_calls import call_for, finalized
+from tests.engines.sglang_runners import on_flashinfer_if, quant_info, stand_ins
+from tests.support import cases, oracle, problems
+from tests.support.flashinfer_calls import finalized
 
 _TOKENS = 40
 
@@ -29,11 +30,6 @@ def _register_operations_for_the_cpu():
         return register(library, name, function, "CPU" if is_theirs else dispatch_key, **options)
 
     torch.library.Library.impl = impl
-
-
-def _quantize_groups(x, size, column_major_scales):
-    values, scales, _ = problems.quantized(x, "block")
-    return values, scales.T.contiguous().T
 
 
 def _run_layer(model, way):
@@ -64,8 +60,7 @@ def _run_layer(model, way):
         weights, ids, _ = oracle.route(model.rule, logits)
         choice = topk.StandardTopKOutput(weights, ids.int(), logits)
     with (
-        mock.patch.object(runner, "per_token_group_quant_fp8", _quantize_groups),
-        mock.patch.object(runner, "use_symmetric_memory", mock.MagicMock()),
+        stand_ins(runner),
         runner.flashinfer_trtllm_deferred_finalize_context("deferred" in way),
     ):
         y = runner.fused_experts_none_to_flashinfer_trtllm_fp8(
@@ -79,49 +74,6 @@ def _run_layer(model, way):
     return x, logits, y
 
 
-def _quant_info(runner, case, method):
-    """SGLang's record of a layer's weights, which lie as FlashInfer takes them."""
-    call = call_for(case)
-    given, static = call.arguments, call.stored.static
-    fields = {
-        "w13_weight": given["gemm1_weights"],
-        "w2_weight": given["gemm2_weights"],
-        "global_num_experts": case.experts,
-        "local_expert_offset": 0,
-        "local_num_experts": case.experts,
-        "routing_method_type": int(method),
-    }
-    if case.format == "nvfp4":
-        return call.stored, runner.FlashInferTrtllmFp4MoeQuantInfo(
-            w13_weight_scale=given["gemm1_weights_scale"],
-            w2_weight_scale=given["gemm2_weights_scale"],
-            g1_scale_c=given["output1_scale_scalar"],
-            g1_alphas=given["output1_scale_gate_scalar"],
-            g2_alphas=given["output2_scale_scalar"],
-            w13_input_scale_quant=1 / static["input_scale"],
-            intermediate_size_per_partition=case.inner,
-            **fields,
-        )
-    if case.format == "block":
-        fields["weight_block_k"] = 128
-        fields["w13_weight_scale_inv"] = given["gemm1_weights_scale"]
-        fields["w2_weight_scale_inv"] = given["gemm2_weights_scale"]
-    else:
-        fields |= {name: each for name, each in given.items() if name.startswith("output")}
-        fields["w13_input_scale"] = static["input_scale"]
-    return call.stored, runner.FlashInferTrtllmFp8MoeQuantInfo(
-        intermediate_size=case.inner, block_quant=case.format == "block", **fields
-    )
-
-
-def _quantize_static(x, scale):
-    return (x.float() / scale).clamp(-448, 448).to(oracle.FP8), scale
-
-
-def _quantize_fp4(x, factor, *layout, **options):
-    return microscales.encoded(x.float() * factor, "nvfp4")
-
-
 def _run_routing(case, way, on_input):
     """Return the errors of a layer whose routing SGLang's own call would not compute."""
     from sglang.srt.layers.moe import topk
@@ -130,7 +82,7 @@ def _run_routing(case, way, on_input):
     from sglang.srt.layers.moe.utils import RoutingMethodType
 
     rule = case.rule
-    stored, layer = _quant_info(runner, case, RoutingMethodType[rule.method])
+    stored, layer = quant_info(runner, case, RoutingMethodType[rule.method])
     x = problems.activations(_TOKENS, case.hidden)
     # bf16 cannot tell these apart.
     logits = 0.004 * torch.randn(_TOKENS, case.experts, generator=problems.generator(0)) - 1
@@ -145,13 +97,8 @@ def _run_routing(case, way, on_input):
     if way == "pre-routed":
         choice = topk.StandardTopKOutput(weights, ids.int(), logits)
         run = runner.fused_experts_none_to_flashinfer_trtllm_routed
-    stand_ins = {
-        "per_token_group_quant_fp8": _quantize_groups,
-        "scaled_fp8_quant": _quantize_static,
-        "fp4_quantize": _quantize_fp4,
-        "use_symmetric_memory": mock.MagicMock(),
-    }
-    with mock.patch.dict(vars(runner), stand_ins):
+    is_spoiled = case.format == "static" and probe().version == "0.4.1"
+    with stand_ins(runner), on_flashinfer_if(not is_spoiled):
         settings = runner.MoeRunnerConfig(activation="silu", apply_router_weight_on_input=on_input)
         try:
             y = run(StandardDispatchOutput(x, None, choice), layer, settings).hidden_states
@@ -222,6 +169,7 @@ def main(job):
                 before = rigs[0].native.calls
                 results[name, way] = _run_layer(MODELS[name], way), rigs[0].native.calls - before
         torch.save(_run_routings(), Path(job["folder"], "routings.pt"))
+        torch.save(sglang_limits.run(), Path(job["folder"], "limits.pt"))
     torch.save(results, Path(job["folder"], "results.pt"))
 
 

@@ -6,7 +6,12 @@ from fi_compat.versions import NEWEST
 from tests.engines.models import MODELS
 
 
-def test_qwen3_and_llama4(run_engine, version, tmp_path):
+def _is_right(format, overall, row):
+    limits = (0.16, 0.25) if format == "nvfp4" else (0.08, 0.15)
+    return overall <= limits[0] and row <= limits[1]
+
+
+def test_its_runners(run_engine, version, tmp_path):
     done = run_engine("run_sglang", {})
     assert done.returncode == 0
     results = torch.load(tmp_path / "results.pt")
@@ -26,7 +31,19 @@ def test_qwen3_and_llama4(run_engine, version, tmp_path):
     print(*routings.items(), sep="\n")
     assert "--moe-runner-backend triton" in routings.pop(("static", "top-4"))
     assert len(routings) == 7
-    for (format, way), (overall, row) in routings.items():
-        limits = (0.16, 0.25) if format == "nvfp4" else (0.08, 0.15)
-        assert overall <= limits[0], (format, way)
-        assert row <= limits[1], (format, way)
+    for (format, way), errors in routings.items():
+        assert _is_right(format, *errors), (format, way)
+
+    _assert_limits_hold(torch.load(tmp_path / "limits.pt"))
+
+
+def _assert_limits_hold(outcomes):
+    print(*outcomes.items(), sep="\n")
+    for way in ("from logits", "pre-routed"):
+        assert "--moe-runner-backend triton" in outcomes.pop(("static", "gpt-oss's", way))[0]
+    for method in ("trtllm", "Marlin"):
+        assert "Serve the model in FP8" in outcomes.pop(("mxfp4", "low cap", method))[0]
+    assert len(outcomes) == 24
+    for (format, *_), (mended, as_published) in outcomes.items():
+        assert _is_right(format, *mended)
+        assert as_published[0] > 0.5

@@ -1,4 +1,4 @@
-"""What `rebind()` puts in the place of a function that the installed build has.
+"""What `rebind()` puts in the place of one of the installed build's trtllm functions.
 
 It takes calls as that build did, and as the drop-in does. A call that fi_compat cannot run goes to
 the build's own function, if `pass_through` can keep it clear of the known defects.
@@ -43,6 +43,19 @@ def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Call
             if not build.takes(args, kwargs):
                 raise
             return passing_on(build.as_it_reads(args, kwargs), refusal)
+
+    return rebound
+
+
+def added(ours: Callable[..., object]) -> Callable[..., object]:
+    """For a function that the build lacks. An engine's calls to it need their overrides too."""
+    reader = positional.Reader(ours)
+
+    @functools.wraps(ours)
+    def rebound(*args: object, **kwargs: object) -> object:
+        if not is_compiling() and (known := overrides.current()):
+            return ours(**{**reader.read(args, kwargs), **known})
+        return ours(*args, **kwargs)
 
     return rebound
 

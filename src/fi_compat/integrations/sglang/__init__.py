@@ -8,6 +8,7 @@ from fi_compat.integrations.sglang import (
     autotuning,
     children,
     gate_order,
+    limits,
     placeholders,
     routing,
     start_up,
@@ -21,6 +22,7 @@ def install() -> None:
     placeholders.install(steering)
     activations.install()
     routing.install()
+    limits.install()
     gate_order.install()
     autotuning.install(steering)
     start_up.install(steering)

@@ -55,11 +55,19 @@ class Dispatched(Protocol):
 class QuantInfo(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
     routing_method_type: int
+    w13_weight: "Tensor"
+    gemm1_beta: "Tensor | None"
+    gemm1_clamp_limit: "Tensor | None"
 
 
 class RunnerConfig(Protocol):
     apply_router_weight_on_input: bool
+    activation: str
     is_gated: bool
+    gemm1_alpha: float | None
+    gemm1_beta: float | None
+    gemm1_clamp_limit: float | None
+    swiglu_limit: float | None
 
 
 class RunnerBackend(Protocol):

@@ -15,7 +15,7 @@ from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.common import hooks
 from fi_compat.integrations.sglang.protocols import Choice, Dispatched, QuantInfo, RunnerConfig
 
-_RUNNERS = tuple(f"fused_experts_none_to_flashinfer_trtllm_{each}" for each in ("fp8", "fp4"))
+RUNNERS = tuple(f"fused_experts_none_to_flashinfer_trtllm_{each}" for each in ("fp8", "fp4"))
 
 
 def install() -> None:
@@ -24,7 +24,7 @@ def install() -> None:
 
 def _mend_runners(module: ModuleType) -> None:
     methods = importlib.import_module("sglang.srt.layers.moe.utils").RoutingMethodType
-    for name in _RUNNERS:
+    for name in RUNNERS:
         if run := getattr(module, name, None):
             setattr(module, name, _mended(run, int(methods.DeepSeekV3), int(methods.TopK)))
 
