@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from fi_compat.fused_moe import duplicates
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.spec.formats import BLOCK_FP8
 from tests.kernels import repair_cases
@@ -59,6 +60,7 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
                 triton_staging.stage(setup, *staging_input(case, "cpu"))
         spec, tensors, batch = staging_input(STAGING_CASES[3][1], "cpu")
         dispatch.route(spec, tensors, batch.logits)
+        duplicates.merged_quickly(torch.zeros(3, 10, dtype=torch.int32), torch.ones(3, 10))
 
     unused = set() if architecture == 90 else {"sort_rows"}
     assert {kernel.name for kernel in compiled} == all_kernels() - unused

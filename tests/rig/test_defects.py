@@ -13,7 +13,7 @@ import fi_compat as fc
 from fi_compat import features
 from fi_compat.backends.trtllm.repair import Repair
 from fi_compat.features import Table
-from fi_compat.fused_moe import layers
+from fi_compat.fused_moe import cache
 from fi_compat.versions import NEWEST
 from fi_compat.versions.defect import Effect
 from fi_compat.versions.trtllm.defects import DEFECTS
@@ -167,7 +167,7 @@ def test_wrong_through_us_once_we_forget_the_defects(rig, outcomes, name, monkey
             monkeypatch.setitem(
                 DEFECTS, other.id, dataclasses.replace(other, spoils=lambda call: False)
             )
-    monkeypatch.setattr(layers, "_layers", {})
+    monkeypatch.setattr(cache, "by_address", {})
     monkeypatch.setattr(Repair, "__call__", lambda *arguments: None)  # It mends any row of NaN.
 
     call = trigger.make("cpu")

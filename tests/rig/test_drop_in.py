@@ -9,7 +9,7 @@ import torch
 import fi_compat as fc
 from fi_compat import features, fused_moe
 from fi_compat.features import Table
-from fi_compat.fused_moe import layers
+from fi_compat.fused_moe import cache
 from fi_compat.fused_moe.positional import Reader
 from fi_compat.versions import NEWEST, library
 from tests.fused_moe.engine_calls import ENGINE_CALLS, FP4_CALLS, check_engine_call
@@ -131,7 +131,7 @@ def test_a_build_that_moves_its_first_arguments_is_called_by_keyword(computing_r
     moved = Table({**build.parameters, call.name: build.parameters[call.name][::-1]})
     monkeypatch.setattr(features, "probe", lambda: dataclasses.replace(build, parameters=moved))
     monkeypatch.setattr(library, "function", lambda name: lambda **arguments: real(**arguments))
-    monkeypatch.setattr(layers, "_layers", {})
+    monkeypatch.setattr(cache, "by_address", {})
     monkeypatch.setenv("FI_COMPAT_BACKEND", "trtllm")
     assert_right(call.through_drop_in(), call.expected)
 
