@@ -30,7 +30,7 @@ BUILDS = {
     **{("block", each): ">=0.6.18" for each in _TERMS},
     ("static", cases.RELU2): ">=0.6.3,!=0.6.8",
     ("per-channel", cases.RELU2): ">=0.7.1",
-    **{("mxfp8", each): ">=0.6.15" for each in _TERMS},
+    **{("mxfp8", each): ">=0.6.13" for each in _TERMS},
     ("mxfp8", cases.GEGLU): ">=0.7.8",
     ("mxfp8", cases.RELU2): ">=0.6.7",
     **{("nvfp4", each): ">0" for each in (*_TERMS, cases.GEGLU)},
