@@ -35,8 +35,9 @@ def test_one_rank(serve, way, engine):  # noqa: F811
 def test_without_the_plug_in_the_oldest_build_fails(serve, engine, version, tmp_path):  # noqa: F811
     if version != "0.4.1":
         pytest.skip("later builds take the call")
-    with pytest.raises(servers.Failed):
-        serve(MODELS["qwen3"] if engine.version == "0.11.2" else PER_TENSOR, FI_COMPAT_PLUGIN="")
+    model = MODELS["qwen3"] if engine.version == "0.11.2" else PER_TENSOR
+    with pytest.raises(servers.Failed):  # FlashInfer's sampler would fail before the experts do.
+        serve(model, FI_COMPAT_PLUGIN="", VLLM_USE_FLASHINFER_SAMPLER="0")
     assert "cannot import name 'ActivationType'" in (tmp_path / "server.log").read_text()
 
 
