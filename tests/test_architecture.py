@@ -15,7 +15,9 @@ RECORDS = {name for name, each in vars(formats).items() if isinstance(each, form
 # A checkpoint's quant_method is the quantiser's word, which may happen to be ours too.
 OTHERS_WORDS = {"method in ('mxfp8', 'mxfp4')"}
 # These tables repeat how an engine chooses, which it does by name.
-ENGINES_TABLES = {"engines/vllm.py", "engines/sglang.py", "engines/sglang_defaults.py"}
+ENGINES_TABLES = {
+    f"engines/{name}.py" for name in ("vllm", "sglang", "sglang_defaults", "sglang_limits")
+}
 
 
 def names_tested(source):
