@@ -46,5 +46,5 @@ def _replacement(ours: Callable[..., Any], original: Any) -> Any:
     from fi_compat.fused_moe.cutlass import rebound as cutlass
 
     if original is None:
-        return rebound.added(ours)
+        return ours
     return (cutlass if ours is cutlass_fused_moe else rebound).standing_in(ours, original)

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar, cast
 
 from torch.compiler import is_compiling
 
-from fi_compat.fused_moe import compiled
+from fi_compat.fused_moe import compiled, overrides
 from fi_compat.fused_moe.positional import Reader
 
 Parameters = ParamSpec("Parameters")
@@ -20,8 +20,11 @@ def drop_in(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @functools.wraps(function)
     def entered(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if len(args) <= stable and not is_compiling():
-            return function(*args, **kwargs)
+        if not is_compiling():
+            if known := overrides.current():  # Where a build lacks this function, engines call it.
+                return by_name(**{**reader.read(args, kwargs), **known})
+            if len(args) <= stable:
+                return function(*args, **kwargs)
         arguments = reader.read(args, kwargs)
         if is_compiling() and compiled.can_trace(arguments):
             return cast(Result, compiled.call(name, arguments))

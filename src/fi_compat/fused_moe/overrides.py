@@ -1,6 +1,6 @@
 """Arguments that an engine's layer knows, and that its call to FlashInfer leaves out or alters.
 
-The plug-in states them around the engine's own code, and the rebound functions put them in.
+The plug-in states them around the engine's own code, and the functions that it calls put them in.
 """
 
 import contextlib

@@ -47,19 +47,6 @@ def standing_in(ours: Callable[..., layers.Result], theirs: MoeFunction) -> Call
     return rebound
 
 
-def added(ours: Callable[..., object]) -> Callable[..., object]:
-    """For a function that the build lacks. An engine's calls to it need their overrides too."""
-    reader = positional.Reader(ours)
-
-    @functools.wraps(ours)
-    def rebound(*args: object, **kwargs: object) -> object:
-        if not is_compiling() and (known := overrides.current()):
-            return ours(**{**reader.read(args, kwargs), **known})
-        return ours(*args, **kwargs)
-
-    return rebound
-
-
 class Build:
     """Translates between one function of the installed build and ours."""
 
