@@ -11,31 +11,24 @@ from types import ModuleType
 from fi_compat.engines.sglang_limits import LEAST_CAP_AS_CLAMP
 from fi_compat.errors import UnsupportedError
 from fi_compat.integrations.common import hooks
+from fi_compat.integrations.sglang import runners
 from fi_compat.integrations.sglang.protocols import QuantInfo, RunnerConfig
-from fi_compat.integrations.sglang.routing import RUNNERS
 
 _MXFP4_METHODS = {
     "mxfp4_flashinfer_trtllm_moe": "Mxfp4FlashinferTrtllmMoEMethod",
     "mxfp4_marlin_moe": "Mxfp4MarlinMoEMethod",
 }
 """These read only `swiglu_limit`. Marlin is here because the plug-in may fall back to it."""
-_Run = Callable[..., object]
 
 
 def install() -> None:
-    hooks.after_import("sglang.srt.layers.moe.moe_runner.flashinfer_trtllm", _mend_runners)
+    runners.wrap(_mended)
     for file, name in _MXFP4_METHODS.items():
         module = f"sglang.srt.layers.quantization.{file}"
         hooks.after_import(module, functools.partial(_mend_mxfp4, name))
 
 
-def _mend_runners(module: ModuleType) -> None:
-    for name in RUNNERS:
-        if run := getattr(module, name, None):
-            setattr(module, name, _mended(run))
-
-
-def _mended(run: _Run) -> _Run:
+def _mended(run: runners.Runner) -> runners.Runner:
     import torch
 
     from fi_compat.fused_moe import overrides
@@ -69,21 +62,21 @@ def _cap(config: RunnerConfig) -> float | None:
     return config.gemm1_clamp_limit if config.gemm1_alpha is None and _limit(config) else None
 
 
-def _is_per_tensor(layer: QuantInfo) -> bool:
-    return not getattr(layer, "block_quant", True)
-
-
 def _needs_step(layer: QuantInfo, config: RunnerConfig) -> bool:
     """FlashInfer's per-tensor kernels have the cap after SiLU, and no clamp before it."""
     cap = _cap(config)
-    return cap is not None and (cap < LEAST_CAP_AS_CLAMP or _is_per_tensor(layer))
+    return cap is not None and (cap < LEAST_CAP_AS_CLAMP or runners.is_per_tensor(layer))
 
 
 def _is_complete(layer: QuantInfo, config: RunnerConfig) -> bool:
     """Does SGLang's own call compute the layer's activation?"""
     if not _limit(config):
         return True
-    if _is_per_tensor(layer) or _needs_step(layer, config) or layer.gemm1_clamp_limit is None:
+    if (
+        runners.is_per_tensor(layer)
+        or _needs_step(layer, config)
+        or layer.gemm1_clamp_limit is None
+    ):
         return False
     return config.gemm1_alpha is None or layer.gemm1_beta is not None
 
@@ -94,9 +87,9 @@ def _terms(layer: QuantInfo, config: RunnerConfig) -> dict[str, object]:
 
     from fi_compat.fused_moe import ActivationType
 
-    weights = layer.w13_weight
+    weights, is_per_tensor = layer.w13_weight, runners.is_per_tensor(layer)
     # SGLang gives gate and up one scale in these layers. Block scales are applied before a term.
-    unit = getattr(layer, "output1_scales_gate_scalar" if _is_per_tensor(layer) else "g1_alphas", 1)
+    unit = getattr(layer, "output1_scales_gate_scalar" if is_per_tensor else "g1_alphas", 1)
 
     def by_expert(value: float | None) -> torch.Tensor:
         assert value is not None
@@ -106,7 +99,7 @@ def _terms(layer: QuantInfo, config: RunnerConfig) -> dict[str, object]:
     if _needs_step(layer, config):
         terms["activation_type"] = ActivationType.SwigluStep
     if config.gemm1_alpha is not None:
-        if _is_per_tensor(layer):
+        if is_per_tensor:
             raise UnsupportedError(
                 f"This layer's SwiGLU has an alpha of {config.gemm1_alpha}, which FlashInfer's "
                 "per-tensor FP8 functions cannot take. Start SGLang with "

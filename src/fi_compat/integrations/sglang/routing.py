@@ -7,29 +7,21 @@ rounds fp32 logits to bf16. torch.compile traces this code with theirs.
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
-from types import ModuleType
 from typing import cast
 
 from fi_compat.errors import UnsupportedError
-from fi_compat.integrations.common import hooks
+from fi_compat.integrations.sglang import runners
 from fi_compat.integrations.sglang.protocols import Choice, Dispatched, QuantInfo, RunnerConfig
-
-RUNNERS = tuple(f"fused_experts_none_to_flashinfer_trtllm_{each}" for each in ("fp8", "fp4"))
 
 
 def install() -> None:
-    hooks.after_import("sglang.srt.layers.moe.moe_runner.flashinfer_trtllm", _mend_runners)
+    runners.wrap(_mended)
 
 
-def _mend_runners(module: ModuleType) -> None:
+def _mended(run: runners.Runner) -> runners.Runner:
     methods = importlib.import_module("sglang.srt.layers.moe.utils").RoutingMethodType
-    for name in RUNNERS:
-        if run := getattr(module, name, None):
-            setattr(module, name, _mended(run, int(methods.DeepSeekV3), int(methods.TopK)))
+    deepseek, as_given = int(methods.DeepSeekV3), int(methods.TopK)
 
-
-def _mended(run: Callable[..., object], deepseek: int, as_given: int) -> Callable[..., object]:
     @functools.wraps(run)
     def mended(
         dispatch_output: Dispatched, quant_info: QuantInfo, runner_config: RunnerConfig,
@@ -46,7 +38,7 @@ def _mended(run: Callable[..., object], deepseek: int, as_given: int) -> Callabl
 
 
 def _rounds(dispatched: Dispatched, quant_info: QuantInfo) -> bool:
-    if getattr(quant_info, "block_quant", True):
+    if not runners.is_per_tensor(quant_info):
         return False
     logits = getattr(dispatched.topk_output, "raw_router_logits", None)
     return logits is not None and logits.itemsize > 2
