@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import BIASES, SwiGLU, SwiGLUStep
+from fi_compat.spec.activations import SwiGLU, SwiGLUStep
 from fi_compat.spec.formats import MXFP4, PER_TENSOR_FP8
 
 LEAST_CAP_AS_CLAMP = 4.0
@@ -17,7 +17,7 @@ and Step's is 7.
 def is_lost(spec: LayerSpec) -> bool:
     """Does SGLang's own call leave the limit out?"""
     if spec.format == PER_TENSOR_FP8:
-        return bool(spec.terms.difference(BIASES))
+        return spec.has_activation_terms
     return spec.format == MXFP4 and spec.activation is SwiGLUStep
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fi_compat.spec.activations import Activation, SwiGLU, SwiGLUStep, halves, terms_of
+from fi_compat.spec.activations import BIASES, Activation, SwiGLU, SwiGLUStep, halves, terms_of
 from fi_compat.spec.formats import Format
 from fi_compat.spec.layouts import CHECKPOINT, Layout
 from fi_compat.spec.routing import Routing
@@ -63,6 +63,11 @@ class LayerSpec:
     @property
     def first_rows(self) -> int:
         return halves(self.activation) * self.intermediate
+
+    @property
+    def has_activation_terms(self) -> bool:
+        """An alpha, a beta or a limit."""
+        return bool(self.terms.difference(BIASES))
 
 
 def wants_one_scale(format: Format, activation: Activation) -> bool:

@@ -23,7 +23,6 @@ from fi_compat.features import Features
 from fi_compat.models import files, nesting
 from fi_compat.models.section import Section
 from fi_compat.spec import LayerSpec
-from fi_compat.spec.activations import BIASES
 
 _MOE, _CUTLASS_MOE, _ITS_OWN = "MoE", "CUTLASS MoE", "the engine's own"
 _NO_SOURCE = (
@@ -105,7 +104,7 @@ def deployments(options: argparse.Namespace, asked: Lineup) -> Served:
             os.environ,
             architecture,
             spec.activation,
-            bool(spec.terms.difference(BIASES)),
+            spec.has_activation_terms,
         )  # fmt: skip
     return served
 
