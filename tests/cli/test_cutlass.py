@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fi_compat import features, versions
+from fi_compat import features
 from fi_compat.probing import records
 from fi_compat.versions.cutlass.defects import DEFECTS
 from tests.cli.samples import sample
@@ -80,8 +80,7 @@ def test_a_record_s_builds_are_those_whose_source_shows_it(defect):
             first_good = str(version)
         was_present = is_present
     spelled = ", ".join(" to ".join(span) for span in spans)
-    spelled = spelled.replace(f" to {versions.NEWEST}", " and later").replace(
-        "0.4.1 and later", "all"
-    )
+    last = max(records.by_version())
+    spelled = spelled.replace(f" to {last}", " and later").replace("0.4.1 and later", "all")
     assert defect.releases == spelled
     assert defect.first_good == (None if was_present else first_good)
