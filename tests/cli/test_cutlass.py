@@ -6,10 +6,13 @@ import pytest
 
 from fi_compat import features
 from fi_compat.probing import records
+from fi_compat.versions.cutlass.call import FUNCTION
 from fi_compat.versions.cutlass.defects import DEFECTS
 from tests.cli.samples import sample
 
 NEXT = "--model", "qwen3-next-80b", "--ep", 2, "--engine", "none"
+ONLY_WITH = {"cutlass-residuals-by-row": "use_wfp4afp8_humming"}
+"""A release that withdrew the argument does not count as the one that mends its defect."""
 
 
 def _json(cli, *arguments):
@@ -71,8 +74,12 @@ def test_choose_passes_over_a_newer_build_whose_kernel_races(cli):
 def test_a_record_s_builds_are_those_whose_source_shows_it(defect):
     spans, was_present = [], False
     for version in records.by_version():
-        is_present = defect.present_in(features.recorded(version))
+        build = features.recorded(version)
+        is_present = defect.present_in(build)
         assert is_present is not None
+        if (needed := ONLY_WITH.get(defect.id)) and needed not in build.parameters[FUNCTION]:
+            assert not is_present
+            continue
         spans += [[]] * (is_present and not was_present)
         if is_present:
             spans[-1] = [*spans[-1][:1], str(version)]

@@ -4,14 +4,15 @@ import gc
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fi_compat as fc
-from fi_compat import fused_moe
+from fi_compat import features, fused_moe
 from fi_compat.backends.triton.support import TritonBackend
 from fi_compat.fused_moe import cache, duplicates
 from fi_compat.spec import gpus
 from tests.support import oracle
-from tests.support.cutlass_calls import call_for
+from tests.support.cutlass_calls import call_for, humming_arguments
 from tests.support.oracle import Activation, assert_right
 
 FORMATS = "block", "per-tensor"
@@ -209,6 +210,15 @@ def test_what_needs_flashinfer_says_why():
         call_for("bf16").through()
     with pytest.raises(fc.UnsupportedError, match="profile_ids needs FlashInfer's own kernel"):
         call_for().through(profile_ids=[0, 1])
+
+
+def test_residual_scales_by_expert_are_refused_on_a_build_that_reads_them_by_row(monkeypatch):
+    """No build of the matrix has this defect, so its record stands in for the installed one."""
+    build = features.recorded(Version("0.6.16"))
+    monkeypatch.setattr(features, "probe", lambda: build)
+    monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("h100"))
+    with pytest.raises(fc.UnsupportedError, match=r"cutlass-residuals-by-row.*0\.6\.18"):
+        call_for("bf16", tokens=2).through(**humming_arguments(residuals=8))
 
 
 def test_a_named_backend_is_used_or_refused(monkeypatch):

@@ -161,12 +161,7 @@ def test_repeatable_sums_are_asked_for_or_warned_of(rig, call_for, received, rec
 @pytest.mark.parametrize("is_folded", [False, True])
 def test_mxfp4_is_passed_on_only_where_it_would_be_right(rig, call_for, received, is_folded):
     shape = (8, 4, 2, 16, 4) if is_folded else (8, 2, 256)
-    changes = {
-        "fc1_expert_weights": torch.zeros(8, 256, 128, dtype=torch.uint8),
-        "fc2_expert_weights": torch.zeros(8, 256, 64, dtype=torch.uint8),
-        "quant_scales": [torch.zeros(shape, dtype=torch.int32)] * 2,
-        "use_w4_group_scaling": True,
-    }
+    changes = cutlass_calls.mxfp4_arguments([torch.zeros(shape, dtype=torch.int32)] * 2)
     call = call_for("bf16")
     if is_among(rig.version, ">=0.6.10,<0.6.16") or is_among(rig.version, ">=0.6.16.post3,<0.6.18"):
         with pytest.raises(fc.UnsupportedError, match=r"cutlass-descriptor-race.*0\.6\.18"):
@@ -177,6 +172,15 @@ def test_mxfp4_is_passed_on_only_where_it_would_be_right(rig, call_for, received
     else:
         call.through(**changes)
         assert len(received) == 1
+
+
+def test_residual_scales_are_passed_on_as_this_build_reads_them(rig, call_for, received):
+    """Three tokens make twelve routed rows, for eight experts."""
+    if "use_wfp4afp8_humming" not in inspect.signature(library.function(FUNCTION)).parameters:
+        pytest.skip("this build has no such path")
+    residuals = 12 if is_among(rig.version, "<0.6.18") else 8
+    call_for("bf16", tokens=3).through(**cutlass_calls.humming_arguments(residuals))
+    assert len(received) == 1
 
 
 def test_rebound_it_takes_the_build_s_own_positions_and_numbers(rig, call_for, theirs):  # noqa: F811

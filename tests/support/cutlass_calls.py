@@ -99,3 +99,19 @@ def call_for(
     for number, bias in enumerate(stored.biases, start=1):
         arguments[f"fc{number}_expert_biases"] = bias.bfloat16()
     return CutlassCall(arguments, activation)
+
+
+def mxfp4_arguments(scales):
+    """Makes `call_for`'s default layer one of four bits for Hopper. Only its shapes matter."""
+    return {
+        "fc1_expert_weights": torch.zeros(8, 256, 128, dtype=torch.uint8),
+        "fc2_expert_weights": torch.zeros(8, 256, 64, dtype=torch.uint8),
+        "quant_scales": scales,
+        "use_w4_group_scaling": True,
+    }
+
+
+def humming_arguments(residuals):
+    folded, residual = torch.zeros((8, 4, 2, 16, 4), dtype=torch.int32), torch.ones(residuals)
+    scales = [folded, residual, torch.ones(()), folded, residual]
+    return mxfp4_arguments(scales) | {"use_wfp4afp8_humming": True}

@@ -282,6 +282,10 @@ MARKERS: dict[str, tuple[Clue, ...]] = {
         yes("mixed-input packing", "folded_m"),
         no("mixed-input packing", "def cutlass_fused_moe"),
     ),
+    "cutlass-residuals-by-row": (
+        yes("CUTLASS binding", r"fc1_token_scale\.size\(0\), routed_tokens"),
+        no("CUTLASS binding", "runMoe"),
+    ),
 }
 
 

@@ -56,6 +56,8 @@ class PassingOn:
                     f"{problem}. Install FlashInfer {each.first_good} or later, or have the engine "
                     "take another kernel, such as Marlin."
                 )
+            if each.remedy is Remedy.CHECK_RESIDUALS and _has_residuals_by_expert(given):
+                raise KnownDefectError(f"{problem}. Install FlashInfer {each.first_good} or later.")
             if each.remedy is Remedy.UPGRADE:
                 warn_once(f"{problem}. It is mended in {each.first_good}.")
         if kind.gemm == "mixed input" and call.is_on_hopper:
@@ -140,6 +142,12 @@ def _check_packing(given: Arguments, is_folded: bool) -> None:
             f"FlashInfer {version} packs MXFP4 for Hopper. Pack the weights and scales for this "
             "build: from 0.6.10 on, with its interleave_moe_*_for_sm90_mixed_gemm functions."
         )
+
+
+def _has_residuals_by_expert(given: Arguments) -> bool:
+    """Scales by routed row cannot be told from them where there are as many rows as experts."""
+    residuals = (given["quant_scales"] or ())[1::3] if given["use_wfp4afp8_humming"] else ()
+    return any(each.numel() == len(given[WEIGHTS[1]]) for each in residuals)
 
 
 def _has_nvcc() -> bool:

@@ -24,6 +24,7 @@ class Remedy(enum.Enum):
     NO_PDL = "programmatic dependent launch is turned off, whatever enable_pdl says"
     LEAVE_OUT_TERMS = "the terms are left out, as 0.7.8 ignores them, with a warning"
     CHECK_LAYOUT = "scales that have another build's shape are refused"
+    CHECK_RESIDUALS = "as many scales as there are local experts are refused"
     REFUSE = "the call is refused, and the plug-in has the engine take its next kernel"
     NOT_NEEDED = "none is needed"
     WARN_IF_ASKED = "none is possible; asking for repeatable sums gives a warning"
@@ -32,6 +33,9 @@ class Remedy(enum.Enum):
     @property
     def text(self) -> str:
         return self.value
+
+
+_NEED_PROOF = Remedy.REFUSE, Remedy.CHECK_LAYOUT, Remedy.CHECK_RESIDUALS, Remedy.UPGRADE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ class Defect(DefectRecord):
     def affects(self, call: Call) -> bool:
         """Where the source does not say, a remedy is applied, but nothing is refused."""
         present = self.present_in(call.features)
-        needs_proof = self.remedy in (Remedy.REFUSE, Remedy.CHECK_LAYOUT, Remedy.UPGRADE)
+        needs_proof = self.remedy in _NEED_PROOF
         return bool(present if needs_proof else present is not False) and bool(self.spoils(call))
 
 
@@ -209,6 +213,14 @@ _DEFECTS = (
         remedy=Remedy.CHECK_LAYOUT,
         upstream=3738, evidence="source", effect=Effect.RARE,
         spoils=_is_mixed, marker="cutlass-scales-folded",
+    ),
+    Defect(
+        "cutlass-residuals-by-row", "0.6.16 to 0.6.16.post2", "0.6.18",
+        trigger="use_wfp4afp8_humming, with a residual scale for each expert",
+        symptom="they are read by routed row: an error, or wrong rows if the two counts are equal",
+        remedy=Remedy.CHECK_RESIDUALS,
+        upstream=4431, evidence="source", effect=Effect.RARE,
+        spoils=_is_mixed, marker="cutlass-residuals-by-row",
     ),
 )  # fmt: skip
 DEFECTS = {each.id: each for each in _DEFECTS}
