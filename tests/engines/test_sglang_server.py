@@ -34,7 +34,7 @@ def serve(environment, tmp_path):
     return serve
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
+@pytest.mark.parametrize("name", [pytest.param("qwen3", marks=pytest.mark.thorough), "qwen3-next"])
 def test_it_serves_as_forecast(serve, name, engine, version, environment, tmp_path):
     model = MODELS[name]
     log, answers, tapes = serve(model)

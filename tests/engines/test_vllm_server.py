@@ -76,7 +76,7 @@ def test_it_serves_as_forecast(serve, name, engine, version, environment, tmp_pa
 
 
 @pytest.mark.usefixtures("_on_a_cpu")
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("qwen3-next", marks=pytest.mark.thorough)])
 def test_without_the_plug_in_it_does_as_forecast(
     serve, name, engine, version, environment, tmp_path
 ):
