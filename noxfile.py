@@ -67,13 +67,6 @@ def unit(session):
     python(session, "-m", "pytest", "-q", "-rfE", *session.posargs)
 
 
-@nox.session
-@builds("python")
-def matrix(session, version):
-    """The build's real Python, over a model of its native module."""
-    run_rig(session, version, "python")
-
-
 def pairs(among):
     listed = [(each, version) for each in ENGINES for version in getattr(each, among)]
     ids = [f"{engine.name}-{engine.version}+{version}" for engine, version in listed]
@@ -97,6 +90,14 @@ def engines(session, engine, version):
 def some_engines(session, engine, version):
     """Those pairs of `engines` that every change is held to, less their slower tests."""
     run_engine(session, engine, version, "-m", "not thorough")
+
+
+# Sessions start in this file's order. Short ones come last, so that no core waits at the end.
+@nox.session
+@builds("python")
+def matrix(session, version):
+    """The build's real Python, over a model of its native module."""
+    run_rig(session, version, "python")
 
 
 @nox.session
