@@ -5,25 +5,14 @@ The first run downloads every FlashInfer release since the oldest that is suppor
 """
 
 import json
-import re
-import subprocess
-import sys
 from pathlib import Path
-
-from packaging.version import Version
 
 from fi_compat.engines import engine, history, source
 from fi_compat.engines.api import SourceApi
-from fi_compat.versions import OLDEST
 from tests.engines import wheels
 from tests.rig.matrix import ENGINES
 from tests.rig.releases import release
-
-
-def published():
-    command = sys.executable, "-m", "pip", "index", "versions", "flashinfer-python"
-    listed = re.search(r"Available versions: (.*)", subprocess.check_output(command, text=True))
-    return [str(each) for each in sorted(map(Version, listed[1].split(", "))) if each >= OLDEST]
+from tests.scripts.record_releases import published
 
 
 def used():
