@@ -148,7 +148,7 @@ def test_a_cpu_tensor_is_never_launched_by_its_address(monkeypatch):
 @pytest.fixture
 def hopper(monkeypatch):
     """`prepare` goes through its compilation, and lists the Triton kernels that it asks for."""
-    from fi_compat.kernels.common import compiling, language
+    from fi_compat.kernels.common import compiling, language, replaying
     from fi_compat.kernels.sm90 import driver, kernel
 
     def compile_all(*layer):
@@ -172,7 +172,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("h100"))
     monkeypatch.setattr(precompile, "compile_all", compile_all)
     monkeypatch.setattr(language.Launch, "compile", note)
-    monkeypatch.setattr(language.Kernel, "launch", lambda self, grid, *a, **k: note(self))
+    monkeypatch.setattr(replaying, "shared_by", lambda *layer: replaying.Recordings())
     return parts
 
 

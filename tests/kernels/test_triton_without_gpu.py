@@ -77,10 +77,14 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
 
 def test_a_rehearsal_leaves_nothing_to_compile(monkeypatch):
     from fi_compat.backends import precompile
+    from fi_compat.kernels.common import compiling
     from tests.kernels.without_gpu import compiling_for
 
+    def compile_all(*layer):
+        compiling.instead_of_launching(lambda: precompile.rehearse(*layer), torch.device("cpu"))
+
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("sm_90"))
-    monkeypatch.setattr(precompile, "compile_all", precompile.rehearse)
+    monkeypatch.setattr(precompile, "compile_all", compile_all)
     case = cases.SMALL.but(hidden=640)  # No other test compiles for this size.
     with compiling_for(90):
         with stalls.compilations() as at_load:

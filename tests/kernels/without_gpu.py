@@ -7,6 +7,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from fi_compat.kernels.common import replaying
 from fi_compat.kernels.sm90 import driver as cuda
 from fi_compat.kernels.sm90 import kernel
 
@@ -42,8 +43,10 @@ def compiling_for(architecture):
 
     def compile_only(self, *arguments, warmup, **options):
         compiled.append(run(self, *arguments, warmup=True, **options))
+        return mock.MagicMock()  # For any grid, it gives a launch that does nothing.
 
     JITFunction.run = compile_only
+    replaying.shared_by.cache_clear()
     try:
         with (  # The Hopper kernel is only asked for. test_hopper_without_gpu.py compiles it.
             with_driver_for(architecture),
@@ -54,3 +57,4 @@ def compiling_for(architecture):
             yield compiled
     finally:
         JITFunction.run = run
+        replaying.shared_by.cache_clear()

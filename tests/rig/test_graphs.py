@@ -111,9 +111,6 @@ def test_a_rehearsal_asks_only_for_launches_that_exist(sampled_rig, case, format
     monkeypatch.setattr(availability, "launches_on", lambda device: True)
     monkeypatch.setattr(precompile, "compile_all", precompile.rehearse)
     weights = problems.experts(16, 512, 128, format, sampled_rig.device).weights()
-    token = language.rehearsal.set(language.Rehearsal(launches := [], {}))
-    try:
+    with language.rehearsing() as launches:
         fc.prepare(weights, problems.router_for(case.rule, None), "trtllm")
-    finally:
-        language.rehearsal.reset(token)
     assert "stage_rows" in {each.function.__name__ for each in launches}

@@ -1,7 +1,9 @@
 """Makes Triton's interpreter compute as a GPU does, and quickly enough for tests."""
 
+import ctypes
 import dataclasses
 import functools
+import inspect
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ def mend():
     _add_libdevice_exp()
     _patch_once_a_launch()
     _skip_unused_overflow_tests()
+    _launch_by_address()
 
 
 def _round_as_a_gpu_does():
@@ -86,3 +89,35 @@ def _skip_unused_overflow_tests():
 
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _launch_by_address():
+    """The interpreter has no compiled kernels, which take an address in place of a tensor."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def warmup(function, *args, grid, **named):
+        shown = dict(zip(function.arg_names, args, strict=False)) | named
+
+        def launch(grid, *values, stream):
+            pairs = zip(function.arg_names, values, strict=True)
+            pointers = (_as_shown(shown.get(name), value) for name, value in pairs)
+            function.run(*pointers, grid=grid, warmup=False)
+
+        return _Compiled(launch)
+
+    InterpretedFunction.warmup = warmup
+    InterpretedFunction.signature = property(lambda function: inspect.signature(function.fn))
+
+
+@dataclasses.dataclass
+class _Compiled:
+    launch: object
+
+    def __getitem__(self, grid):
+        return functools.partial(self.launch, grid)
+
+
+def _as_shown(shown, value):
+    if not isinstance(shown, torch.Tensor):
+        return value
+    return torch.frombuffer((ctypes.c_byte * shown.itemsize).from_address(value), dtype=shown.dtype)

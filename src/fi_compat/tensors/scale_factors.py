@@ -25,13 +25,13 @@ class Terms(NamedTuple):
     down_bias: Tensor | None = None
 
 
+Scales = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""Of the gate, up and down matrices."""
 _NO_TERMS = Terms()
 
 
-def global_scales(
-    tensors: ExpertTensors, spec: LayerSpec
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of the gate, up and down matrices, each [E]."""
+def global_scales(tensors: ExpertTensors, spec: LayerSpec) -> Scales:
+    """Each is [E]."""
     gate, up = tensors.first.gate_global_scale, tensors.first.global_scale
     if not spec.activation.gated and spec.drop_in and gate is not None:
         # FlashInfer multiplies by `up` after squaring.

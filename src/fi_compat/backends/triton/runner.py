@@ -1,15 +1,19 @@
 """Runs a batch on the kernels that suit its size."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fi_compat.backends.base import Extra, Runner
 from fi_compat.errors import warn_once
-from fi_compat.kernels.common import configs
-from fi_compat.kernels.common.configs import MAX_TOKENS, Config, FewTokens, Hopper, Step
+from fi_compat.kernels.common import configs, replaying
+from fi_compat.kernels.common.configs import MAX_TOKENS, Config, FewTokens, Grouped, Hopper, Step
 from fi_compat.kernels.common.language import OtherKernelError
+from fi_compat.kernels.common.operands import Operands
+from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import driver
 from fi_compat.kernels.sm90.fp4_launch import HopperFp4Path
 from fi_compat.kernels.sm90.fp8_launch import HopperFp8Path
@@ -26,9 +30,14 @@ _FULL_TILE = 128
 
 class TritonRunner(Runner):
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
-        self._spec, self._few_tokens = spec, FewTokensPath(spec, gpu)
-        self._grouped = (MicroscaledPath if spec.format.is_microscaled else GroupedPath)(spec, gpu)
+        self._spec, self._recordings = spec, replaying.shared_by(spec, gpu)
+        grouped = (MicroscaledPath if spec.format.is_microscaled else GroupedPath)(spec, gpu)
         self._hopper = (HopperFp4Path if spec.format.is_microscaled else HopperFp8Path)(spec, gpu)
+        self._launchers: dict[type[Config], replaying.Launcher[Any]] = {
+            FewTokens: FewTokensPath(spec, gpu).launch,
+            Grouped: grouped.launch,
+            Hopper: self._hopper.launch,
+        }
         self._steps = configs.steps(spec, gpu.capability, _takes_hopper_kernel(spec, gpu))
         self._portable_steps = configs.steps(spec, gpu.capability)
 
@@ -41,8 +50,11 @@ class TritonRunner(Runner):
     def rehearse(self, tensors: ExpertTensors, batches: Sequence[Batch]) -> None:
         # No kernel here depends on a batch's types, but the router on whether it has logits.
         for batch in {batch.logits is None: batch for batch in reversed(batches)}.values():
-            for step in self._steps_for(tensors):
-                self.run(tensors, batch, batch.new_output(), step.config)
+            out = batch.new_output()
+            allocate = functools.partial(out.new_empty, dtype=torch.uint8)
+            for _, config in self._steps_for(tensors):
+                given = self._operands(tensors, batch, out, config)
+                self._launchers[type(config)](given, Scratch(allocate, out), config)
 
     def __call__(
         self, tensors: ExpertTensors, batch: Batch, out: Tensor | None, extra: Extra = None
@@ -60,17 +72,20 @@ class TritonRunner(Runner):
         config = configs.for_tokens(self._steps_for(tensors), tokens)
         try:
             return self.run(tensors, batch, out, config)
-        except OtherKernelError:
+        except OtherKernelError as error:  # The batch is as it was, even if `out` is its input.
+            self._hopper.failure = str(error)
             return self(tensors, batch, out)
 
     def run(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Config) -> Tensor:
-        if isinstance(config, FewTokens):
-            self._few_tokens.launch(tensors, batch, out, config)
-        elif isinstance(config, Hopper):
-            self._hopper.launch(tensors, batch, out, config)
-        else:
-            self._grouped.launch(tensors, batch, out, config)
+        given = self._operands(tensors, batch, out, config)
+        self._recordings.run(self._launchers[type(config)], given, config)
         return out
+
+    def _operands(
+        self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Config
+    ) -> Operands:
+        is_fp8_gemm = not (isinstance(config, FewTokens) or self._spec.format.is_microscaled)
+        return Operands.of(self._spec, tensors, batch, out, needs_scale=is_fp8_gemm)
 
     def _steps_for(self, tensors: ExpertTensors) -> list[Step]:
         if self._hopper.failure:

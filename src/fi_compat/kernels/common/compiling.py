@@ -9,7 +9,7 @@ import torch
 import triton
 
 from fi_compat.kernels.common import out_of_memory
-from fi_compat.kernels.common.language import Launch, OtherKernelError, Rehearsal, rehearsal
+from fi_compat.kernels.common.language import Launch, OtherKernelError, OtherLaunch, rehearsing
 from fi_compat.tensors import on_device
 
 _one_layer_at_a_time = threading.Lock()
@@ -25,19 +25,17 @@ def instead_of_launching(rehearse: Callable[[], None], device: torch.device) -> 
 
 
 def _compile_and_load(rehearse: Callable[[], None], device: torch.device) -> None:
-    launches, other_kernels = ahead = Rehearsal([], {})
-    token = rehearsal.set(ahead)
-    try:
+    with rehearsing() as listed:
         rehearse()
-    finally:
-        rehearsal.reset(token)
+    launches = [each for each in listed if isinstance(each, Launch)]
+    other_kernels = {each.variant: each for each in listed if isinstance(each, OtherLaunch)}
 
     def load(compiled: dict[tuple[int, ...], object]) -> None:
         with on_device(device):
             compiled[1, 1, 1]  # Asking for a launcher builds it, with a C compiler.
 
     with _one_layer_at_a_time, out_of_memory.as_out_of_memory_error(), ThreadPoolExecutor() as pool:
-        others = pool.map(lambda make: make(), other_kernels.values())
+        others = pool.map(lambda each: each.load(device), other_kernels.values())
         if hasattr(triton, "AsyncCompileMode"):  # From Triton 3.5.
             # After a failure, Triton up to 3.7 leaves that mode on in the context that it ran in.
             contextvars.Context().run(_compile_side_by_side, launches, pool)

@@ -1,15 +1,18 @@
 """Triton behind typed names, and the device helpers that every kernel file shares."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import driver
 
 from fi_compat.kernels.common import launchers, out_of_memory
+from fi_compat.kernels.common.addresses import Relocatable
 from fi_compat.numerics import fp8
 
 if TYPE_CHECKING:
@@ -25,35 +28,59 @@ Function = TypeVar("Function", bound=Callable[..., object])
 launchers.keep_apart()
 
 
+Replay = Callable[[Sequence[int], int], None]
+"""Makes a recorded launch, given where the call's tensors start, and a stream."""
+
+
 class Launch(NamedTuple):
     function: Any
+    grid: tuple[int, ...]
     arguments: tuple[object, ...]
     options: Mapping[str, object]
 
     def compile(self) -> Any:
         return self.function.warmup(*self.arguments, grid=(1,), **self.options)
 
-    def with_bare_addresses(self, grid: tuple[int, ...]) -> None:
-        """Launch it so. Triton asks the driver about a tensor's address, but trusts a number."""
-        later = self.function.arg_names[len(self.arguments) :]
+    def replayable(self, device: torch.device) -> Replay:
+        """With bare addresses: Triton asks the driver about a tensor's, but trusts a number."""
+        names = self.function.arg_names[len(self.arguments) :]
         defaults = self.function.signature.parameters
-        values = *self.arguments, *(self.options.get(n, defaults[n].default) for n in later)
-        bare = (each.data_ptr() if isinstance(each, torch.Tensor) else each for each in values)
-        self.compile()[(*grid, 1, 1)[:3]](*bare)
+        later = (self.options.get(name, defaults[name].default) for name in names)
+        arguments = Relocatable((*self.arguments, *later))
+        # While another thread compiles it, this is a proxy that passes on only names.
+        launch = self.compile().__getitem__((*self.grid, 1, 1)[:3])
+        return lambda starts, stream: launch(*arguments.at(starts), stream=stream)
 
 
-class Rehearsal(NamedTuple):
-    launches: list[Launch]
-    other_kernels: dict[object, Callable[[], None]]
-    """Each compiles and loads a kernel that is not Triton's. The key tells them apart."""
+class OtherLaunch(NamedTuple):
+    """Of a kernel that is not Triton's. `variant` tells such kernels apart."""
+
+    variant: Hashable
+    load: Callable[[torch.device], None]
+    """Compiles and loads it, on any thread."""
+    replayable: Callable[[torch.device], Replay]
 
 
 class OtherKernelError(RuntimeError):
     """A kernel that is not Triton's has failed. Asked again, its runner does without it."""
 
 
-rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
-"""While this holds one, launches are added to it and not made."""
+rehearsal: ContextVar[list[Launch | OtherLaunch]] = ContextVar("rehearsal")
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[list[Launch | OtherLaunch]]:
+    """Meanwhile, launches are listed and not made."""
+    token = rehearsal.set([])
+    try:
+        yield rehearsal.get()
+    finally:
+        rehearsal.reset(token)
+
+
+def current_stream(device: torch.device) -> int:
+    """PyTorch's, without the object that `torch.cuda.current_stream` takes microseconds to make."""
+    return 0 if device.index is None else int(driver.active.get_current_stream(device.index))
 
 
 class Kernel:
@@ -61,9 +88,9 @@ class Kernel:
         self.function = function
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
-        if (ahead := rehearsal.get()) is None:
+        if (listed := rehearsal.get(None)) is None:
             return functools.partial(self.launch, grid)
-        return lambda *args, **named: ahead.launches.append(Launch(self.function, args, named))
+        return lambda *args, **named: listed.append(Launch(self.function, grid, args, named))
 
     def launch(self, grid: tuple[int, ...], /, *args: object, **named: object) -> None:
         try:
@@ -74,7 +101,8 @@ class Kernel:
         except ValueError as error:
             if not _is_about_a_graphs_memory(error, (*args, *named.values())):
                 raise
-            Launch(self.function, args, named).with_bare_addresses(grid)
+            device = torch.device("cuda", torch.cuda.current_device())
+            Launch(self.function, grid, args, named).replayable(device)((), current_stream(device))
 
 
 def _is_about_a_graphs_memory(error: ValueError, arguments: tuple[object, ...]) -> bool:

@@ -8,13 +8,14 @@ from torch import Tensor
 from fi_compat.kernels.common import dispatch, finalize, select_experts
 from fi_compat.kernels.common.configs import QUANTIZE_BLOCKS, SUM_WIDTH
 from fi_compat.kernels.common.language import FUSED, HAS_DEPENDENT_LAUNCH, power_of_two
+from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.pointers import address_and_type
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.common.tiles import list_tiles
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, Projection
+from fi_compat.tensors import Projection
 
 # Atomic additions to one cache line wait for each other. From this many on, that shows.
 _CROWD, _COUNTS_IN_A_LINE = 2048, 32
@@ -50,7 +51,10 @@ class Table(NamedTuple):
 
 
 class Path:
-    """Allocates scratch memory and launches one family of kernels. Never reads the device."""
+    """Lays out scratch memory and launches one family of kernels.
+
+    It is run on stand-ins, for `replaying`. So it takes views of tensors, but computes nothing.
+    """
 
     def __init__(self, spec: LayerSpec, gpu: Gpu) -> None:
         self._spec, self._wide = spec, power_of_two(spec.local_experts)
@@ -65,20 +69,16 @@ class Path:
         self._first: dict[str, object] = {"OVERLAP": overlap, **FUSED}
         self._later = self._first | ({"launch_pdl": True} if overlap else {})
 
-    def _dispatch_fp8(
-        self, tensors: ExpertTensors, batch: Batch, scratch: Scratch, counters: int = 1
-    ) -> Dispatched:
+    def _dispatch_fp8(self, given: Operands, scratch: Scratch, counters: int = 1) -> Dispatched:
         """Route the batch into queues, and quantise it unless it already is."""
-        (x, x_scale), tokens = batch[:2], len(batch.x)
+        (x, x_scale), tokens = given.batch[:2], len(given.out)
         if x.dtype != fp8.DTYPE:
             x, x_scale = scratch.new(fp8.DTYPE, *x.shape), None
-        elif x_scale is None:
-            x_scale = x.new_ones((1, 1), dtype=torch.float32)
         queues = self._empty_queues(tokens, scratch, counters)
         if x_scale is None:  # After the queues, which gain more from a place in the output.
             blocks = 1 if self._by_token else self._spec.hidden // BLOCK
             x_scale = scratch.new(torch.float32, tokens, blocks).t()
-        return Dispatched(x, x_scale, queues, *self._route(tensors, batch, x, x_scale, queues))
+        return Dispatched(x, x_scale, queues, *self._route(given, scratch, x, x_scale, queues))
 
     def _empty_queues(self, tokens: int, scratch: Scratch, counters: int = 1) -> Queues:
         """This is a call's first launch. Each expert gets that many counters, its count first."""
@@ -107,8 +107,8 @@ class Path:
 
     def _route(
         self,
-        tensors: ExpertTensors,
-        batch: Batch,
+        given: Operands,
+        scratch: Scratch,
         x_out: Tensor,
         x_scale_out: Tensor | None = None,
         queues: Queues = _NO_QUEUES,
@@ -117,14 +117,15 @@ class Path:
         for_fragments: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Return each pair's local id and weight. Also fills `x_out`, unless that is the input."""
-        spec, x, x_scale = self._spec, batch.x, batch.x_scale
-        ids = torch.empty(len(x) * spec.routing.top_k, dtype=torch.int32, device=x.device)
-        weights = torch.empty(len(ids), dtype=torch.float32, device=x.device)
+        spec, batch = self._spec, given.batch
+        x, x_scale = batch[:2]
+        ids = scratch.lasting(torch.int32, len(x) * spec.routing.top_k)
+        weights = scratch.lasting(torch.float32, len(ids))
         by_token = self._by_token and x_scale_out is not None
         helpers = 1 if by_token else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
         helpers *= x_out is not x
         dispatch.route_and_stage[len(x) * (1 + helpers),](
-            *select_experts.inputs(spec, tensors, batch),
+            *select_experts.inputs(spec, given.tensors, batch),
             *(ids, weights, *queues, helpers, *address_and_type(x)),
             *(0 if x_scale is None else x_scale.data_ptr(), *broadcast_strides(x_scale)),
             *(x_out, x_scale_out),
@@ -143,17 +144,16 @@ class Path:
 
     def _sum(
         self,
+        given: Operands,
         results: Tensor,
         ids: Tensor,
         weights: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
         in_l2: bool = False,
         is_sorted: bool = False,
     ) -> None:
-        spec, routing = self._spec, self._spec.routing
+        spec, routing, out = self._spec, self._spec.routing, given.out
         finalize.weighted_sum[len(out) * parts(spec.hidden, SUM_WIDTH),](
-            *(results, ids, weights, bias, *address_and_type(out)),
+            *(results, ids, weights, given.terms.down_bias, *address_and_type(out)),
             *(routing.top_k, power_of_two(routing.top_k), routing.weight_on_input),
             *(spec.hidden, SUM_WIDTH, in_l2, is_sorted),
             **self._later,

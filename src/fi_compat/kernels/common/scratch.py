@@ -1,26 +1,36 @@
-"""Memory for what a call needs only until its last kernel starts."""
+"""Memory for what a call needs only while it runs."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fi_compat.spec import parts
-from fi_compat.tensors import Batch, may_overlap
+from fi_compat.spec import round_up
 
-_CACHE_LINE = 128
+CACHE_LINE = 128
+Allocate = Callable[[int], Tensor]
+"""Gives so many bytes, which start at a line of the cache."""
 
 
 class Scratch:
-    """Only the last kernel writes the output. Until then it holds whatever fits, in turn."""
+    """The `host` is a tensor that only a later kernel writes. Until then it holds what fits."""
 
-    def __init__(self, out: Tensor, batch: Batch) -> None:
-        self._bytes = out.view(-1).view(torch.uint8)
-        self._used = len(self._bytes) if may_overlap(out, batch.x) else 0
+    def __init__(self, allocate: Allocate, host: Tensor | None) -> None:
+        self._allocate = allocate
+        self._free = allocate(0) if host is None else host.view(-1).view(torch.uint8)
 
     def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        start, end = self._used, self._used + dtype.itemsize * math.prod(shape)
-        if end > len(self._bytes):
-            return self._bytes.new_empty(shape, dtype=dtype)
-        self._used = parts(end, _CACHE_LINE) * _CACHE_LINE
-        return self._bytes[start:end].view(dtype).view(shape)
+        """For what is last read before the host is written."""
+        size = dtype.itemsize * math.prod(shape)
+        if size > len(self._free):
+            return self.lasting(dtype, *shape)
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+        return taken.view(dtype).view(shape)
+
+    def lasting(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """For what is needed until the call ends."""
+        return self._allocate(dtype.itemsize * math.prod(shape)).view(dtype).view(shape)
+
+    def within(self, host: Tensor) -> "Scratch":
+        return Scratch(self._allocate, host)

@@ -12,6 +12,7 @@ import torch
 from fi_compat.kernels.common import out_of_memory
 
 MAP_BYTES = 128
+Axes = tuple[tuple[int, int, int], ...]
 
 
 def _bindings(name: str) -> Any:
@@ -79,21 +80,24 @@ class Function:
         names = cuda.CUlaunchAttributeID
         self._overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
+        self._config = functools.lru_cache(self._new_config)
 
-    def launch(self, blocks: int, argument: ctypes.Structure, overlap: bool) -> None:
+    def launch(self, blocks: int, argument: bytes, overlap: bool, stream: int) -> None:
+        config, place = self._config(blocks, overlap, stream), ctypes.c_char_p(argument)
+        _checked(self._cuda.cuLaunchKernelEx(config, self._handle, ctypes.addressof(place), 0))
+
+    def _new_config(self, blocks: int, overlap: bool, stream: int) -> Any:
         config = self._cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
-        config.sharedMemBytes = self._shared_bytes
-        config.hStream = torch.cuda.current_stream().cuda_stream
+        config.sharedMemBytes, config.hStream = self._shared_bytes, stream
         if overlap:
             config.attrs, config.numAttrs = [self._overlap], 1
-        places = ctypes.c_void_p(ctypes.addressof(argument))
-        _checked(self._cuda.cuLaunchKernelEx(config, self._handle, ctypes.addressof(places), 0))
+        return config
 
 
 @functools.lru_cache(4096)
-def tensor_map(address: int, axes: tuple[tuple[int, int, int], ...], fetch: int) -> bytes:
+def tensor_map(address: int, axes: Axes, fetch: int) -> bytes:
     """Describe bytes to the TMA unit. It swizzles rows of 128 for the tensor cores.
 
     Each axis is a size, a stride and a box's size, from the contiguous axis outwards. CUDA wants

@@ -5,45 +5,42 @@ from torch import Tensor
 
 from fi_compat.kernels.common.configs import Hopper
 from fi_compat.kernels.common.launching import Queues, broadcast_strides
+from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import kernel, sorting, tensor_maps
 from fi_compat.kernels.sm90.launch import COUNTERS, HopperPath
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, parts
 from fi_compat.spec.activations import halves
-from fi_compat.tensors import Batch, ExpertTensors, scale_factors
 
 
 class HopperFp8Path(HopperPath):
-    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Hopper) -> None:
-        spec, scratch = self._spec, Scratch(out, batch)
+    def launch(self, given: Operands, scratch: Scratch, config: Hopper) -> None:
+        spec, (tensors, scales, terms, _, out) = self._spec, given
         pairs = len(out) * spec.routing.top_k
-        # Before the first launch, since later ones do not wait for work in between.
-        scales, terms = scale_factors.fp32_scales(tensors, spec), scale_factors.terms(tensors, spec)
-        x, x_scale, queues, ids, weights = self._dispatch_fp8(tensors, batch, scratch, COUNTERS)
+        x, x_scale, queues, ids, weights = self._dispatch_fp8(given, scratch, COUNTERS)
 
-        results = out.new_empty((pairs, spec.hidden), dtype=torch.bfloat16)
+        results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
         if config.sorts_input:
             x, x_scale = self._sorted(x, x_scale, queues, results, scratch)
         h = scratch.new(fp8.DTYPE, pairs, spec.intermediate)
         h_scale = scratch.new(torch.float32, parts(spec.intermediate, BLOCK), pairs)
 
-        def arguments() -> kernel.Arguments:
-            return kernel.arguments(
-                tensor_maps.of_gate_up(tensors.first.values, halves(spec.activation)),
-                tensor_maps.of_down(tensors.second.values),
-                tensor_maps.of_rows(x) if config.sorts_input else tensor_maps.UNUSED,
-                tensor_maps.of_rows(h),
-                *(x, x_scale),
-                *broadcast_strides(x_scale),
-                *kernel.by_expert(scales),
-                *kernel.floats(terms[:5]),
-                *(weights, *queues, ids),
-                *(h, h_scale, results, pairs),
-            )
-
-        self._launch_gemms(config, terms, arguments, out.device)
-        self._sum(results, ids, weights, terms.down_bias, out, self._in_l2, is_sorted=True)
+        maps = (
+            tensor_maps.of_gate_up(tensors.first.values, halves(spec.activation)),
+            tensor_maps.of_down(tensors.second.values),
+            tensor_maps.of_rows(x) if config.sorts_input else None,
+            tensor_maps.of_rows(h),
+        )
+        words = (
+            *(x, x_scale),
+            *broadcast_strides(x_scale),
+            *(*kernel.by_expert(scales), *terms[:5]),
+            *(weights, *queues, ids),
+            *(h, h_scale, results, pairs),
+        )
+        self._launch_gemms(given, config, maps, words)
+        self._sum(given, results, ids, weights, self._in_l2, is_sorted=True)
 
     def _sorted(
         self, x: Tensor, x_scale: Tensor, queues: Queues, results: Tensor, scratch: Scratch

@@ -1,26 +1,25 @@
 """Compiles experts.cu for a layer, and launches it."""
 
-import ctypes
 import functools
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fi_compat.kernels.common.addresses import Relocatable
 from fi_compat.kernels.common.configs import Hopper
 from fi_compat.kernels.common.finalize import ID_BITS
 from fi_compat.kernels.sm90 import cache, driver
+from fi_compat.kernels.sm90.tensor_maps import Map
 from fi_compat.numerics import fp8
-from fi_compat.spec import LayerSpec
+from fi_compat.spec import LayerSpec, round_up
 from fi_compat.tensors.scale_factors import Terms
 
 SOURCE = Path(__file__).with_name("experts.cu")
 _THREADS, _SHARED_BYTES = 384, 224 * 1024
-_Map = ctypes.c_ubyte * driver.MAP_BYTES
-
-
 _WORDS = """
     x x_scale x_scale_step x_scale_stride
     gate_scale gate_stride up_scale up_stride down_scale down_stride
@@ -28,40 +27,32 @@ _WORDS = """
     counts apart queues capacity ids h h_scale results rows
     gate_up_groups down_groups
 """.split()  # noqa: SIM905
+_MAPS = "gate_up", "down", "x_map", "h_map"
+_PADDED_WORDS = round_up(len(_WORDS), 8)  # Maps are aligned to 64 bytes.
+_LAYOUT = struct.Struct(f"{driver.MAP_BYTES}s" * len(_MAPS) + f"{_PADDED_WORDS}q")
+Word = Tensor | int | None
 
 
-class Arguments(ctypes.Structure):
-    """As in state.cuh. After the maps, each is an address or a number."""
+class Arguments:
+    """As in state.cuh: the maps, and then words, each of which is an address or a number."""
 
-    _fields_ = (
-        *((name, _Map) for name in ("gate_up", "down", "x_map", "h_map")),
-        *((name, ctypes.c_int64) for name in _WORDS),
-        ("padding", ctypes.c_int64 * (-len(_WORDS) % 8)),  # Maps are aligned to 64 bytes.
-    )
+    def __init__(self, maps: Sequence[Map | None], words: Sequence[Word]) -> None:
+        self._maps = [each and (each.axes, each.fetch) for each in maps]
+        fields = *(each and each.tensor for each in maps), *words
+        padding = [0] * (_PADDED_WORDS - len(words))
+        self._fields = Relocatable([*(0 if each is None else each for each in fields), *padding])
 
-
-def arguments(*values: bytes | Tensor | int | None) -> Arguments:
-    """Takes the fields in their order: maps, tensors and numbers."""
-
-    def field(value: bytes | Tensor | int | None) -> object:
-        if isinstance(value, bytes):
-            return _Map.from_buffer_copy(value)
-        return value.data_ptr() if isinstance(value, Tensor) else value or 0
-
-    return Arguments(*map(field, values))
+    def packed(self, starts: Sequence[int]) -> bytes:
+        """For a call whose tensors start at these addresses."""
+        fields = self._fields.at(starts)
+        for index, each in enumerate(self._maps):
+            fields[index] = driver.tensor_map(fields[index], *each) if each else b""
+        return _LAYOUT.pack(*fields)
 
 
-def floats(tensors: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
-    """Unlike Triton's, this kernel would read any other type as fp32 too."""
-    for each in tensors:
-        if each is not None and each.dtype != torch.float32:
-            raise TypeError(f"A scale or a term is {each.dtype}, and the kernel reads fp32.")
-        yield each
-
-
-def by_expert(scales: Iterable[Tensor | None]) -> Iterator[Tensor | int | None]:
+def by_expert(scales: Iterable[Tensor | None]) -> Iterator[Word]:
     """The fields of a `ByExpert` for each."""
-    for each in floats(scales):
+    for each in scales:
         yield from (None, 0) if each is None else (each, each.stride(0))
 
 
@@ -126,7 +117,7 @@ class Variant(NamedTuple):
             "ID_BITS": ID_BITS.value,
             "FP8_LARGEST": fp8.LARGEST,
             "FP8_SMALLEST": fp8.SMALLEST_MAGNITUDE,
-            "ARGUMENT_BYTES": ctypes.sizeof(Arguments),
+            "ARGUMENT_BYTES": _LAYOUT.size,
             "SHARED_BYTES": _SHARED_BYTES,
         }
         return [
@@ -153,8 +144,8 @@ class Loaded:
         multiprocessors: int = torch.cuda.get_device_properties(device).multi_processor_count
         self._blocks = multiprocessors // cluster * cluster
 
-    def launch(self, arguments: Arguments, overlap: bool) -> None:
-        self._function.launch(self._blocks, arguments, overlap)
+    def launch(self, arguments: bytes, overlap: bool, stream: int) -> None:
+        self._function.launch(self._blocks, arguments, overlap, stream)
 
 
 loaded = functools.cache(Loaded)

@@ -1,22 +1,21 @@
-"""Launches the Hopper kernel, or has it compiled ahead, and notes where that fails."""
+"""Lists the Hopper kernel's launch, and gives all its failures one name."""
 
-import contextlib
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from fi_compat import failures
 from fi_compat.kernels.common.configs import Hopper
-from fi_compat.kernels.common.language import OtherKernelError, rehearsal
+from fi_compat.kernels.common.language import OtherKernelError, OtherLaunch, Replay, rehearsal
 from fi_compat.kernels.common.launching import Path
+from fi_compat.kernels.common.operands import Operands
+from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import kernel
+from fi_compat.kernels.sm90.tensor_maps import Map
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, on_device
-from fi_compat.tensors.scale_factors import Terms
+from fi_compat.tensors import on_device
 
 COUNTERS = 4
 """Room for an expert's `Counters`, in state.cuh."""
@@ -29,42 +28,66 @@ class HopperPath(Path, ABC):
         """Why this layer's kernel could not be compiled, loaded, given its maps or launched."""
 
     @abstractmethod
-    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Hopper) -> None:
-        """After an OtherKernelError the batch is as it was, even if `out` is its input."""
+    def launch(self, given: Operands, scratch: Scratch, config: Hopper) -> None: ...
 
     def _launch_gemms(
         self,
+        given: Operands,
         config: Hopper,
-        terms: Terms,
-        arguments: Callable[[], kernel.Arguments],
-        device: torch.device,
+        maps: Sequence[Map | None],
+        words: Sequence[kernel.Word],
     ) -> None:
-        variant = kernel.Variant.of(self._spec, config, terms, self._in_l2)
-        if (ahead := rehearsal.get()) is not None:
-            ahead.other_kernels[variant] = functools.partial(self._load, variant, arguments, device)
-        else:
-            with self._noting_failure():
-                kernel.loaded(variant, device).launch(arguments(), self._overlap)
+        variant = kernel.Variant.of(self._spec, config, given.terms, self._in_l2)
+        arguments, overlap = kernel.Arguments(maps, words), self._overlap
 
-    def _load(
-        self,
-        variant: kernel.Variant,
-        arguments: Callable[[], kernel.Arguments],
-        device: torch.device,
-    ) -> None:
-        """Try all but the launch, on any thread."""
-        with on_device(device), self._noting_failure():
+        def load(device: torch.device) -> None:
+            """Try all but the launch."""
+            try:
+                _check_floats(given)
+                _load(variant, arguments, device)
+            except OtherKernelError as error:
+                self.failure = str(error)
+                raise
+
+        def replayable(device: torch.device) -> Replay:
+            _check_floats(given)
+            return _replay(variant, arguments, overlap, device)
+
+        rehearsal.get().append(OtherLaunch(variant, load, replayable))
+
+
+def _check_floats(given: Operands) -> None:
+    """Unlike Triton's, this kernel would read any other type as fp32 too."""
+    for each in (*given.scales, *given.terms[:5]):
+        if each is not None and each.dtype != torch.float32:
+            raise _failure(TypeError(f"A scale or a term is {each.dtype}, and it reads fp32."))
+
+
+def _load(variant: kernel.Variant, arguments: kernel.Arguments, device: torch.device) -> None:
+    try:
+        with on_device(device):
             if device.type == "cuda":
                 torch.cuda.mem_get_info()  # This makes the GPU current in a new thread.
             kernel.loaded(variant, device)
-            arguments()
+            arguments.packed(())
+    except Exception as error:  # The bindings raise all kinds.
+        raise _failure(error) from error
 
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+
+def _replay(
+    variant: kernel.Variant, arguments: kernel.Arguments, overlap: bool, device: torch.device
+) -> Replay:
+    def launch(starts: Sequence[int], stream: int) -> None:
         try:
-            yield
-        except Exception as error:  # The bindings raise all kinds.
-            if failures.is_full_gpu(error) or failures.is_full_host(error):
-                raise
-            self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            raise OtherKernelError(self.failure) from error
+            kernel.loaded(variant, device).launch(arguments.packed(starts), overlap, stream)
+        except Exception as error:
+            raise _failure(error) from error
+
+    return launch
+
+
+def _failure(error: Exception) -> OtherKernelError:
+    """A lack of memory is raised as it is, since it says nothing about the kernel."""
+    if failures.is_full_gpu(error) or failures.is_full_host(error):
+        raise error
+    return OtherKernelError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")

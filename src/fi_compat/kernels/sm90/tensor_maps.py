@@ -1,46 +1,55 @@
 """The kernel's operands, as `RowMap` and each folder's `WeightMap` expect them."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from fi_compat.kernels.sm90 import driver
+from fi_compat.kernels.sm90.driver import Axes
 from fi_compat.spec import BLOCK
 
-UNUSED = bytes(driver.MAP_BYTES)
 _ROWS_IN_A_GROUP = 64
 _ROW_UNIT = 16
 """As in fp4/tiling.cuh."""
 
 
-def of_rows(rows: Tensor) -> bytes:
+class Map(NamedTuple):
+    """What `driver.tensor_map` takes."""
+
+    tensor: Tensor
+    axes: Axes
+    fetch: int
+
+
+def of_rows(rows: Tensor) -> Map:
     axes = (rows.shape[1], 1, BLOCK), (len(rows), rows.stride(0), _ROWS_IN_A_GROUP)
-    return driver.tensor_map(rows.data_ptr(), axes, fetch=BLOCK)
+    return Map(rows, axes, fetch=BLOCK)
 
 
-def of_bf16_rows(rows: Tensor) -> bytes:
+def of_bf16_rows(rows: Tensor) -> Map:
     pitch = rows.shape[1] * rows.itemsize
     axes = (pitch, 1, BLOCK), (len(rows), pitch, _ROW_UNIT)
-    return driver.tensor_map(rows.data_ptr(), axes, fetch=BLOCK)
+    return Map(rows, axes, fetch=BLOCK)
 
 
-def of_fp4(weights: Tensor, halves: int) -> bytes:
+def of_fp4(weights: Tensor, halves: int) -> Map:
     """A box is one step of a block of one matrix."""
     matrices, rows, pitch = len(weights) * halves, weights.shape[1] // halves, weights.shape[2]
     axes = (pitch, 1, BLOCK // 2), (rows, pitch, BLOCK), (matrices, rows * pitch, 1)
-    return driver.tensor_map(weights.data_ptr(), axes, fetch=BLOCK)
+    return Map(weights, axes, fetch=BLOCK)
 
 
-def of_gate_up(weights: Tensor, halves: int) -> bytes:
+def of_gate_up(weights: Tensor, halves: int) -> Map:
     """Memory is up to 6% faster for reading two steps' weights at once."""
     return _of_weights(weights, halves, run=16, fetch=2 * BLOCK)
 
 
-def of_down(weights: Tensor) -> bytes:
+def of_down(weights: Tensor) -> Map:
     """Here the results crowd L2, which would drop the second step's weights before their use."""
     return _of_weights(weights, 1, run=8, fetch=BLOCK)
 
 
-def _of_weights(weights: Tensor, halves: int, run: int, fetch: int) -> bytes:
+def _of_weights(weights: Tensor, halves: int, run: int, fetch: int) -> Map:
     """A box has two neighbouring rows of each `run` of rows in a block of one matrix."""
     matrices, rows, depth = len(weights) * halves, weights.shape[1] // halves, weights.shape[2]
     in_a_matrix = (depth, 1, BLOCK), (run, depth, 2), (rows // run, run * depth, BLOCK // run)
-    return driver.tensor_map(weights.data_ptr(), (*in_a_matrix, (matrices, rows * depth, 1)), fetch)
+    return Map(weights, (*in_a_matrix, (matrices, rows * depth, 1)), fetch)

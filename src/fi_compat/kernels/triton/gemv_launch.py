@@ -1,16 +1,16 @@
 """Launches the matrix-vector products."""
 
 import torch
-from torch import Tensor
 
 from fi_compat.kernels.common.configs import FewTokens
 from fi_compat.kernels.common.language import power_of_two
 from fi_compat.kernels.common.launching import Path
+from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.pointers import address_and_type
+from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.triton import gemv
 from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, scale_factors
 
 
 class FewTokensPath(Path):
@@ -33,18 +33,13 @@ class FewTokensPath(Path):
             "UP_FIRST": layout.up_first,
             "INTERLEAVED": layout.interleaved,
         }
-        self._scales = (
-            scale_factors.global_scales if format.is_microscaled else scale_factors.fp32_scales
-        )
 
-    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: FewTokens) -> None:
+    def launch(self, given: Operands, scratch: Scratch, config: FewTokens) -> None:
+        tensors, (gate_scale, up_scale, down_scale), terms, _, out = given
         spec, tokens, (first, second, places) = self._spec, len(out), config
-        # Before the first launch, since later ones do not wait for work in between.
-        gate_scale, up_scale, down_scale = self._scales(tensors, spec)
-        terms = scale_factors.terms(tensors, spec)
         x = out.view(torch.bfloat16)  # The input waits here: only the last kernel writes `out`.
-        ids, weights = self._route(tensors, batch, x, compact=places < spec.routing.top_k)
-        h = x.new_empty((len(ids), spec.intermediate))
+        ids, weights = self._route(given, scratch, x, compact=places < spec.routing.top_k)
+        h = scratch.lasting(torch.bfloat16, len(ids), spec.intermediate)
         gemv.gate_up[spec.intermediate // first.width, tokens * places](
             *(x, *self._values_and_groups(tensors.first)),
             *(gate_scale, up_scale, 0 if up_scale is None else up_scale.stride(0)),

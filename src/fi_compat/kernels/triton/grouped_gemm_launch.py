@@ -1,16 +1,16 @@
 """Launches the grouped GEMMs for the FP8 formats that have fp32 scales."""
 
 import torch
-from torch import Tensor
 
 from fi_compat.kernels.common.configs import Grouped
 from fi_compat.kernels.common.launching import Path, broadcast_strides
+from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.triton import grouped_gemm
 from fi_compat.numerics import fp8
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, scale_factors
+from fi_compat.tensors import present
 
 
 class GroupedPath(Path):
@@ -34,13 +34,12 @@ class GroupedPath(Path):
             "INTERLEAVED": layout.interleaved,
         }
 
-    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Grouped) -> None:
-        spec, scratch, (first, second) = self._spec, Scratch(out, batch), config
+    def launch(self, given: Operands, scratch: Scratch, config: Grouped) -> None:
+        tensors, (gate_scale, up_scale, down_scale), terms, _, out = given
+        spec, (first, second) = self._spec, config
         pairs = len(out) * spec.routing.top_k
-        # Before the first launch, since later ones do not wait for work in between.
-        gate_scale, up_scale, down_scale = scale_factors.fp32_scales(tensors, spec)
-        terms = scale_factors.terms(tensors, spec)
-        x, x_scale, queues, ids, weights = self._dispatch_fp8(tensors, batch, scratch)
+        results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
+        x, x_scale, queues, ids, weights = self._dispatch_fp8(given, scratch.within(results))
 
         table = self._new_table(pairs, first.rows, scratch)
         tiles, across = len(table.experts), parts(spec.intermediate, first.width)
@@ -48,14 +47,13 @@ class GroupedPath(Path):
         h_scale = scratch.new(torch.float32, pairs, across)
         grouped_gemm.gate_up[tiles * across,](
             *(x, x_scale, *broadcast_strides(x_scale)),
-            *(tensors.first.values, gate_scale, up_scale, up_scale.stride(0), *terms[:5]),
+            *(tensors.first.values, gate_scale, up_scale, present(up_scale).stride(0)),
+            *terms[:5],
             *(weights, *queues, *table, h, h_scale),
             **self._gate_up,
             **first.arguments(),
         )
-        del x, x_scale, queues  # What did not fit in the output can serve `results`.
 
-        results = out.new_empty((pairs, spec.hidden), dtype=torch.bfloat16)
         across = parts(spec.hidden, second.width * second.repeats)
         grouped_gemm.down[tiles * (first.rows // second.rows) * across,](
             *(h, h_scale, tensors.second.values, down_scale, *table, results),
@@ -65,4 +63,4 @@ class GroupedPath(Path):
             REPEATS=second.repeats,
             **second.arguments(),
         )
-        self._sum(results, ids, weights, terms.down_bias, out, self._in_l2)
+        self._sum(given, results, ids, weights, self._in_l2)

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from fi_compat.kernels.common.configs import Grouped, Tiles
 from fi_compat.kernels.common.launching import Path, Table
+from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.triton import microscaled_gemm
 from fi_compat.spec import LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Batch, ExpertTensors, Projection, scale_factors
+from fi_compat.tensors import Projection
 
 
 class MicroscaledPath(Path):
@@ -24,22 +25,21 @@ class MicroscaledPath(Path):
             "SHUFFLE": layout.shuffle,
         }
 
-    def launch(self, tensors: ExpertTensors, batch: Batch, out: Tensor, config: Grouped) -> None:
+    def launch(self, given: Operands, scratch: Scratch, config: Grouped) -> None:
+        tensors, (gate, up, down), terms, _, out = given
         spec, (first, second) = self._spec, config
-        terms = scale_factors.terms(tensors, spec)
-        gate, up, down = scale_factors.global_scales(tensors, spec)
-
-        x, scratch = torch.empty_like(out, dtype=torch.bfloat16), Scratch(out, batch)
-        queues = self._empty_queues(len(x), scratch)
-        ids, weights = self._route(tensors, batch, x, None, queues, self._planes)
-        table = self._new_table(len(ids), first.rows, scratch)
+        pairs = len(out) * spec.routing.top_k
+        results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
+        until_results = scratch.within(results)
+        x = until_results.new(torch.bfloat16, *out.shape)
+        queues = self._empty_queues(len(x), until_results)
+        ids, weights = self._route(given, scratch, x, None, queues, self._planes)
+        table = self._new_table(pairs, first.rows, scratch)
         self._list_tiles(queues, table)
-        h = x.new_empty((len(ids), spec.intermediate))
+        h = scratch.lasting(torch.bfloat16, pairs, spec.intermediate)
         self._gemm(x, tensors.first, (gate, up, *terms[:5], weights), table, h, first)
-        del x, queues  # Their memory can serve `results`.
-        results = h.new_empty((len(ids), spec.hidden))
         self._gemm(h, tensors.second, (down, *[None] * 7), table, results, second)
-        self._sum(results, ids, weights, terms.down_bias, out)
+        self._sum(given, results, ids, weights)
 
     def _gemm(
         self,
