@@ -33,7 +33,8 @@ SHAPES = QWEN3 | {
     "Llama 4 Scout TP4": Shape(16, 16, 1, 5120, 2048),
 }
 FORMATS = "block", "per-tensor"
-_EAGER_CALLS = 40
+_EAGER_CALLS, _EAGER_TURNS = 40, 7
+_NEW_LENGTHS = range(65, 128)
 
 
 @functools.cache
@@ -76,21 +77,40 @@ def tune(call, direct):
         call.through(direct)
 
 
-def eager_microseconds(run, batch):
+def eager_microseconds(runs, batch):
     """Of calls in a row, so the slower of the host and the GPU sets the pace."""
-    samples = []
-    for _ in range(3):
+    samples = {way: [] for way in runs}
+    for _, (way, run) in itertools.product(range(_EAGER_TURNS), runs.items()):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(_EAGER_CALLS):
             run(batch)
         torch.cuda.synchronize()
-        samples.append(1e6 * (time.perf_counter() - start) / _EAGER_CALLS)
-    return statistics.median(samples)
+        samples[way].append(1e6 * (time.perf_counter() - start) / _EAGER_CALLS)
+    return {way: statistics.median(each) for way, each in samples.items()}
+
+
+def new_length_microseconds(runs, call):
+    """As above, where no batch is as long as an earlier one. Only a model's first layer pays it."""
+    times = {}
+    for way, run in runs.items():
+        batches = [batches_of(call, tokens)[0] for tokens in _NEW_LENGTHS]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for batch in batches:
+            run(*batch)
+        torch.cuda.synchronize()
+        times[way] = 1e6 * (time.perf_counter() - start) / len(batches)
+    return times
+
+
+def compared(times):
+    direct, rebound = times["direct"], times["rebound"]
+    return f"{direct:.0f} / {rebound:.0f} = {direct / rebound:.2f}"
 
 
 def measure(version, name, format):
-    """Print a line for each count of tokens, and return the ratios under a graph."""
+    """Print a line for each count of tokens, and return its ratios: under a graph, and eager."""
     call, ways = call_for(SHAPES[name], format), functions(version)
     tune(call, ways["direct"])
     runs = {way: lambda batch, f=f: call.through(f, **batch) for way, f in ways.items()}
@@ -100,14 +120,14 @@ def measure(version, name, format):
         expected = call.expected(**batches[0][0])
         for run in runs.values():
             oracle.assert_right(run(*batches[0]), expected)
-        graphed = workload.graphed_microseconds(runs, batches)
-        eager = {way: eager_microseconds(run, *batches[0]) for way, run in runs.items()}
-        ratios.append(graphed["direct"] / graphed["rebound"])
-        cells = (
-            f"{each['direct']:.0f} / {each['rebound']:.0f} = {each['direct'] / each['rebound']:.2f}"
-            for each in (graphed, eager)
-        )
-        print("{} | {} | {} | graph {} | eager {}".format(format, name, tokens, *cells), flush=True)
+        times = {
+            "graph": workload.graphed_microseconds(runs, batches),
+            "eager": eager_microseconds(runs, *batches[0]),
+        }
+        ratios.append({mode: each["direct"] / each["rebound"] for mode, each in times.items()})
+        cells = " | ".join(f"{mode} {compared(each)}" for mode, each in times.items())
+        print(f"{format} | {name} | {tokens} | {cells}", flush=True)
+    print(f"{format} | {name} | new lengths | {compared(new_length_microseconds(runs, call))}")
     assert cache.executors_of(call.arguments["fc1_expert_weights"]), "it went on to FlashInfer"
     return ratios
 
@@ -128,9 +148,11 @@ def main():
 
     print(torch.cuda.get_device_name(), "in microseconds, direct / rebound")
     for format in options.formats:
-        ratios = [ratio for name in options.shapes for ratio in measure(version, name, format)]
-        mean = statistics.geometric_mean(ratios)
-        print(f"{format}: geometric mean {mean:.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+        cells = [cell for name in options.shapes for cell in measure(version, name, format)]
+        for mode in ("graph", "eager"):
+            ratios = [cell[mode] for cell in cells]
+            mean, least, most = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+            print(f"{format}, {mode}: geometric mean {mean:.2f}, from {least:.2f} to {most:.2f}")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ SHAPES = {  # Only the sizes are the models': routing is softmax throughout.
     "DeepSeek-V3 EP8": Shape(256, 32, 8, 7168, 2048),
     "Mixtral TP2": Shape(8, 8, 2, 4096, 7168),
     "Qwen3.5-35B": Shape(256, 256, 8, 2048, 512),
+    "Mixtral-8x22B TP4": Shape(8, 8, 2, 6144, 4096),
 }
 HELD_OUT = {  # Never tune on these: they show whether the rules carry over.
     "GLM-4.5-Air": Shape(128, 128, 8, 4096, 1408),

@@ -27,6 +27,7 @@ HOPPER_CASES = [
     _SMALL.but(tokens=700, experts=8, inner=1152),
     _SMALL.but("padding quantized", tokens=600, experts=8, share=(2, 3), hidden=2176, inner=1024),
     cases.LLAMA4.but(tokens=600, experts=4, format="block", inner=1024),
+    _SMALL.but("pre-routed odd-ids fp16 out", tokens=700, experts=8, share=(2, 3), inner=1024),
 ]
 
 _BIASED_RELU2 = oracle.Activation("ReLU2", biased=True)
@@ -72,5 +73,7 @@ FP4_VARIANTS = [
         "padding", tokens=700, format="nvfp4", hidden=640, inner=384, activation=cases.GEGLU
     ),
     _SMALL.but(tokens=1100, format="mxfp4", hidden=1152, inner=160, activation=cases.RELU2),
+    # The queues lie under all of the results, and are too large for them.
+    *(_SMALL.but(tokens=900, format="nvfp4", hidden=128, experts=n) for n in (256, 512)),
 ]
 VARIANTS = FP8_VARIANTS + FP4_VARIANTS

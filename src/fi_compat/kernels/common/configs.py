@@ -17,6 +17,8 @@ _WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
 """About as many as Hopper reads in the time that the grouped path's further launches take."""
 _FP4_IN_STRIPS = 200_000_000
 """Beyond so many weights, the Hopper kernel's quicker decoding makes up for those launches."""
+_LONGEST_SORTED_ROW = 32_768
+"""A program that sorts has a whole token in its registers."""
 _INVARIANT_LOAD = 30
 """With `batch_invariant`, every batch takes the tiles for this many pairs per expert."""
 _HOPPER_ACTIVATIONS = "SwiGLU", "SwiGLUStep", "GeGLU", "ReLU2"
@@ -136,8 +138,9 @@ def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
 
 def _hopper_fp8(spec: LayerSpec) -> dict[int, Hopper]:
     """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
+    sorts = spec.first_rows >= 2048 and spec.hidden <= _LONGEST_SORTED_ROW
     usual = Hopper(down_rounds=2 if spec.intermediate <= BLOCK else 1)
-    return {0: usual} | ({128: Hopper(sorts_input=True)} if spec.first_rows >= 2048 else {})
+    return {0: usual} | ({128: Hopper(sorts_input=True)} if sorts else {})
 
 
 def _hopper_fp4(spec: LayerSpec) -> dict[int, Hopper]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fi_compat.kernels.common import select_experts
 from fi_compat.kernels.common.dequantizing import decoded_scales
+from fi_compat.kernels.common.finalize import ID_BITS
 from fi_compat.kernels.common.language import (
     FUSED,
     Value,
@@ -39,7 +40,7 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
         **dict.fromkeys(("counts", "queues", "x_out", "x_scale_out")),
         **dict.fromkeys(("apart", "capacity", "helpers", *_OF_INPUT), 0),
         **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP"), 0),
-        **dict.fromkeys(("BY_TOKEN", "FOR_FRAGMENTS", "COMPACT"), False),
+        **dict.fromkeys(("BY_TOKEN", "FOR_FRAGMENTS", "COMPACT", "WITH_SLOTS"), False),
         OVERLAP=False,
         num_warps=1,
         **FUSED,
@@ -95,6 +96,7 @@ def route_and_stage(
     BY_TOKEN: constexpr,
     FOR_FRAGMENTS: constexpr,
     COMPACT: constexpr,
+    WITH_SLOTS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """A token's first program routes it. Each of its helpers brings GROUPS groups into form.
@@ -102,7 +104,8 @@ def route_and_stage(
     That form is FP8 where there is an `x_scale_out`, and otherwise bf16: in PLANES planes, or
     FOR_FRAGMENTS. With BY_TOKEN, one helper brings the whole token into FP8, under one scale.
     Each choice joins its expert's queue, in any order: a row's result does not depend on its place.
-    COMPACT moves a token's local choices to its first places.
+    COMPACT moves a token's local choices to its first places. WITH_SLOTS puts a pair's place in
+    its queue above its id's bits.
     """
     let_next_start(OVERLAP)
     token = (tl.program_id(0) // (1 + helpers)).to(tl.int64)
@@ -119,12 +122,15 @@ def route_and_stage(
         if COMPACT:
             so_far, in_all = tl.cumsum(here.to(tl.int32), 0), tl.sum(here.to(tl.int32), 0)
             pair = token * K + tl.where(here, so_far - 1, in_all + place - so_far)
-        tl.store(ids + pair, local, place < K)
+        if not WITH_SLOTS:
+            tl.store(ids + pair, local, place < K)
         tl.store(weights + pair, weight, place < K)
         if counts is not None:
             wait_for_previous(OVERLAP)
             slot = tl.atomic_add(counts + apart * local, 1, here, sem="relaxed")
             tl.store(queues + local.to(tl.int64) * capacity + slot, pair.to(tl.int32), here)
+            if WITH_SLOTS:
+                tl.store(ids + pair, tl.where(here, slot << ID_BITS | local, -1), place < K)
     elif BY_TOKEN:
         _quantize_token(x, x_type, token, x_out, x_scale_out, HIDDEN, GROUPS * GROUP)
     elif x_out is not None:

@@ -1,5 +1,6 @@
 """What the triton backend's paths share: the first launches, and the final sum."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -80,15 +81,21 @@ class Path:
             x_scale = scratch.new(torch.float32, tokens, blocks).t()
         return Dispatched(x, x_scale, queues, *self._route(given, scratch, x, x_scale, queues))
 
-    def _empty_queues(self, tokens: int, scratch: Scratch, counters: int = 1) -> Queues:
-        """This is a call's first launch. Each expert gets that many counters, its count first."""
+    def _empty_queues(
+        self, tokens: int, scratch: Scratch, counters: int = 1, host: Tensor | None = None
+    ) -> Queues:
+        """This is a call's first launch. Each expert gets that many counters, its count first.
+
+        The lists of pairs lie at the end of `host`, if there is one and they fit.
+        """
         spec = self._spec
         pairs = tokens * spec.routing.top_k
         in_a_line = pairs * min(_COUNTS_IN_A_LINE, spec.local_experts) // spec.num_experts
         apart = _COUNTS_IN_A_LINE if in_a_line >= _CROWD else counters
         # A token is in an expert's queue once at most, unless its duplicates cannot be merged.
         capacity = pairs if spec.routing.weight_on_input else tokens
-        queues = scratch.new(torch.int32, spec.local_experts, capacity)
+        new = scratch.new if host is None else functools.partial(scratch.at_end_of, host)
+        queues = new(torch.int32, spec.local_experts, capacity)
         counts = scratch.new(torch.int32, self._wide * apart)
         dispatch.clear[1,](counts, apart, self._wide, counters, **self._first, num_warps=counters)
         return Queues(counts, apart, queues, capacity)
@@ -109,21 +116,24 @@ class Path:
         self,
         given: Operands,
         scratch: Scratch,
-        x_out: Tensor,
+        x_out: Tensor | None,
         x_scale_out: Tensor | None = None,
         queues: Queues = _NO_QUEUES,
         planes: int = 1,
         compact: bool = False,
         for_fragments: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Return each pair's local id and weight. Also fills `x_out`, unless that is the input."""
+        """Return each pair's local id and weight. Also fills `x_out`, unless that is the input.
+
+        Without an `x_out`, the input is left for `sort_rows`, and the ids are as that takes them.
+        """
         spec, batch = self._spec, given.batch
         x, x_scale = batch[:2]
         ids = scratch.lasting(torch.int32, len(x) * spec.routing.top_k)
         weights = scratch.lasting(torch.float32, len(ids))
         by_token = self._by_token and x_scale_out is not None
         helpers = 1 if by_token else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
-        helpers *= x_out is not x
+        helpers *= x_out is not None and x_out is not x
         dispatch.route_and_stage[len(x) * (1 + helpers),](
             *select_experts.inputs(spec, given.tensors, batch),
             *(ids, weights, *queues, helpers, *address_and_type(x)),
@@ -137,6 +147,7 @@ class Path:
             BY_TOKEN=by_token,
             FOR_FRAGMENTS=for_fragments,
             COMPACT=compact,
+            WITH_SLOTS=x_out is None,
             **(self._first if queues is _NO_QUEUES else self._later),
             num_warps=1,
         )

@@ -32,5 +32,10 @@ class Scratch:
         """For what is needed until the call ends."""
         return self._allocate(dtype.itemsize * math.prod(shape)).view(dtype).view(shape)
 
+    def at_end_of(self, host: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+        spare = max(host.nbytes - dtype.itemsize * math.prod(shape), 0)
+        end = host.view(-1).view(torch.uint8)[spare // CACHE_LINE * CACHE_LINE :]
+        return self.within(end).new(dtype, *shape)
+
     def within(self, host: Tensor) -> "Scratch":
         return Scratch(self._allocate, host)

@@ -16,10 +16,11 @@ class HopperFp4Path(HopperPath):
         spec, (tensors, scales, terms, _, out) = self._spec, given
         pairs = len(out) * spec.routing.top_k
         x = scratch.new(torch.bfloat16, len(out), round_up(spec.hidden, BLOCK))
-        queues = self._empty_queues(len(out), scratch, COUNTERS)
+        results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
+        # The input has filled the output. See `wait_for_all_queues`, in scheduling.cuh.
+        queues = self._empty_queues(len(out), scratch, COUNTERS, host=results)
         ids, weights = self._route(given, scratch, x, None, queues, for_fragments=True)
         h = scratch.new(torch.bfloat16, pairs, round_up(spec.intermediate, BLOCK))
-        results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
 
         maps = (
             tensor_maps.of_fp4(tensors.first.values, halves(spec.activation)),

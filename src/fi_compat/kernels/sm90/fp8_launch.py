@@ -3,26 +3,30 @@
 import torch
 from torch import Tensor
 
-from fi_compat.kernels.common.configs import Hopper
-from fi_compat.kernels.common.launching import Queues, broadcast_strides
+from fi_compat.kernels.common.configs import QUANTIZE_BLOCKS, Hopper
+from fi_compat.kernels.common.language import power_of_two
+from fi_compat.kernels.common.launching import Dispatched, broadcast_strides
 from fi_compat.kernels.common.operands import Operands
+from fi_compat.kernels.common.pointers import address_and_type
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import kernel, sorting, tensor_maps
 from fi_compat.kernels.sm90.launch import COUNTERS, HopperPath
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, parts
 from fi_compat.spec.activations import halves
+from fi_compat.tensors import present
 
 
 class HopperFp8Path(HopperPath):
     def launch(self, given: Operands, scratch: Scratch, config: Hopper) -> None:
         spec, (tensors, scales, terms, _, out) = self._spec, given
         pairs = len(out) * spec.routing.top_k
-        x, x_scale, queues, ids, weights = self._dispatch_fp8(given, scratch, COUNTERS)
-
         results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
-        if config.sorts_input:
-            x, x_scale = self._sorted(x, x_scale, queues, results, scratch)
+        x, x_scale, queues, ids, weights = (
+            self._dispatch_sorted(given, scratch, results)
+            if config.sorts_input
+            else self._dispatch_fp8(given, scratch, COUNTERS)
+        )
         h = scratch.new(fp8.DTYPE, pairs, spec.intermediate)
         h_scale = scratch.new(torch.float32, parts(spec.intermediate, BLOCK), pairs)
 
@@ -42,17 +46,25 @@ class HopperFp8Path(HopperPath):
         self._launch_gemms(given, config, maps, words)
         self._sum(given, results, ids, weights, self._in_l2, is_sorted=True)
 
-    def _sorted(
-        self, x: Tensor, x_scale: Tensor, queues: Queues, results: Tensor, scratch: Scratch
-    ) -> tuple[Tensor, Tensor]:
+    def _dispatch_sorted(self, given: Operands, scratch: Scratch, results: Tensor) -> Dispatched:
         """Each row of input waits in its own row of `results`, which is written only after it."""
-        spec, pairs = self._spec, len(results)
-        rows = results.view(fp8.DTYPE)[:, : spec.hidden]
-        blocks = spec.hidden // BLOCK
-        scales = None if self._by_token else scratch.new(torch.float32, blocks, pairs)
-        sorting.sort_rows[self._most_tiles(pairs, sorting.ROWS),](
-            *(*queues, x, x_scale, *broadcast_strides(x_scale), rows, scales, pairs),
-            *(spec.routing.top_k, self._wide, spec.hidden, rows.stride(0), sorting.ROWS),
+        spec, (x, x_scale), pairs = self._spec, given.batch[:2], len(results)
+        queues = self._empty_queues(len(x), scratch, COUNTERS)
+        ids, weights = self._route(given, scratch, None, None, queues)
+        rows, blocks = results.view(fp8.DTYPE)[:, : spec.hidden], parts(spec.hidden, BLOCK)
+        if not self._by_token:
+            scales = scratch.new(torch.float32, blocks, pairs)
+        elif x.dtype == fp8.DTYPE:
+            scales = present(x_scale)
+        else:
+            scales = scratch.new(torch.float32, 1, len(x))
+        top_k, blocks_wide = spec.routing.top_k, power_of_two(blocks)
+        sorting.sort_rows[len(x),](
+            *(ids, queues.counts, queues.apart, *address_and_type(x)),
+            *(0 if x_scale is None else x_scale.data_ptr(), *broadcast_strides(x_scale)),
+            *(rows, scales, pairs, top_k, power_of_two(top_k), self._wide),
+            *(spec.hidden, blocks_wide, rows.stride(0), self._by_token),
             **self._later,
+            num_warps=parts(blocks_wide, QUANTIZE_BLOCKS),
         )
-        return rows, x_scale if scales is None else scales
+        return Dispatched(rows, scales, queues, ids, weights)

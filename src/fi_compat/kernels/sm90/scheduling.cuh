@@ -92,6 +92,24 @@ DEVICE void wait_for_first_gemm(const Item& item, int pairs, const Arguments& ar
   while (load_acquiring(done) < pairs * parts_of(GATE_UP)) __nanosleep(100);
 }
 
+// The queues may lie in the last rows of `results`. Those are written only when every expert's
+// first GEMM is done with its queue. Their items come last, so they seldom have to wait.
+DEVICE void wait_for_all_queues(const Item& item, const Shared& shared,
+                                const Arguments& arguments) {
+  const Byte* first = arguments.results + Long(item.first_row) * 2 * HIDDEN;
+  const Byte* queues = reinterpret_cast<const Byte*>(arguments.queues);
+  const Byte* end_of_queues = queues + LOCAL * arguments.capacity * sizeof(int);
+  if (first >= end_of_queues || first + Long(item.rows) * 2 * HIDDEN <= queues) return;
+  for (bool is_read = false; !is_read; is_read = __all_sync(WHOLE_WARP, is_read)) {
+    is_read = true;
+    for (int expert = lane(); expert < LOCAL; expert += 32) {
+      const volatile int& done = arguments.counters(expert).parts_done;
+      is_read &= done >= shared.pairs_of_expert[expert] * parts_of(GATE_UP);
+    }
+  }
+  __threadfence();
+}
+
 DEVICE void describe(Item& item, Place place, const Shared& shared, const Arguments& arguments) {
   const int pairs = shared.pairs_of_expert[place.expert];
   const Tiling tiling(place.kind, pairs);
@@ -110,6 +128,7 @@ DEVICE void describe(Item& item, Place place, const Shared& shared, const Argume
   if (place.kind == GATE_UP) {
     list_pairs(item.pairs, item, share.first_slot, arguments);
   } else {
+    if (FOUR_BITS) wait_for_all_queues(item, shared, arguments);
     wait_for_first_gemm(item, pairs, arguments);
   }
 }
