@@ -12,7 +12,7 @@ import torch
 
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
-from tests.kernels import activation_cases, extreme_cases, repair_cases
+from tests.kernels import activation_cases, extreme_cases, repair_cases, sorting_cases
 from tests.kernels.staging_cases import STAGING_CASES, assert_same_staging
 from tests.support import cases, interpreter, oracle, problems
 
@@ -88,6 +88,7 @@ def main():
     for layout in repair_cases.LAYOUTS:
         repair_cases.check_repair(layout, "cpu")
     _check_merged_duplicates()
+    sorting_cases.check_sorting()
     for case in (_SMALL, CASES[-1].but(tokens=3)):
         check_chosen_ids(case, "cpu", backend="triton", self_check=False)
 

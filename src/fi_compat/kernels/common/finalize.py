@@ -20,6 +20,7 @@ _IN_A_LINE = tl.constexpr(64)
 """bf16 values in a line of the cache."""
 ID_BITS = tl.constexpr(10)
 """With SORTED, rows are by expert, and the GEMM has put each one's number above its id's bits."""
+ID_MASK = tl.constexpr(2**ID_BITS.value - 1)
 
 
 @kernel("out", "out_type")
@@ -61,7 +62,7 @@ def weighted_sum(
     for place in tl.static_range(K):
         values = rows[place].to(tl.float32)
         if bias is not None:
-            expert = (choices[place] % (1 << ID_BITS) if SORTED else choices[place]).to(tl.int64)
+            expert = (choices[place] & ID_MASK if SORTED else choices[place]).to(tl.int64)
             wanted = column < _if_local(choices[place], HIDDEN)
             values += tl.load(bias + expert * HIDDEN + column, wanted, 0.0)
         total += values if ON_INPUT else values * tl.load(weights + first_pair + place)

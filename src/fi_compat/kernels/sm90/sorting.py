@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from fi_compat.kernels.common.finalize import ID_BITS
+from fi_compat.kernels.common.finalize import ID_BITS, ID_MASK
 from fi_compat.kernels.common.language import (
     Value,
     constexpr,
@@ -71,7 +71,7 @@ def sort_rows(
     for place in range(K):
         choice = tl.load(ids + token * K + place)
         if choice >= 0:
-            is_earlier = experts < choice % (1 << ID_BITS)
+            is_earlier = experts < choice & ID_MASK
             row = (tl.sum(tl.where(is_earlier, queued, 0)) + (choice >> ID_BITS)).to(tl.int64)
             tl.store(rows + row * PITCH + column, values, has_column)
             if not BY_TOKEN:
