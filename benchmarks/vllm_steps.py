@@ -3,9 +3,10 @@
 python -m benchmarks.vllm_steps [LAYERS [qwen3 | gpt-oss]]
 
 The model is random, with the hidden size and the experts of Qwen3-30B in block FP8, or of
-gpt-oss-20b in MXFP4. It goes through torch.compile, and every step is one CUDA graph. Both engines
+gpt-oss-20b in MXFP4. It goes through torch.compile, and every step is one CUDA graph. The engines
 stay up, and take turns at going first. With the default of four layers, decoding waits for the
-host. Each layer takes 0.6 GB of disk.
+host, so a second engine with the default backend shows how far two processes differ by chance.
+Each layer takes 0.6 GB of disk.
 """
 
 import multiprocessing
@@ -31,17 +32,18 @@ MODEL = replace(MODELS[sys.argv[2] if sys.argv[2:] else "qwen3"], layers=LAYERS)
 # By name: requests, the tokens of each one's prompt, and the tokens to generate.
 LOADS = {f"decode, batch of {n}": (n, 8, 48) for n in (1, 8, 32, 128)}
 LOADS |= {f"prefill, {512 * n} tokens": (n, 512, 1) for n in (1, 4, 16)}
-BACKENDS, TURNS = ("auto", "fi_compat"), 20
+BACKENDS, TURNS = {"default": "auto", "ours": "fi_compat", "control": "auto"}, 21
 _GRAPH_SIZES = [1, 8, 32, 128, 512, 2048, 8192]
 _engine, _replays = None, []
 
 
-def start(folder, backend):
+def start(folder, name):
     global _engine
+    backend = BACKENDS[name]
     os.environ.update(machine.PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0")
     os.environ["FI_COMPAT_PLUGIN"] = "" if backend == "auto" else "backend"
-    machine.meet_through_a_file(Path(folder, f"store-{backend}"))
+    machine.meet_through_a_file(Path(folder, f"store-{name}"))
     machine.spare_the_samplers()
     from vllm import LLM
 
@@ -96,25 +98,28 @@ def generate(load, seed):
 
 
 def one_turn(engines, load, seed):
-    order = BACKENDS[::-1] if seed % 2 else BACKENDS
+    names, first = list(BACKENDS), seed % len(BACKENDS)
+    order = names[first:] + names[:first]
     times = {name: engines[name].submit(generate, load, seed).result() for name in order}
     return [times[name] for name in BACKENDS]
 
 
 def main():
     spawn = multiprocessing.get_context("spawn")
-    engines = {backend: ProcessPoolExecutor(1, spawn) for backend in BACKENDS}
+    engines = {name: ProcessPoolExecutor(1, spawn) for name in BACKENDS}
     with tempfile.TemporaryDirectory() as folder:
         models.write(MODEL, Path(folder))
         for started in [each.submit(start, folder, name) for name, each in engines.items()]:
             started.result()
     print(f"{torch.cuda.get_device_name()}, {MODEL.layers} layers, microseconds per step")
-    print("| Step | Graph: default | ours | Clock: default | ours | Ratio: quartiles |")
+    print("| Step | Graph: default | ours | Clock: default | ours | Ratios: ours | control |")
     for name, load in LOADS.items():
         turns = [one_turn(engines, load, seed) for seed in range(TURNS)]
-        medians = torch.tensor(turns).median(0).values.T.flatten().tolist()
-        ratios = statistics.quantiles(ours[1] / default[1] for default, ours in turns)
-        cells = *(f"{each:.0f}" for each in medians), ", ".join(f"{each:.3f}" for each in ratios)
+        medians = torch.tensor(turns)[:, :2].median(0).values.T.flatten().tolist()
+        cells = [f"{each:.0f}" for each in medians]
+        for other in (1, 2):
+            quartiles = statistics.quantiles(turn[other][1] / turn[0][1] for turn in turns)
+            cells.append(", ".join(f"{each:.3f}" for each in quartiles))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

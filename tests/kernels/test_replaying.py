@@ -82,9 +82,10 @@ def calls(tokens):
 
 
 def launch_directly(runner, tensors, batch, out, device):
-    """On the real tensors, with nothing recorded."""
-    from fi_compat.kernels.common import configs, language
+    """Return how many bytes of scratch memory that took."""
+    from fi_compat.kernels.common import configs
     from fi_compat.kernels.common.scratch import Scratch
+    from tests.kernels import unrecorded
 
     def allocate(size):
         start = -(-ends[-1] // 128) * 128
@@ -93,11 +94,8 @@ def launch_directly(runner, tensors, batch, out, device):
 
     ends, config = [0], configs.for_tokens(runner._steps, len(out))
     scratch = Scratch(allocate, None if out is batch.x else out)
-    with language.rehearsing() as launches:
-        given = runner._operands(tensors, batch, out, config)
-        runner._launchers[type(config)](given, scratch, config)
-    for each in launches:
-        each.replayable(out.device)((), 0)
+    given = runner._operands(tensors, batch, out, config)
+    unrecorded.run(runner._launchers[type(config)], given, config, scratch)
     return ends[-1]
 
 

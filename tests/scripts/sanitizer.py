@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
+import torch
 
 from fi_compat.backends import precompile
-from fi_compat.kernels.common import scratch
+from fi_compat.fused_moe import duplicates
 from tests.kernels import activation_cases
 from tests.kernels.hopper_cases import HOPPER_CASES, VARIANTS
 from tests.rig.matrix import ROOT, Pin
@@ -30,10 +32,15 @@ SAMPLE = [
     cases.LITE.but(inner=176),
     cases.LLAMA4.but("padding", tokens=14),
 ]
+AS_SERVED = [
+    cases.SMALL.but(tokens=600, experts=8, inner=1024),
+    *(cases.SMALL.but(tokens=300, format=format) for format in ("nvfp4", "mxfp8")),
+]
+"""These are replayed, with scratch tensors that share memory."""
 _MOST_RANDOM_CASES = 8
 # PyTorch's own kernels make the inputs and the oracle. Checking them too takes many times longer.
 _OURS = "moe|gemm|perToken|_stage|_combine|clear|list_tiles|route_and|gate_up|down|weighted_sum"
-_OURS += "|hopper_experts|sort_rows"
+_OURS += "|hopper_experts|sort_rows|merge_duplicates"
 
 
 def assert_clean(tool, target, random_cases):
@@ -59,6 +66,23 @@ def _to_cpu(tensor):
     return None if tensor is None else tensor.cpu()
 
 
+def _with_unshared_scratch():
+    """An overrun from one scratch tensor into the next would go unseen."""
+    from fi_compat.kernels.common.replaying import Recordings
+    from tests.kernels import unrecorded
+
+    def run(recordings, launch, given, config):
+        unrecorded.run(launch, given, config, unrecorded.Unshared(given.out))
+
+    return mock.patch.object(Recordings, "run", run)
+
+
+def _check(sample, backend):
+    for case in sample:
+        print(case, flush=True)
+        assert_right(*cases.run(case, "cuda", backend=backend, self_check=False)[1:])
+
+
 def main(target, random_cases, tool):
     from tests.support import oracle
 
@@ -76,7 +100,6 @@ def main(target, random_cases, tool):
                 sample += cases.row_scaled_cases(format, every=False)[1:3]
         sample.append(cases.ACTIVATION_CASE.but(format="mxfp4", activation=cases.GPT_OSS))
     else:
-        scratch.may_overlap = lambda *tensors: True  # Nor may scratch tensors share the output.
         sample += activation_cases.CASES
         sample += [case for case in HOPPER_CASES + VARIANTS if case.tokens <= 700]
     # The oracle's thousands of small launches are slow under the sanitizer, so it runs on the CPU.
@@ -87,9 +110,13 @@ def main(target, random_cases, tool):
         return on_gpu(x.cpu(), *dense, ids.cpu(), weights.cpu(), *rest).to(x.device)
 
     oracle.experts = on_cpu
-    for case in sample:
-        print(case, flush=True)
-        assert_right(*cases.run(case, "cuda", backend=backend, self_check=False)[1:])
+    with _with_unshared_scratch():
+        _check(sample, backend)
+    if backend == "triton":
+        _check(AS_SERVED, backend)
+        ids, weights = torch.randint(-1, 6, (19, 10), dtype=torch.int32), torch.rand(19, 10)
+        got = duplicates.merged_quickly(ids.cuda(), weights.cuda())
+        torch.testing.assert_close(got, duplicates.merged(ids, weights), check_device=False)
 
 
 if __name__ == "__main__":

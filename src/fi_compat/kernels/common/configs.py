@@ -138,9 +138,10 @@ def suits_hopper_kernel(spec: LayerSpec, capability: tuple[int, int]) -> bool:
 
 def _hopper_fp8(spec: LayerSpec) -> dict[int, Hopper]:
     """Sorting copies each row once. It pays where the tensor cores then read the row many times."""
-    sorts = spec.first_rows >= 2048 and spec.hidden <= _LONGEST_SORTED_ROW
-    usual = Hopper(down_rounds=2 if spec.intermediate <= BLOCK else 1)
-    return {0: usual} | ({128: Hopper(sorts_input=True)} if sorts else {})
+    by_load = {0: Hopper(down_rounds=2 if spec.intermediate <= BLOCK else 1)}
+    if spec.first_rows >= 1536 and spec.hidden <= _LONGEST_SORTED_ROW:
+        by_load[128 if spec.first_rows >= 2048 else 256] = Hopper(sorts_input=True)
+    return by_load
 
 
 def _hopper_fp4(spec: LayerSpec) -> dict[int, Hopper]:
