@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 import types
 
@@ -16,13 +17,12 @@ H100 = gpus.Gpu("stand-in for an H100", (9, 0), triton=False)
 _CYCLES_IN_A_MICROSECOND = 1800
 
 
-def _provide(module, setattr):
+def _provide(load, setattr):
     from flashinfer.fused_moe import core
 
-    spec = types.SimpleNamespace(build_and_load=lambda: module)
+    spec = types.SimpleNamespace(build_and_load=load)
     setattr(core, "gen_cutlass_fused_moe_sm90_module", lambda *args, **kwargs: spec)
     core.get_cutlass_fused_moe_module.cache_clear()
-    return module
 
 
 def install_real(version):
@@ -36,7 +36,8 @@ def install_real(version):
     tuner = sys.modules[flashinfer.autotuner.AutoTuner.__module__]
     tuner.delay_kernel = lambda time: torch.cuda._sleep(int(_CYCLES_IN_A_MICROSECOND * time))
     tuner.get_trtllm_utils_module = lambda: None
-    return _provide(tvm_ffi.load_module(str(path)), setattr)
+    # As in production, the first call loads it. That is when it settles on a folder for its cache.
+    _provide(functools.cache(lambda: tvm_ffi.load_module(str(path))), setattr)
 
 
 def install_model(version, gpu, setattr=setattr):
@@ -49,4 +50,6 @@ def install_model(version, gpu, setattr=setattr):
     setattr(torch.cuda, "get_device_capability", lambda *device: H100.capability)
     setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     setattr(gpus, "of_device", lambda device: gpu)
-    return _provide(CutlassModel(releases.release(version)), setattr)
+    model = CutlassModel(releases.release(version))
+    _provide(lambda: model, setattr)
+    return model

@@ -22,7 +22,7 @@ ON_A_GPU = "hopper", "cutlass"
 class Rig:
     version: str
     level: str
-    native: "Spy"
+    native: "Spy | None"
 
     @property
     def device(self):
@@ -78,7 +78,8 @@ def install(version, level, for_timing=False):
     keep_offline()
     sys.path.insert(0, str(folder))
     if level == "cutlass":
-        return Rig(version, level, Spy(cutlass_seams.install_real(version)))
+        cutlass_seams.install_real(version)
+        return Rig(version, level, None)
     path = None if level == "python" else build(version, "timing" if for_timing else level)
 
     import tvm_ffi

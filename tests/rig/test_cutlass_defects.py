@@ -10,6 +10,7 @@ import pytest
 
 import fi_compat as fc
 from fi_compat.versions.cutlass.defects import DEFECTS
+from tests.rig import releases
 from tests.rig.cutlass_triggers import TRIGGERS
 from tests.rig.native import build_cutlass
 
@@ -68,8 +69,21 @@ def test_it_shows_in_a_direct_call_and_not_through_us(outcomes, name):
 
     if name in _REFUSED:
         assert [(v, _REFUSED[name] in detail) for v, detail in found[1:]] == [("refused", True)] * 2
-    elif name == "no_nvcc" and direct[0] != "right":  # Only our kernels can do without it.
+    elif name == "no_nvcc" and DEFECTS["cutlass-cache-race"].present_in(fc.probe()):
+        # These builds compile inside the call, so only our kernels can do without it.
+        assert direct[0] != "right"
         assert ours[0] == "right"
         assert re.search("nvcc (is not found|failed)", passed_on[1])
     else:
         assert (ours[0], passed_on[0]) == ("right", "right")
+
+
+def test_each_rank_compiles_into_a_folder_of_its_own(rig, tmp_path, monkeypatch):
+    if rig.level != "cutlass" or not DEFECTS["cutlass-cache-race"].present_in(fc.probe()):
+        pytest.skip("needs real kernels that are compiled inside the call")
+    monkeypatch.setenv("FI_COMPAT_RIG_CACHE", str(releases.CACHE))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("TRTLLM_DG_CACHE_DIR", raising=False)
+    assert _run(rig.version, "passed-on", ["idle_rank"])["passed-on", "idle_rank"][0] == "right"
+    folder = tmp_path / ".tensorrt_llm"
+    assert {each.relative_to(folder).parts[0] for each in folder.rglob("*.cubin")} == {"rank-0-7"}
