@@ -30,7 +30,6 @@ SHAPES = {  # Only the sizes are the models': routing is softmax throughout.
     "DeepSeek-V3 EP8": Shape(256, 32, 8, 7168, 2048),
     "Mixtral TP2": Shape(8, 8, 2, 4096, 7168),
     "Qwen3.5-35B": Shape(256, 256, 8, 2048, 512),
-    "Mixtral-8x22B TP4": Shape(8, 8, 2, 6144, 4096),
 }
 HELD_OUT = {  # Never tune on these: they show whether the rules carry over.
     "GLM-4.5-Air": Shape(128, 128, 8, 4096, 1408),
@@ -77,7 +76,7 @@ GROUPS = {  # By name: the shapes that were tuned on, and those held out.
 }
 ALL_SHAPES = {
     name: each for both in GROUPS.values() for some in both for name, each in some.items()
-}
+} | {"Mixtral-8x22B TP4": Shape(8, 8, 2, 6144, 4096)}  # Of those tried, the closest to its peers.
 INPUT_SCALES = 6 / 448, 64 / 448
 """For the two GEMMs of peers that take static scales."""
 TOKENS = 1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192

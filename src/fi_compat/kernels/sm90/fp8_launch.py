@@ -30,9 +30,10 @@ class HopperFp8Path(HopperPath):
         h = scratch.new(fp8.DTYPE, pairs, spec.intermediate)
         h_scale = scratch.new(torch.float32, parts(spec.intermediate, BLOCK), pairs)
 
+        local_results = results.nbytes * spec.local_experts // spec.num_experts
         maps = (
             tensor_maps.of_gate_up(tensors.first.values, halves(spec.activation)),
-            tensor_maps.of_down(tensors.second.values),
+            tensor_maps.of_down(tensors.second.values, local_results),
             tensor_maps.of_rows(x) if config.sorts_input else None,
             tensor_maps.of_rows(h),
         )

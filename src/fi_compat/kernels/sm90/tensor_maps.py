@@ -7,6 +7,7 @@ from torch import Tensor
 from fi_compat.kernels.sm90.driver import Axes
 from fi_compat.spec import BLOCK
 
+_ROOM_IN_L2 = 16 * 2**20
 _ROWS_IN_A_GROUP = 64
 _ROW_UNIT = 16
 """As in fp4/tiling.cuh."""
@@ -43,9 +44,13 @@ def of_gate_up(weights: Tensor, halves: int) -> Map:
     return _of_weights(weights, halves, run=16, fetch=2 * BLOCK)
 
 
-def of_down(weights: Tensor) -> Map:
-    """Here the results crowd L2, which would drop the second step's weights before their use."""
-    return _of_weights(weights, 1, run=8, fetch=BLOCK)
+def of_down(weights: Tensor, result_bytes: int) -> Map:
+    """Where the results crowd L2, it drops what was read ahead before its use. A row that starts
+    inside a line would then read ahead even at one line a time.
+    """
+    if result_bytes <= _ROOM_IN_L2:
+        return _of_weights(weights, 1, run=8, fetch=2 * BLOCK)
+    return _of_weights(weights, 1, run=8, fetch=BLOCK // 2 if weights.shape[2] % BLOCK else BLOCK)
 
 
 def _of_weights(weights: Tensor, halves: int, run: int, fetch: int) -> Map:

@@ -55,7 +55,9 @@ DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& it
   const int first_part = uniform(item.first_part), end = end_of_parts(KIND, first_part);
   const int matrix = matrix_of(KIND, uniform(item.expert), side);
   const int boxes = KIND == DOWN ? (rows + ROW_UNIT - 1) / ROW_UNIT : 0;
-  const Long policy = uniform(item.is_only_reader) ? evict_first() : evict_normally();
+  // A step takes half of a line in L2. Told to evict it first, L2 would often drop the other half
+  // before the next step, which costs an H100 up to 10%.
+  const Long policy = evict_normally();
   const Word turn_to_claim = turn + max((end - first_part) * STEPS - STEPS_TO_CLAIM, 0);
   const WeightMap& weights = KIND == GATE_UP ? arguments.gate_up : arguments.down;
   const Byte* scales = (KIND == GATE_UP ? arguments.gate_up_groups : arguments.down_groups) +
