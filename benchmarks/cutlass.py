@@ -77,31 +77,27 @@ def tune(call, direct):
         call.through(direct)
 
 
+def microseconds_in_a_row(run, batches):
+    """For each call. The slower of the host and the GPU sets the pace."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for batch in batches:
+        run(*batch)
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / len(batches)
+
+
 def eager_microseconds(runs, batch):
-    """Of calls in a row, so the slower of the host and the GPU sets the pace."""
     samples = {way: [] for way in runs}
     for _, (way, run) in itertools.product(range(_EAGER_TURNS), runs.items()):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(_EAGER_CALLS):
-            run(batch)
-        torch.cuda.synchronize()
-        samples[way].append(1e6 * (time.perf_counter() - start) / _EAGER_CALLS)
+        samples[way].append(microseconds_in_a_row(run, [batch] * _EAGER_CALLS))
     return {way: statistics.median(each) for way, each in samples.items()}
 
 
 def new_length_microseconds(runs, call):
-    """As above, where no batch is as long as an earlier one. Only a model's first layer pays it."""
-    times = {}
-    for way, run in runs.items():
-        batches = [batches_of(call, tokens)[0] for tokens in _NEW_LENGTHS]
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for batch in batches:
-            run(*batch)
-        torch.cuda.synchronize()
-        times[way] = 1e6 * (time.perf_counter() - start) / len(batches)
-    return times
+    """No batch is as long as an earlier one. Only a model's first layer pays for that."""
+    batches = [batches_of(call, tokens)[0] for tokens in _NEW_LENGTHS]
+    return {way: microseconds_in_a_row(run, batches) for way, run in runs.items()}
 
 
 def compared(times):
@@ -122,7 +118,7 @@ def measure(version, name, format):
             oracle.assert_right(run(*batches[0]), expected)
         times = {
             "graph": workload.graphed_microseconds(runs, batches),
-            "eager": eager_microseconds(runs, *batches[0]),
+            "eager": eager_microseconds(runs, batches[0]),
         }
         ratios.append({mode: each["direct"] / each["rebound"] for mode, each in times.items()})
         cells = " | ".join(f"{mode} {compared(each)}" for mode, each in times.items())

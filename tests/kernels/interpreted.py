@@ -5,16 +5,20 @@ python -m tests.kernels.interpreted, in a process of its own: Triton picks its m
 
 import os
 import warnings
-from unittest import mock
 
 import numpy as np
-import torch
 
 from fi_compat.backends.trtllm import staging
 from fi_compat.spec import gpus
-from tests.kernels import activation_cases, extreme_cases, repair_cases, sorting_cases
+from tests.kernels import (
+    activation_cases,
+    duplicate_cases,
+    extreme_cases,
+    repair_cases,
+    sorting_cases,
+)
 from tests.kernels.staging_cases import STAGING_CASES, assert_same_staging
-from tests.support import cases, interpreter, oracle, problems
+from tests.support import cases, interpreter, oracle
 
 _SMALL = cases.SMALL.but(experts=6, rule=oracle.Rule("Renormalize", 2), tokens=5)
 CASES = [
@@ -51,17 +55,6 @@ def _add_instructions():
     tl.inline_asm_elementwise = inline_asm_elementwise
 
 
-def _check_merged_duplicates():
-    from fi_compat.fused_moe import duplicates
-
-    for top_k in (1, 10):
-        ids = torch.randint(-1, 6, (19, top_k), generator=problems.generator(0), dtype=torch.int32)
-        weights = torch.rand(ids.shape, generator=problems.generator(1))
-        with mock.patch.object(duplicates, "merged", side_effect=AssertionError("not the kernel")):
-            got = duplicates.merged_quickly(ids, weights)
-        torch.testing.assert_close(got, duplicates.merged(ids, weights))
-
-
 def main():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")  # NumPy remarks on the NaN and Inf that the cases send.
@@ -87,7 +80,7 @@ def main():
         assert_same_staging(triton_staging, staging, setup, case, "cpu")
     for layout in repair_cases.LAYOUTS:
         repair_cases.check_repair(layout, "cpu")
-    _check_merged_duplicates()
+    duplicate_cases.check_merging("cpu")
     sorting_cases.check_sorting()
     for case in (_SMALL, CASES[-1].but(tokens=3)):
         check_chosen_ids(case, "cpu", backend="triton", self_check=False)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fi_compat as fc
-from fi_compat.spec import LayerSpec, Routing, gpus
+from fi_compat.spec import LayerSpec, Routing, gpus, round_up
 from fi_compat.tensors import Batch, as_stored
 from fi_compat.weights import format_of
 from tests.support import cases, oracle, problems
@@ -88,7 +88,7 @@ def launch_directly(runner, tensors, batch, out, device):
     from tests.kernels import unrecorded
 
     def allocate(size):
-        start = -(-ends[-1] // 128) * 128
+        start = round_up(ends[-1], 128)
         ends.append(start + size)
         return device.scratch[start : ends[-1]]
 

@@ -148,11 +148,9 @@ def test_a_cpu_tensor_is_never_launched_by_its_address(monkeypatch):
 @pytest.fixture
 def hopper(monkeypatch):
     """`prepare` goes through its compilation, and lists the Triton kernels that it asks for."""
-    from fi_compat.kernels.common import compiling, language, replaying
+    from fi_compat.kernels.common import language, replaying
     from fi_compat.kernels.sm90 import driver, kernel
-
-    def compile_all(*layer):
-        compiling.instead_of_launching(lambda: precompile.rehearse(*layer), CPU)
+    from tests.kernels.without_gpu import compile_all
 
     def note(launch):
         parts.asked_for.add(f"{launch.function.__module__}.{launch.function.__name__}")

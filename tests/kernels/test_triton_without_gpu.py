@@ -77,11 +77,7 @@ def test_every_kernel_compiles_and_fits(architecture, monkeypatch):
 
 def test_a_rehearsal_leaves_nothing_to_compile(monkeypatch):
     from fi_compat.backends import precompile
-    from fi_compat.kernels.common import compiling
-    from tests.kernels.without_gpu import compiling_for
-
-    def compile_all(*layer):
-        compiling.instead_of_launching(lambda: precompile.rehearse(*layer), torch.device("cpu"))
+    from tests.kernels.without_gpu import compile_all, compiling_for
 
     monkeypatch.setattr(gpus, "of_device", lambda device: gpus.named("sm_90"))
     monkeypatch.setattr(precompile, "compile_all", compile_all)

@@ -3,11 +3,13 @@
 import contextlib
 from unittest import mock
 
+import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from fi_compat.kernels.common import replaying
+from fi_compat.backends import precompile
+from fi_compat.kernels.common import compiling, replaying
 from fi_compat.kernels.sm90 import driver as cuda
 from fi_compat.kernels.sm90 import kernel
 
@@ -58,3 +60,8 @@ def compiling_for(architecture):
     finally:
         JITFunction.run = run
         replaying.shared_by.cache_clear()
+
+
+def compile_all(*layer):
+    """In place of `precompile.compile_all`, which does nothing on a CPU."""
+    compiling.instead_of_launching(lambda: precompile.rehearse(*layer), torch.device("cpu"))

@@ -8,11 +8,9 @@ import warnings
 from unittest import mock
 
 import pytest
-import torch
 
 from fi_compat.backends import precompile
-from fi_compat.fused_moe import duplicates
-from tests.kernels import activation_cases
+from tests.kernels import activation_cases, duplicate_cases
 from tests.kernels.hopper_cases import HOPPER_CASES, VARIANTS
 from tests.rig.matrix import ROOT, Pin
 from tests.support import cases
@@ -114,9 +112,7 @@ def main(target, random_cases, tool):
         _check(sample, backend)
     if backend == "triton":
         _check(AS_SERVED, backend)
-        ids, weights = torch.randint(-1, 6, (19, 10), dtype=torch.int32), torch.rand(19, 10)
-        got = duplicates.merged_quickly(ids.cuda(), weights.cuda())
-        torch.testing.assert_close(got, duplicates.merged(ids, weights), check_device=False)
+        duplicate_cases.check_merging("cuda")
 
 
 if __name__ == "__main__":

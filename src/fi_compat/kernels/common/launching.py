@@ -16,7 +16,7 @@ from fi_compat.kernels.common.tiles import list_tiles
 from fi_compat.numerics import fp8
 from fi_compat.spec import BLOCK, LayerSpec, parts
 from fi_compat.spec.gpus import Gpu
-from fi_compat.tensors import Projection
+from fi_compat.tensors import Batch, Projection
 
 # Atomic additions to one cache line wait for each other. From this many on, that shows.
 _CROWD, _COUNTS_IN_A_LINE = 2048, 32
@@ -100,12 +100,9 @@ class Path:
         dispatch.clear[1,](counts, apart, self._wide, counters, **self._first, num_warps=counters)
         return Queues(counts, apart, queues, capacity)
 
-    def _most_tiles(self, pairs: int, rows: int) -> int:
-        started = min(pairs, self._spec.local_experts)
-        return started + (pairs - started) // rows
-
     def _new_table(self, pairs: int, rows: int, scratch: Scratch) -> Table:
-        tiles = self._most_tiles(pairs, rows)
+        started = min(pairs, self._spec.local_experts)
+        tiles = started + (pairs - started) // rows
         return Table(scratch.new(torch.int32, tiles), scratch.new(torch.int32, tiles, rows))
 
     def _list_tiles(self, queues: Queues, table: Table) -> None:
@@ -128,7 +125,7 @@ class Path:
         Without an `x_out`, the input is left for `sort_rows`, and the ids are as that takes them.
         """
         spec, batch = self._spec, given.batch
-        x, x_scale = batch[:2]
+        x = batch.x
         ids = scratch.lasting(torch.int32, len(x) * spec.routing.top_k)
         weights = scratch.lasting(torch.float32, len(ids))
         by_token = self._by_token and x_scale_out is not None
@@ -136,9 +133,7 @@ class Path:
         helpers *= x_out is not None and x_out is not x
         dispatch.route_and_stage[len(x) * (1 + helpers),](
             *select_experts.inputs(spec, given.tensors, batch),
-            *(ids, weights, *queues, helpers, *address_and_type(x)),
-            *(0 if x_scale is None else x_scale.data_ptr(), *broadcast_strides(x_scale)),
-            *(x_out, x_scale_out),
+            *(ids, weights, *queues, helpers, *input_arguments(batch), x_out, x_scale_out),
             **select_experts.constants(spec, batch),
             HIDDEN=spec.hidden,
             GROUPS=BLOCK * QUANTIZE_BLOCKS // self._group,
@@ -178,6 +173,12 @@ class Path:
             return matrix.values, None
         values = matrix.values.view(torch.int32) if format.element == "e2m1" else matrix.values
         return values, matrix.scale.view(torch.uint8)
+
+
+def input_arguments(batch: Batch) -> tuple[int, ...]:
+    """The input's address and type, and its scale's address and strides."""
+    x, scale = batch[:2]
+    return *address_and_type(x), 0 if scale is None else scale.data_ptr(), *broadcast_strides(scale)
 
 
 def broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ class Operands(NamedTuple):
         With `needs_scale`, FP8 input that has no scale is given one.
         """
         scales: Scales
+        # For whole matrices, `fp32_scales` would only add axes, which takes the host time.
         if spec.format.is_microscaled or tensors.first.scale is None:
             scales = scale_factors.global_scales(tensors, spec)
         else:

@@ -7,7 +7,7 @@ The stand-ins are made from the recording's key alone, so it can depend on nothi
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,21 +22,13 @@ from fi_compat.tensors import may_overlap
 
 Config = TypeVar("Config")
 Launcher = Callable[[Operands, Scratch, Config], None]
+Outline = tuple[int, torch.dtype, Sequence[int], Sequence[int], int]
+"""Of a tensor: its bytes past the alignment, and its type, shape, strides and device's index."""
 
 _ALIGNMENT = 16
 """Triton compiles another kernel for an address that is no multiple of this."""
 _MOST_KEPT = 1024
 """Each length of batch has a recording of its own, of a few kilobytes."""
-
-
-class Outline(NamedTuple):
-    """All that a path may know of a tensor."""
-
-    past_alignment: int
-    dtype: torch.dtype
-    shape: Sequence[int]
-    strides: Sequence[int]
-    device_index: int
 
 
 class Recording:
@@ -78,7 +70,7 @@ class Recordings:
         """The same `config` must always come with the same kind of `launch`."""
         flat, in_place = given.flat(), may_overlap(given.out, given.batch.x)
         firsts = [0 if each is None else each.data_ptr() for each in flat]
-        outlines = [  # Plain tuples take less time to make.
+        outlines: list[Outline | None] = [
             None
             if each is None
             else (first % _ALIGNMENT, each.dtype, each.shape, each.stride(), each.get_device())
@@ -88,8 +80,7 @@ class Recordings:
         try:
             recording = self._kept.get(key)
             if recording is None:
-                named = [each and Outline._make(each) for each in outlines]
-                recording = Recording(launch, config, in_place, named, _one_device(given))
+                recording = Recording(launch, config, in_place, outlines, _one_device(given))
                 if len(self._kept) >= _MOST_KEPT:
                     self._kept.clear()
                 self._kept[key] = recording

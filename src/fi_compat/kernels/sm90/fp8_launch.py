@@ -5,9 +5,8 @@ from torch import Tensor
 
 from fi_compat.kernels.common.configs import QUANTIZE_BLOCKS, Hopper
 from fi_compat.kernels.common.language import power_of_two
-from fi_compat.kernels.common.launching import Dispatched, broadcast_strides
+from fi_compat.kernels.common.launching import Dispatched, broadcast_strides, input_arguments
 from fi_compat.kernels.common.operands import Operands
-from fi_compat.kernels.common.pointers import address_and_type
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import kernel, sorting, tensor_maps
 from fi_compat.kernels.sm90.launch import COUNTERS, HopperPath
@@ -61,8 +60,7 @@ class HopperFp8Path(HopperPath):
             scales = scratch.new(torch.float32, 1, len(x))
         top_k, blocks_wide = spec.routing.top_k, power_of_two(blocks)
         sorting.sort_rows[len(x),](
-            *(ids, queues.counts, queues.apart, *address_and_type(x)),
-            *(0 if x_scale is None else x_scale.data_ptr(), *broadcast_strides(x_scale)),
+            *(ids, queues.counts, queues.apart, *input_arguments(given.batch)),
             *(rows, scales, pairs, top_k, power_of_two(top_k), self._wide),
             *(spec.hidden, blocks_wide, rows.stride(0), self._by_token),
             **self._later,

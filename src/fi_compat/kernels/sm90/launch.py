@@ -1,5 +1,6 @@
 """Lists the Hopper kernel's launch, and gives all its failures one name."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -37,46 +38,41 @@ class HopperPath(Path, ABC):
         maps: Sequence[Map | None],
         words: Sequence[kernel.Word],
     ) -> None:
+        # Unlike Triton's, this kernel would read any other type as fp32 too.
+        for each in (*given.scales, *given.terms[:5]):
+            if each is not None and each.dtype != torch.float32:
+                wrong = TypeError(f"A scale or a term is {each.dtype}, and it reads fp32.")
+                raise self._noted(wrong)
         variant = kernel.Variant.of(self._spec, config, given.terms, self._in_l2)
-        arguments, overlap = kernel.Arguments(maps, words), self._overlap
-
-        def load(device: torch.device) -> None:
-            """Try all but the launch."""
-            try:
-                _check_floats(given)
-                _load(variant, arguments, device)
-            except OtherKernelError as error:
-                self.failure = str(error)
-                raise
-
-        def replayable(device: torch.device) -> Replay:
-            _check_floats(given)
-            return _replay(variant, arguments, overlap, device)
-
+        arguments = kernel.Arguments(maps, words)
+        load = functools.partial(self._load, variant, arguments)
+        replayable = functools.partial(_replay, variant, arguments, self._overlap)
         rehearsal.get().append(OtherLaunch(variant, load, replayable))
 
+    def _load(
+        self, variant: kernel.Variant, arguments: kernel.Arguments, device: torch.device
+    ) -> None:
+        """Try all but the launch, on any thread."""
+        try:
+            with on_device(device):
+                if device.type == "cuda":
+                    torch.cuda.mem_get_info()  # This makes the GPU current in a new thread.
+                kernel.loaded(variant, device)
+                arguments.packed(())
+        except Exception as error:  # The bindings raise all kinds.
+            raise self._noted(error) from error
 
-def _check_floats(given: Operands) -> None:
-    """Unlike Triton's, this kernel would read any other type as fp32 too."""
-    for each in (*given.scales, *given.terms[:5]):
-        if each is not None and each.dtype != torch.float32:
-            raise _failure(TypeError(f"A scale or a term is {each.dtype}, and it reads fp32."))
-
-
-def _load(variant: kernel.Variant, arguments: kernel.Arguments, device: torch.device) -> None:
-    try:
-        with on_device(device):
-            if device.type == "cuda":
-                torch.cuda.mem_get_info()  # This makes the GPU current in a new thread.
-            kernel.loaded(variant, device)
-            arguments.packed(())
-    except Exception as error:  # The bindings raise all kinds.
-        raise _failure(error) from error
+    def _noted(self, error: Exception) -> OtherKernelError:
+        failure = _failure(error)
+        self.failure = str(failure)
+        return failure
 
 
 def _replay(
     variant: kernel.Variant, arguments: kernel.Arguments, overlap: bool, device: torch.device
 ) -> Replay:
+    """Several layers share it, so its failure is noted by the runner that meets it."""
+
     def launch(starts: Sequence[int], stream: int) -> None:
         try:
             kernel.loaded(variant, device).launch(arguments.packed(starts), overlap, stream)
