@@ -1,6 +1,7 @@
 """The Hopper kernel on a GPU. test_triton.py holds its cases to the oracle."""
 
 import dataclasses
+import shutil
 from unittest import mock
 
 import pytest
@@ -170,6 +171,24 @@ def test_no_row_is_read_before_it_is_written(inner, check_same_bits):
         return torch.stack(sums)
 
     check_same_bits(run)
+
+
+def test_no_queue_is_overwritten_before_it_is_read(with_both, monkeypatch, tmp_path):
+    """Four-bit layers keep their queues under the last results. Here one expert reads its late."""
+    from fi_compat.kernels.sm90 import kernel
+
+    sources = shutil.copytree(kernel.SOURCE.parent, tmp_path / "sm90")
+    scheduling, reading = sources / "scheduling.cuh", "list_pairs(item.pairs,"
+    delay = "for (int n = 0; item.expert == 0 && n < 100; n++) __nanosleep(100'000);"
+    before, after = scheduling.read_text().split(reading)
+    scheduling.write_text(before + delay + reading + after)
+    monkeypatch.setattr(kernel, "SOURCE", sources / kernel.SOURCE.name)
+    monkeypatch.setattr(kernel, "loaded", kernel.Loaded)
+    monkeypatch.setattr(kernel, "compiled", kernel.compiled.__wrapped__)
+
+    case = cases.SMALL.but(tokens=200, format="nvfp4")
+    both = with_both(lambda: cases.run(case, "cuda", False, backend="triton", self_check=False)[1])
+    assert oracle.relative_errors(*both)[1] <= 0.01
 
 
 @pytest.mark.parametrize("ahead", [False, True])

@@ -112,8 +112,7 @@ DEVICE void wait_for_all_queues(const Item& item, const Shared& shared,
 
 DEVICE void describe(Item& item, Place place, const Shared& shared, const Arguments& arguments) {
   const int pairs = shared.pairs_of_expert[place.expert];
-  const Tiling tiling(place.kind, pairs);
-  const Share share = tiling.share_of(place.index);
+  const Share share = Tiling(place.kind, pairs).share_of(place.index);
   const int first_row = rows_before(place.expert, shared) + share.first_slot;
   if (lane() == 0) {
     item.expert = place.expert;
@@ -121,7 +120,7 @@ DEVICE void describe(Item& item, Place place, const Shared& shared, const Argume
     item.rows = share.rows;
     item.first_part = share.column * rounds_of(place.kind);
     item.shares_weights = share.shares_weights;
-    item.is_only_reader = tiling.tiles() == 1;
+    item.is_only_reader = share.is_only_reader;
   }
   __syncwarp();
   if (item.rows == 0) return;

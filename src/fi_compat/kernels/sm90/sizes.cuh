@@ -42,5 +42,6 @@ DEVICE constexpr int items_across(Kind kind) {
 // One block's share of an item: these rows of the expert's queue, by the parts of one column.
 struct Share {
   int first_slot, rows, column;
-  bool shares_weights;  // The other block of the cluster has the same parts, for other rows.
+  bool shares_weights = false;  // The cluster's other block has the same parts, for other rows.
+  bool is_only_reader = false;  // It is known that no other cluster will want these weights.
 };

@@ -59,9 +59,8 @@ struct Arguments {
 struct Item {
   Kind kind;
   int expert, first_row, rows, first_part;
-  int shares_weights;   // The other block has the same part, for other rows.
-  int is_only_reader;   // No other cluster will want these weights.
-  int pairs[128];       // Only for GATE_UP. Past `rows`, the last one is repeated.
+  int shares_weights, is_only_reader;  // As in `Share`.
+  int pairs[128];                      // Only for GATE_UP. Past `rows`, the last one is repeated.
 };
 
 // Stages and items are both rings. *Turn* n of a ring of N uses place n % N, in phase n / N.

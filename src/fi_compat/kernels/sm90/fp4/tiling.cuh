@@ -26,7 +26,7 @@ struct Tiling {
     const int top = index / (BAND * across) * BAND, in_band = min(tiles() - top, BAND);
     index -= top * across;
     const int tile = top + index % in_band, first_slot = first_slot_of(tile);
-    return {first_slot, first_slot_of(tile + 1) - first_slot, index / in_band, false};
+    return {first_slot, first_slot_of(tile + 1) - first_slot, index / in_band};
   }
 };
 

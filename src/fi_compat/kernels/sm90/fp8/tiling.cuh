@@ -18,7 +18,6 @@ struct Tiling {
         narrow(rows > 256 * wide),
         across(items_across(kind)) {}
 
-  DEVICE int tiles() const { return wide + narrow; }
   DEVICE int items() const { return wide * across + narrow * ((across + 1) / 2); }
 
   // Within a band, each two columns take the wide tiles, then the narrow one, then the wide again.
@@ -39,6 +38,7 @@ struct Tiling {
   }
 
   DEVICE Share share(int first_slot, int column, bool is_wide) const {
-    return {first_slot, column < across ? min(rows - first_slot, 128) : 0, column, is_wide};
+    const int rows_here = column < across ? min(rows - first_slot, 128) : 0;
+    return {first_slot, rows_here, column, is_wide, wide + narrow == 1};
   }
 };
