@@ -71,6 +71,14 @@ def is_full_host(error: BaseException) -> bool:
     )
 
 
+def in_words(error: BaseException) -> str:
+    """On one line. Triton's compiler shows only source code, and leaves the why to the cause."""
+    *_, root = _causes(error)
+    said = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    why = " ".join(str(root).split())[-200:]
+    return said if root is error or why in said else f"{said}, caused by {why}"
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """Not `__context__`, which may be an error that our caller is recovering from."""
     seen = set()

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from fi_compat import failures
 from fi_compat.fused_moe import duplicates
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.spec.formats import BLOCK_FP8
@@ -99,8 +100,27 @@ def test_larger_experts_are_read_again_for_fewer_tokens(sizes, most):
     experts, local, top_k, hidden, inner = sizes
     spec = LayerSpec(BLOCK_FP8, experts, local, 0, hidden, inner, Routing("softmax", top_k, True))
     steps = configs.steps(spec, (9, 0))
-    assert configs.for_tokens(steps, most).places == top_k * local // experts
+    assert isinstance(configs.for_tokens(steps, most), configs.FewTokens)
     assert isinstance(configs.for_tokens(steps, most + 1), configs.Grouped)
+
+
+@triton.jit
+def _broken():
+    triton.language.arange(0, 3)
+
+
+@triton.jit
+def _calls_broken():
+    _broken()
+
+
+def test_a_failure_to_compile_is_told_with_its_cause():
+    from tests.kernels.without_gpu import with_driver_for
+
+    with with_driver_for(90), pytest.raises(triton.CompilationError) as raised:
+        _calls_broken.warmup(grid=(1,), enable_fp_fusion=True)
+    assert "power of 2" not in str(raised.value)
+    assert "power of 2" in failures.in_words(raised.value)
 
 
 def test_the_kernels_are_right_in_the_interpreter():

@@ -108,7 +108,7 @@ def _reason(error: Exception, spec: LayerSpec, device: torch.device) -> str:
     """Raise what is not the backend's fault, so that the layer does not move to a slower one."""
     if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError | RecursionError):
         raise error
-    said = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    said = failures.in_words(error)
     if failures.is_full_host(error):
         raise MemoryError(f"The host has no memory left to prepare this layer ({said}).") from error
     is_full = failures.is_full_gpu(error)
