@@ -129,6 +129,19 @@ def package(session):
 
 
 @nox.session
+def oldest_triton(session):
+    """The kernels compile with it. Engines pin older releases than a new environment gets."""
+    extras = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]
+    (declared,) = (each for each in extras["dev"] if each.startswith("triton"))
+    test = "tests/kernels/test_triton_without_gpu.py::test_every_kernel_compiles_and_fits[90]"
+    with tempfile.TemporaryDirectory() as site:
+        options = "--no-deps", "--no-compile", "--target", site
+        python(session, "-m", "pip", "install", *options, declared.replace(">=", "=="), silent=True)
+        path = os.pathsep.join((site, str(ROOT / "src")))
+        session.run(sys.executable, "-m", "pytest", "-q", test, env={"PYTHONPATH": path})
+
+
+@nox.session
 def lint(session):
     """ruff on everything; strict mypy and the order of the packages on the source."""
     python(session, "-m", "ruff", "check")

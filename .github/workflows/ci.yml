@@ -18,7 +18,7 @@ jobs:
       - id: read
         name: Read matrix.yaml
         run: |
-          list=$(yq -o=json matrix.yaml | jq -c '["lint", "unit", "package"]
+          list=$(yq -o=json matrix.yaml | jq -c '["lint", "unit", "package", "oldest_triton"]
             + [.builds[] | "matrix(\(.version))"]
             + [.builds[] | select(.launcher) | "launcher(\(.version))"]
             + [.engines[] | "some_engines(\(.name)-\(.version)+\((.ci // [])[]))"]')
