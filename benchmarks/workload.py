@@ -155,12 +155,18 @@ def random_batches(shape, tokens, zipf=False):
 
 
 def microseconds_in_turns(runs, repeats=11):
-    """The median for each of `runs`, a dict of functions. Taking turns, they share any drift."""
+    """The median for each of `runs`, a dict of functions. Taking turns, they share any drift.
+
+    L2 is filled with other data before each turn. Otherwise a kernel that asks L2 to evict its own
+    reads first would find there the weights that the run before it left.
+    """
     order, samples = list(runs), {name: [] for name in runs}
+    other_data = torch.zeros(2**25, device="cuda")
     for _ in range(repeats):
         order.append(order.pop(0))
         for name in order:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            other_data.sum().item()
             start.record()
             runs[name]()
             end.record()
