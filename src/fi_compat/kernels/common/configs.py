@@ -14,8 +14,9 @@ QUANTIZE_BLOCKS = 16
 SUM_WIDTH = 1024
 """Columns of one token that a program sums."""
 _WEIGHTS_IN_TWO_LAUNCHES = 32_000_000
-"""About as many as Hopper reads in the time that the grouped path's further launches take."""
-_FP4_IN_STRIPS = 200_000_000
+"""About as many as Hopper reads in the time that the grouped path's further launches take. A higher
+limit gains up to 3% with even routing, and loses more where some experts are popular."""
+_FP4_IN_STRIPS = 250_000_000
 """Beyond so many weights, the Hopper kernel's quicker decoding makes up for those launches."""
 _LONGEST_SORTED_ROW = 32_768
 """A program that sorts has a whole token in its registers."""
@@ -158,14 +159,19 @@ def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
     top_k, is_fp4 = spec.routing.top_k, spec.format.element == "e2m1"
     places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
     if is_fp4:  # Decoding leaves no time for a sum across many warps.
-        first = Strips(2, 32, 1) if spec.hidden <= 2048 else Strips(4, 64, 2)
+        first = Strips(2, 32, 1) if spec.hidden <= 3072 else Strips(2, 64, 2)
+    else:  # The wider strips only where no warp would be idle at the end of a row.
+        first = Strips(4, 128, 4) if spec.hidden % 2048 == 0 else Strips(2, 64, 2)
+    runs, is_partial = places * spec.intermediate // 16, places < top_k
+    if busy and is_partial:  # A token with more local experts than most would end long after them.
+        second, places = Strips(16, 128, 4), places + 1
+    elif busy:  # The loop is unrolled, and slows down beyond about five rounds.
+        warps = min(max(power_of_two(parts(runs, 5 * 32)), 2), 8)
+        second = Strips(8, 32 * warps, warps)
+    elif runs >= 256:
+        second = Strips(8, 256, 8)
     else:
-        first = Strips(4, 128, 4) if places == top_k else Strips(4, 64, 2)
-    runs = places * spec.intermediate // 16
-    if busy:
-        second = Strips(8, 64, 2)
-    else:
-        second = Strips(8, 256, 8) if runs >= 256 else Strips(8 if runs > 128 else 4, 128, 4)
+        second = Strips(8 if runs > 128 or is_partial else 4, 128, 4)
     return FewTokens(first.within(spec.hidden // 16), second.within(runs), places)
 
 

@@ -1,5 +1,7 @@
 """The triton backend's first kernels, which take tokens to experts."""
 
+from typing import Literal
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -24,6 +26,11 @@ from fi_compat.kernels.common.select_experts import choose
 from fi_compat.spec import LayerSpec
 from fi_compat.tensors import Batch, ExpertTensors
 
+InputForm = Literal["fp8 by block", "fp8 by token", "bf16 in planes", "bf16 for fragments"]
+"""How the first GEMM takes its input."""
+IdForm = Literal["plain", "local first", "with slots"]
+"""A token's local ids are as chosen, or moved to its first places, or have each pair's place in its
+queue above ID_BITS."""
 _OF_INPUT = "x", "x_type", "x_scale", "x_scale_step", "x_scale_stride"
 
 
@@ -40,7 +47,8 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
         **dict.fromkeys(("counts", "queues", "x_out", "x_scale_out")),
         **dict.fromkeys(("apart", "capacity", "helpers", *_OF_INPUT), 0),
         **dict.fromkeys(("HIDDEN", "GROUPS", "PLANES", "GROUP"), 0),
-        **dict.fromkeys(("BY_TOKEN", "FOR_FRAGMENTS", "COMPACT", "WITH_SLOTS"), False),
+        INPUT_FORM=None,
+        ID_FORM="plain",
         OVERLAP=False,
         num_warps=1,
         **FUSED,
@@ -93,19 +101,14 @@ def route_and_stage(
     GROUPS: constexpr,
     PLANES: constexpr,
     GROUP: constexpr,
-    BY_TOKEN: constexpr,
-    FOR_FRAGMENTS: constexpr,
-    COMPACT: constexpr,
-    WITH_SLOTS: constexpr,
+    INPUT_FORM: constexpr,
+    ID_FORM: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """A token's first program routes it. Each of its helpers brings GROUPS groups into form.
+    """A token's first program routes it. Each of its helpers brings GROUPS groups into INPUT_FORM.
 
-    That form is FP8 where there is an `x_scale_out`, and otherwise bf16: in PLANES planes, or
-    FOR_FRAGMENTS. With BY_TOKEN, one helper brings the whole token into FP8, under one scale.
+    Under one scale by token, a single helper has the whole of it.
     Each choice joins its expert's queue, in any order: a row's result does not depend on its place.
-    COMPACT moves a token's local choices to its first places. WITH_SLOTS puts a pair's place in
-    its queue above its id's bits.
     """
     let_next_start(OVERLAP)
     token = (tl.program_id(0) // (1 + helpers)).to(tl.int64)
@@ -119,25 +122,25 @@ def route_and_stage(
         )  # fmt: skip
         place, here = tl.arange(0, K_WIDE), local >= 0
         pair = token * K + place
-        if COMPACT:
+        if ID_FORM == "local first":
             so_far, in_all = tl.cumsum(here.to(tl.int32), 0), tl.sum(here.to(tl.int32), 0)
             pair = token * K + tl.where(here, so_far - 1, in_all + place - so_far)
-        if not WITH_SLOTS:
+        if ID_FORM != "with slots":
             tl.store(ids + pair, local, place < K)
         tl.store(weights + pair, weight, place < K)
         if counts is not None:
             wait_for_previous(OVERLAP)
             slot = tl.atomic_add(counts + apart * local, 1, here, sem="relaxed")
             tl.store(queues + local.to(tl.int64) * capacity + slot, pair.to(tl.int32), here)
-            if WITH_SLOTS:
+            if ID_FORM == "with slots":
                 tl.store(ids + pair, tl.where(here, slot << ID_BITS | local, -1), place < K)
-    elif BY_TOKEN:
+    elif INPUT_FORM == "fp8 by token":
         _quantize_token(x, x_type, token, x_out, x_scale_out, HIDDEN, GROUPS * GROUP)
-    elif x_out is not None:
+    elif INPUT_FORM is not None:
         group = (role - 1) * GROUPS + tl.arange(0, GROUPS)
         column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         at, inside = token * HIDDEN + column, column < HIDDEN
-        if x_scale_out is not None:
+        if INPUT_FORM == "fp8 by block":
             values, scales = quantize(load_halves(x, x_type, at, inside, 0.0, 16), 1)
             tl.store(x_out + at, values, inside)
             of_token = x_scale_out + token * (HIDDEN // GROUP)
@@ -150,7 +153,7 @@ def route_and_stage(
                 if x_scale != 0:
                     at_scale = token * x_scale_stride + group * x_scale_step
                     floats *= _scales(x_scale, at_scale, group * GROUP < HIDDEN, GROUP)[:, None]
-            if FOR_FRAGMENTS:
+            if INPUT_FORM == "bf16 for fragments":
                 _store_for_fragments(x_out, token, role - 1, floats, HIDDEN)
             else:
                 _store_planes(x_out + token * HIDDEN, role - 1, floats, HIDDEN, PLANES)

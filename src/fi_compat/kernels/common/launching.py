@@ -34,6 +34,15 @@ class Queues(NamedTuple):
 _NO_QUEUES = Queues()
 
 
+class Staged(NamedTuple):
+    """Where the router's kernel is to put the input. It leaves alone what is there already."""
+
+    form: dispatch.InputForm
+    values: Tensor
+    scales: Tensor | None = None
+    planes: int = 1
+
+
 class Dispatched(NamedTuple):
     """A batch in FP8, and its pairs: by expert, and then each one's local id and weight."""
 
@@ -79,7 +88,8 @@ class Path:
         if x_scale is None:  # After the queues, which gain more from a place in the output.
             blocks = 1 if self._by_token else self._spec.hidden // BLOCK
             x_scale = scratch.new(torch.float32, tokens, blocks).t()
-        return Dispatched(x, x_scale, queues, *self._route(given, scratch, x, x_scale, queues))
+        staged = Staged("fp8 by token" if self._by_token else "fp8 by block", x, x_scale)
+        return Dispatched(x, x_scale, queues, *self._route(given, scratch, staged, queues))
 
     def _empty_queues(
         self, tokens: int, scratch: Scratch, counters: int = 1, host: Tensor | None = None
@@ -113,24 +123,20 @@ class Path:
         self,
         given: Operands,
         scratch: Scratch,
-        x_out: Tensor | None,
-        x_scale_out: Tensor | None = None,
+        staged: Staged | None,
         queues: Queues = _NO_QUEUES,
-        planes: int = 1,
-        compact: bool = False,
-        for_fragments: bool = False,
+        id_form: dispatch.IdForm = "plain",
     ) -> tuple[Tensor, Tensor]:
-        """Return each pair's local id and weight. Also fills `x_out`, unless that is the input.
-
-        Without an `x_out`, the input is left for `sort_rows`, and the ids are as that takes them.
-        """
+        """Return each pair's local id and weight."""
         spec, batch = self._spec, given.batch
         x = batch.x
         ids = scratch.lasting(torch.int32, len(x) * spec.routing.top_k)
         weights = scratch.lasting(torch.float32, len(ids))
-        by_token = self._by_token and x_scale_out is not None
-        helpers = 1 if by_token else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
-        helpers *= x_out is not None and x_out is not x
+        form, x_out, x_scale_out, planes = staged or (None, None, None, 1)
+        if x_out is None or x_out is x:
+            helpers = 0
+        else:
+            helpers = 1 if form == "fp8 by token" else parts(spec.hidden, BLOCK * QUANTIZE_BLOCKS)
         dispatch.route_and_stage[len(x) * (1 + helpers),](
             *select_experts.inputs(spec, given.tensors, batch),
             *(ids, weights, *queues, helpers, *input_arguments(batch), x_out, x_scale_out),
@@ -139,10 +145,8 @@ class Path:
             GROUPS=BLOCK * QUANTIZE_BLOCKS // self._group,
             PLANES=planes,
             GROUP=self._group,
-            BY_TOKEN=by_token,
-            FOR_FRAGMENTS=for_fragments,
-            COMPACT=compact,
-            WITH_SLOTS=x_out is None,
+            INPUT_FORM=form,
+            ID_FORM=id_form,
             **(self._first if queues is _NO_QUEUES else self._later),
             num_warps=1,
         )

@@ -22,6 +22,15 @@
 #include "fp8/multiplying.cuh"
 #endif
 
+// Memory would be idle while the router ends. So L2 gets the first step of this block's first item,
+// on the guess that every expert has a few rows. More steps gain nothing.
+DEVICE void prefetch_first_weights(const Arguments& arguments, int side) {
+  const int expert = blockIdx.x / parts_of(GATE_UP), part = blockIdx.x % parts_of(GATE_UP);
+  if (expert < LOCAL && is_elected_lane()) {
+    arguments.gate_up.prefetch(matrix_of(GATE_UP, expert, side), block_of(GATE_UP, part, side));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
     hopper_experts(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) Byte memory[];
@@ -31,11 +40,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1
     arguments.gate_up.prefetch_map();
     arguments.down.prefetch_map();
   }
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 2 || warp == 3) prefetch_first_weights(arguments, warp - 2);
   sync_cluster();
   wait_for_previous_kernel_and_let_next_start();
 
   // The launch gives each thread 168 registers. 56 + 224 + 224 is the same in all.
-  const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     give_up_registers<56>();
     if (warp == 0) {

@@ -3,6 +3,7 @@
 import torch
 
 from fi_compat.kernels.common.configs import Hopper
+from fi_compat.kernels.common.launching import Staged
 from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.sm90 import kernel, tensor_maps
@@ -19,7 +20,7 @@ class HopperFp4Path(HopperPath):
         results = scratch.lasting(torch.bfloat16, pairs, spec.hidden)
         # The input has filled the output. See `wait_for_all_queues`, in scheduling.cuh.
         queues = self._empty_queues(len(out), scratch, COUNTERS, host=results)
-        ids, weights = self._route(given, scratch, x, None, queues, for_fragments=True)
+        ids, weights = self._route(given, scratch, Staged("bf16 for fragments", x), queues)
         h = scratch.new(torch.bfloat16, pairs, round_up(spec.intermediate, BLOCK))
 
         maps = (
@@ -32,7 +33,7 @@ class HopperFp4Path(HopperPath):
             *(x, None, 0, 0),
             *(*kernel.by_expert(scales), *terms[:5]),
             *(weights, *queues, ids),
-            *(h, None, results, pairs),
+            *(h, None, results, pairs, False),
             *(tensors.first.scale, tensors.second.scale),
         )
         self._launch_gemms(given, config, maps, words)

@@ -15,6 +15,10 @@ from fi_compat.spec import BLOCK, parts
 from fi_compat.spec.activations import halves
 from fi_compat.tensors import present
 
+_FLOOD = 150 * 2**20
+"""Past so many bytes of results, asking L2 to evict the second GEMM's weights first costs up to 2%.
+Below, it gains as much."""
+
 
 class HopperFp8Path(HopperPath):
     def launch(self, given: Operands, scratch: Scratch, config: Hopper) -> None:
@@ -41,7 +45,7 @@ class HopperFp8Path(HopperPath):
             *broadcast_strides(x_scale),
             *(*kernel.by_expert(scales), *terms[:5]),
             *(weights, *queues, ids),
-            *(h, h_scale, results, pairs),
+            *(h, h_scale, results, pairs, local_results > _FLOOD),
         )
         self._launch_gemms(given, config, maps, words)
         self._sum(given, results, ids, weights, self._in_l2, is_sorted=True)
@@ -50,7 +54,7 @@ class HopperFp8Path(HopperPath):
         """Each row of input waits in its own row of `results`, which is written only after it."""
         spec, (x, x_scale), pairs = self._spec, given.batch[:2], len(results)
         queues = self._empty_queues(len(x), scratch, COUNTERS)
-        ids, weights = self._route(given, scratch, None, None, queues)
+        ids, weights = self._route(given, scratch, None, queues, "with slots")
         rows, blocks = results.view(fp8.DTYPE)[:, : spec.hidden], parts(spec.hidden, BLOCK)
         if not self._by_token:
             scales = scratch.new(torch.float32, blocks, pairs)

@@ -172,6 +172,7 @@ struct alignas(64) TensorMap {
 
 #define COPY_BOX(dimensions) \
   "cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#define PREFETCH_BOX(dimensions) "cp.async.bulk.prefetch.tensor." dimensions ".L2.global"
 
 struct RowMap : TensorMap {
   DEVICE void copy(Byte* to, int row, int column, Barrier& landed) const {

@@ -24,7 +24,7 @@ _WORDS = """
     x x_scale x_scale_step x_scale_stride
     gate_scale gate_stride up_scale up_stride down_scale down_stride
     bias alpha beta limit up_limit pair_weights
-    counts apart queues capacity ids h h_scale results rows
+    counts apart queues capacity ids h h_scale results rows floods_l2
     gate_up_groups down_groups
 """.split()  # noqa: SIM905
 _MAPS = "gate_up", "down", "x_map", "h_map"

@@ -3,8 +3,9 @@
 import torch
 
 from fi_compat.kernels.common.configs import FewTokens
+from fi_compat.kernels.common.dispatch import IdForm
 from fi_compat.kernels.common.language import power_of_two
-from fi_compat.kernels.common.launching import Path
+from fi_compat.kernels.common.launching import Path, Staged
 from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.pointers import address_and_type
 from fi_compat.kernels.common.scratch import Scratch
@@ -38,9 +39,10 @@ class FewTokensPath(Path):
         tensors, (gate_scale, up_scale, down_scale), terms, _, out = given
         spec, tokens, (first, second, places) = self._spec, len(out), config
         x = out.view(torch.bfloat16)  # The input waits here: only the last kernel writes `out`.
-        ids, weights = self._route(given, scratch, x, compact=places < spec.routing.top_k)
+        id_form: IdForm = "local first" if places < spec.routing.top_k else "plain"
+        ids, weights = self._route(given, scratch, Staged("bf16 in planes", x), id_form=id_form)
         h = scratch.lasting(torch.bfloat16, len(ids), spec.intermediate)
-        gemv.gate_up[spec.intermediate // first.width, tokens * places](
+        gemv.gate_up[tokens * places, spec.intermediate // first.width](
             *(x, *self._values_and_groups(tensors.first)),
             *(gate_scale, up_scale, 0 if up_scale is None else up_scale.stride(0)),
             *(*terms[:5], ids, weights, h),
@@ -50,7 +52,7 @@ class FewTokensPath(Path):
             RUNS=first.runs,
             num_warps=first.warps,
         )
-        gemv.down[spec.hidden // second.width, tokens](
+        gemv.down[tokens, spec.hidden // second.width](
             *(h, *self._values_and_groups(tensors.second), down_scale),
             *(terms.down_bias, ids, weights, *address_and_type(out)),
             **self._down,

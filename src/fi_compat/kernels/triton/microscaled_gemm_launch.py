@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_compat.kernels.common.configs import Grouped, Tiles
-from fi_compat.kernels.common.launching import Path, Table
+from fi_compat.kernels.common.launching import Path, Staged, Table
 from fi_compat.kernels.common.operands import Operands
 from fi_compat.kernels.common.scratch import Scratch
 from fi_compat.kernels.triton import microscaled_gemm
@@ -33,7 +33,8 @@ class MicroscaledPath(Path):
         until_results = scratch.within(results)
         x = until_results.new(torch.bfloat16, *out.shape)
         queues = self._empty_queues(len(x), until_results)
-        ids, weights = self._route(given, scratch, x, None, queues, self._planes)
+        staged = Staged("bf16 in planes", x, planes=self._planes)
+        ids, weights = self._route(given, scratch, staged, queues)
         table = self._new_table(pairs, first.rows, scratch)
         self._list_tiles(queues, table)
         h = scratch.lasting(torch.bfloat16, pairs, spec.intermediate)

@@ -14,6 +14,10 @@ struct WeightMap : TensorMap {
                  ::"r"(address_of(to)), "l"(this), "r"(step * STEP_BYTES), "r"(128 * block),
                  "r"(matrix), "r"(address_of(&landed)), "l"(policy) : "memory");
   }
+  DEVICE void prefetch(int matrix, int block) const {
+    asm volatile(PREFETCH_BOX("3d") " [%0, {0, %1, %2}];" ::"l"(this), "r"(128 * block),
+                 "r"(matrix));
+  }
 };
 
 using GateUpMap = WeightMap;

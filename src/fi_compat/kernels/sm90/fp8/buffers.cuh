@@ -31,6 +31,13 @@ struct WeightMap : TensorMap {
     }
   }
 
+  DEVICE void prefetch(int matrix, int block) const {
+    UNROLLED for (int row = 0; row < RUN; row += 2) {
+      asm volatile(PREFETCH_BOX("4d") " [%0, {0, %1, %2, %3}];" ::"l"(this), "r"(row),
+                   "r"(block * RUNS_IN_A_BLOCK), "r"(matrix));
+    }
+  }
+
   // Which of a thread's 32 products is the nth of the columns that it has.
   DEVICE static constexpr int place_of(int n) {
     return n % RUN / 2 * (RUNS_IN_A_BLOCK / 2) + n / RUN * 2 + n % 2;

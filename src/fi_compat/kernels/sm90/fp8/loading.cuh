@@ -4,7 +4,7 @@
 // gathered by the threads, which slows the tensor cores' reads of shared memory: on an H100 a step
 // takes about 1400 cycles gathered and 1100 sorted, where the tensor cores need 1024. That is what
 // limits long batches. Sorting first pays only for wide experts, which read each row many times.
-// Prefetching weights into L2 gains nothing.
+// Prefetching later steps' weights into L2 gains nothing.
 #pragma once
 
 #include "fp8/scaling.cuh"
@@ -45,8 +45,11 @@ DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& it
   const int matrix = matrix_of(KIND, uniform(item.expert), side);
   const int first_part = uniform(item.first_part);
   const bool shares_weights = uniform(item.shares_weights);
-  const Long policy = uniform(item.is_only_reader) ? evict_first() : evict_normally();
-  const Word turn_to_claim = turn + max(rounds_of(KIND) * STEPS - STEPS_TO_CLAIM, 0);
+  const bool goes_first = uniform(item.is_only_reader) && (KIND == GATE_UP || !arguments.floods_l2);
+  const Long policy = goes_first ? evict_first() : evict_normally();
+  // With few rows a step waits long for memory, so one is enough to hide the claim.
+  const int steps_to_claim = all_rows <= 64 ? 1 : STEPS_TO_CLAIM;
+  const Word turn_to_claim = turn + max(rounds_of(KIND) * STEPS - steps_to_claim, 0);
   const RowMap& row_map = KIND == GATE_UP ? arguments.x_map : arguments.h_map;
   const Gatherer gatherer(item.pairs + 64 * side);
   if (KIND == DOWN) fence_global_memory();

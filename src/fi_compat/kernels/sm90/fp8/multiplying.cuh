@@ -58,6 +58,23 @@ DEVICE void accumulate_scaled(Sums& left, Sums& right, Shared& shared, int group
   } while (turn != end);
 }
 
+// For a second GEMM of up to 64 rows, where one group would be idle: each takes one block instead.
+// That shortens a batch's last items, which are too few for memory to be the limit.
+DEVICE void accumulate_one_side(Sums& sums, Shared& shared, int side, int row, Word turn) {
+  Sums product;
+  NOT_UNROLLED for (int step = 0; step < INNER_BLOCKS; step++, turn++) {
+    const Stage& stage = shared.stages[turn % STAGES];
+    const Scales& scales = shared.scales[turn % STAGES];
+    shared.full[turn % STAGES].wait(turn / STAGES);
+    start_product(product, operand_at(stage.rows[0]), operand_at(stage.weights[side]));
+    const float of_weights = BY_CHANNEL ? 1 : scales.weights[side];
+    const float upper = scales.rows[row] * of_weights, lower = scales.rows[row + 8] * of_weights;
+    wait_for_product(product);
+    shared.release(turn % STAGES);
+    add_scaled(sums, product, upper, lower);
+  }
+}
+
 // The tensor cores add FP8 products with about 14 bits, and cut off the rest. Where all products
 // have one sign, a long sum would come out far too small. So it starts anew after this many steps.
 constexpr int STEPS_IN_PLACE = 8;
@@ -97,15 +114,12 @@ DEVICE void end_gate_up(Sums& left, Sums& right, const Item& item, const Factors
   }
 }
 
-DEVICE void end_down(Sums& left, Sums& right, const Item& item, const Factors& factors, int row,
-                     int round, const Arguments& arguments) {
-  const int block = block_of(DOWN, item.first_part + round, 0);
-  if (BY_CHANNEL) scale_by_channel(left, factors, round, 0);
-  store_results(left, item, row, block, arguments);
-  if (block + 1 < HIDDEN_BLOCKS) {
-    if (BY_CHANNEL) scale_by_channel(right, factors, round, 1);
-    store_results(right, item, row, block + 1, arguments);
-  }
+DEVICE void end_down(Sums& sums, const Item& item, const Factors& factors, int row, int round,
+                     int side, const Arguments& arguments) {
+  const int block = block_of(DOWN, item.first_part + round, side);
+  if (side == 1 && block >= HIDDEN_BLOCKS) return;
+  if (BY_CHANNEL) scale_by_channel(sums, factors, round, side);
+  store_results(sums, item, row, block, arguments);
 }
 
 DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
@@ -117,7 +131,14 @@ DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
     if (kind == END) return;
     for (int round = 0; round < rounds_of(kind); round++, turn += steps_of(kind)) {
       const Word end = turn + steps_of(kind);
-      if (uniform(item.rows <= 64 * group || item.first_part + round >= parts_of(kind))) {
+      const int rows = uniform(item.first_part + round < parts_of(kind) ? item.rows : 0);
+      if (kind == DOWN && 0 < rows && rows <= 64) {
+        Sums sums = {};
+        accumulate_one_side(sums, shared, group, row % 64, turn);
+        end_down(sums, item, factors, row % 64, round, group, arguments);
+        continue;
+      }
+      if (rows <= 64 * group) {
         shared.let_pass(turn, end);
         continue;
       }
@@ -132,7 +153,8 @@ DEVICE void multiply(Shared& shared, const Arguments& arguments, int group) {
       if (kind == GATE_UP) {
         end_gate_up(left, right, item, factors, row, arguments);
       } else {
-        end_down(left, right, item, factors, row, round, arguments);
+        end_down(left, item, factors, row, round, 0, arguments);
+        end_down(right, item, factors, row, round, 1, arguments);
       }
     }
     note_stored(items);
