@@ -1,4 +1,4 @@
-"""Times the triton backend's block FP8 tiles beside their neighbours, for triton/configs.py.
+"""Times the triton backend's block FP8 tiles beside their neighbours, for common/configs.py.
 
 python -m benchmarks.tune [--shapes NAME...] [--tokens N...]
 
@@ -13,13 +13,13 @@ import torch
 from benchmarks import workload
 from fi_compat.backends.triton.runner import TritonRunner
 from fi_compat.kernels.common import configs
-from fi_compat.kernels.common.configs import Hopper, Strips
+from fi_compat.kernels.common.configs import FewTokens, Hopper, Strips
 from fi_compat.spec import LayerSpec, Routing, gpus
 from fi_compat.spec.formats import BLOCK_FP8
 from fi_compat.tensors import Batch, as_stored
 from tests.kernels.without_gpu import compiling_for
 
-STRIPS = [Strips(*each) for each in ((2, 32, 1), (4, 64, 2), (8, 64, 2), (4, 128, 4), (8, 256, 8))]
+STRIPS = [Strips(width, 32 * warps, warps) for width in (2, 4, 8) for warps in (1, 2, 4, 8)]
 
 
 def neighbours(tiles):
@@ -36,6 +36,8 @@ def candidates(steps, tokens):
         return dict.fromkeys([usual, *around, usual._replace(sorts_input=not usual.sorts_input)])
     firsts = [usual._replace(gate_up=each) for each in neighbours(usual.gate_up)]
     seconds = [usual._replace(down=each) for each in neighbours(usual.down)]
+    if isinstance(usual, FewTokens):
+        firsts.append(usual._replace(tokens_first=not usual.tokens_first))
     return dict.fromkeys([usual, *around, *firsts, *seconds])
 
 

@@ -40,6 +40,11 @@ MORE_CASES = [
         for tokens, twists in [(1, ""), (2, "fp16"), (8, ""), (7, "pre-routed odd-ids one-expert")]
     ),
     cases.LLAMA4.but("pre-routed one-expert", tokens=2, share=(0, 4)),
+    # With long rows, its tokens go through each strip together.
+    *(
+        cases.QWEN3.but(twists, share=(16, 16), tokens=7, hidden=4096, inner=256)
+        for twists in ("padding", "pre-routed odd-ids one-expert")
+    ),
     cases.SMALL.but(tokens=81_920),
     cases.SMALL.but("padding", tokens=6, format="per-channel"),
 ]

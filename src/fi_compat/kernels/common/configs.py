@@ -57,7 +57,7 @@ class Hopper(NamedTuple):
     """As in sizes.cuh."""
     steps_to_claim: int = 2
     """The next item is claimed so long before this one's last load. Any earlier, and the blocks
-    would finish less evenly."""
+    would finish less evenly. Any later, and an H200 runs out of loads."""
 
 
 class Strips(NamedTuple):
@@ -77,6 +77,8 @@ class FewTokens(NamedTuple):
     down: Strips
     places: int
     """How many of a token's choices to expect among the local experts."""
+    tokens_first: bool
+    """All tokens go through a strip together. Two that share an expert then read it once."""
 
 
 Config = Grouped | Hopper | FewTokens
@@ -111,7 +113,7 @@ def steps(spec: LayerSpec, capability: tuple[int, int], hopper: bool = False) ->
 
 
 def _most_for_few_tokens(spec: LayerSpec, hopper: bool) -> int:
-    """The matrix-vector products save two launches, but read an expert again for every pair."""
+    """The matrix-vector products save two launches, but decode an expert again for every pair."""
     chance = spec.routing.top_k / spec.num_experts
     weights = spec.local_experts * spec.hidden * (spec.first_rows + spec.intermediate)
 
@@ -156,23 +158,46 @@ def _hopper_fp4(spec: LayerSpec) -> dict[int, Hopper]:
 
 def _few_tokens(spec: LayerSpec, busy: bool) -> FewTokens:
     """A token or two need many threads to fill the GPU. More tokens gain from fewer to sum over."""
-    top_k, is_fp4 = spec.routing.top_k, spec.format.element == "e2m1"
-    places = min(top_k, parts(top_k * spec.local_experts, spec.num_experts))
-    if is_fp4:  # Decoding leaves no time for a sum across many warps.
-        first = Strips(2, 32, 1) if spec.hidden <= 3072 else Strips(2, 64, 2)
-    else:  # The wider strips only where no warp would be idle at the end of a row.
-        first = Strips(4, 128, 4) if spec.hidden % 2048 == 0 else Strips(2, 64, 2)
-    runs, is_partial = places * spec.intermediate // 16, places < top_k
-    if busy and is_partial:  # A token with more local experts than most would end long after them.
-        second, places = Strips(16, 128, 4), places + 1
-    elif busy:  # The loop is unrolled, and slows down beyond about five rounds.
+    is_whole = spec.local_experts == spec.num_experts
+    config = (_with_all_experts if is_whole else _with_some_experts)(spec, busy)
+    return config._replace(
+        gate_up=config.gate_up.within(spec.hidden // 16),
+        down=config.down.within(config.places * spec.intermediate // 16),
+    )
+
+
+def _first_strips(spec: LayerSpec) -> Strips:
+    if spec.format.element == "e2m1":  # Decoding leaves no time for a sum across many warps.
+        return Strips(2, 32, 1) if spec.hidden <= 3072 else Strips(2, 64, 2)
+    # Four warps only where none would be idle at the end of a row.
+    return Strips(4, 128, 4) if spec.hidden % 2048 == 0 else Strips(2, 64, 2)
+
+
+def _with_all_experts(spec: LayerSpec, busy: bool) -> FewTokens:
+    runs = spec.routing.top_k * spec.intermediate // 16
+    if busy:  # The loop is unrolled, and slows down beyond about five rounds.
         warps = min(max(power_of_two(parts(runs, 5 * 32)), 2), 8)
         second = Strips(8, 32 * warps, warps)
-    elif runs >= 256:
-        second = Strips(8, 256, 8)
     else:
-        second = Strips(8 if runs > 128 or is_partial else 4, 128, 4)
-    return FewTokens(first.within(spec.hidden // 16), second.within(runs), places)
+        second = Strips(8, 256, 8) if runs >= 256 else Strips(8 if runs > 128 else 4, 128, 4)
+    return FewTokens(_first_strips(spec), second, spec.routing.top_k, tokens_first=True)
+
+
+def _with_some_experts(spec: LayerSpec, busy: bool) -> FewTokens:
+    """Many programs find no local expert, so there should be few. Others find several, and with
+    `tokens_first` some of those would start last. It pays only where programs are large and quick.
+    """
+    top_k, first = spec.routing.top_k, _first_strips(spec)
+    places = parts(top_k * spec.local_experts, spec.num_experts)
+    is_fp4, has_long_rows = spec.format.element == "e2m1", spec.hidden >= 4096
+    if not busy:
+        first = first if is_fp4 or has_long_rows else Strips(4, 64, 2)
+        second = Strips(8, 256, 8) if places * spec.intermediate >= 4096 else Strips(8, 128, 4)
+        return FewTokens(first, second, places, tokens_first=False)
+    if has_long_rows and first.warps == 4:
+        return FewTokens(first, Strips(16, 128, 4), min(places + 1, top_k), tokens_first=True)
+    first = first if is_fp4 and spec.hidden <= 2048 else Strips(4, 64, 2)
+    return FewTokens(first, Strips(8, 64, 2), places, tokens_first=False)
 
 
 def _fp8(spec: LayerSpec, capability: tuple[int, int]) -> dict[int, Grouped]:

@@ -2,11 +2,8 @@
 
 These wait on memory, not arithmetic. So they spread the weights over many small programs, and
 leave the activations in bf16. A thread holds whole *runs* of 16 weights, so no data moves between
-threads until the end. Tokens are the grid's first axis: two that share an expert then read its
-rows at about the same time, and one finds them in L2.
-
-SCALE_ROWS is as in `grouped_gemm`. In a microscaled format GROUP weights also share a scale in
-`groups`.
+threads until the end. SCALE_ROWS is as in `grouped_gemm`. In a microscaled format GROUP weights
+also share a scale in `groups`. The grid has tokens along TOKEN_AXIS, and strips along the other.
 """
 
 import triton.language as tl
@@ -49,11 +46,7 @@ def _load_runs(
     start = expert * (HEIGHT * DEPTH) + (k // 128 * (HEIGHT * 128) + k % 128 if BLOCKED else k)
     at = w + tl.multiple_of(start // PACKED, 16 // PACKED)[:, None, None]
     at += rows[None, :, None] * ((128 if BLOCKED else DEPTH) // PACKED)
-    at += tl.arange(0, 16 // PACKED)[None, None, :]
-    if MASKED:
-        runs = tl.load(at, mask[:, None, None], 0.0, eviction_policy="evict_first")
-    else:
-        runs = tl.load(at, eviction_policy="evict_first")
+    runs = load_where(at + tl.arange(0, 16 // PACKED)[None, None, :], mask[:, None, None], MASKED)
     scales = 1.0
     if groups is not None:
         first = (expert * (HEIGHT * (DEPTH // GROUP)) + 0 * k)[:, None]
@@ -109,6 +102,7 @@ def gate_up(
     PLACES: constexpr,
     WIDTH: constexpr,
     RUNS: constexpr,
+    TOKEN_AXIS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute WIDTH intermediate values, already weighted, of every PLACESth pair of a token.
@@ -118,8 +112,8 @@ def gate_up(
     RAGGED: constexpr = HIDDEN % (16 * RUNS) != 0
     GATED: constexpr = ACTIVATION != "ReLU2"
     MATRIX: constexpr = 2 * INNER if GATED else INNER, HIDDEN, GROUP, BLOCKED, SHUFFLE > 0
-    token, place = tl.program_id(0) // PLACES, tl.program_id(0) % PLACES
-    first = tl.program_id(1) * WIDTH
+    token, place = tl.program_id(TOKEN_AXIS) // PLACES, tl.program_id(TOKEN_AXIS) % PLACES
+    first = tl.program_id(1 - TOKEN_AXIS) * WIDTH
     row = first + tl.arange(0, WIDTH)
     gate_row, up_row = gate_and_up_rows(row, INNER, GATED, UP_FIRST, INTERLEAVED, SHUFFLE)
     wait_for_previous(OVERLAP)
@@ -182,30 +176,29 @@ def down(
     PLACES: constexpr,
     WIDTH: constexpr,
     RUNS: constexpr,
+    TOKEN_AXIS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Compute WIDTH output values of one token, treating its local experts as one long row."""
     MATRIX: constexpr = HIDDEN, INNER, GROUP, BLOCKED, SHUFFLE > 0
-    token, first = tl.program_id(0), tl.program_id(1) * WIDTH
+    token, first = tl.program_id(TOKEN_AXIS), tl.program_id(1 - TOKEN_AXIS) * WIDTH
     row = first + tl.arange(0, WIDTH)
     ids += token * K
     h += token * (K * INNER)
     total = tl.zeros((RUNS, WIDTH), tl.float32)
     if PLACES == K:
         for start in tl.static_range(0, K * INNER, 16 * RUNS):
-            experts = _experts_from(start, ids, K, INNER, RUNS)
             total += _stretch(
-                h, w, groups, w_scale, experts, first, start, start == 0 and OVERLAP,
-                MATRIX, SCALE_ROWS, SHUFFLE, WIDTH, RUNS,
+                h, w, groups, w_scale, ids, first, start, start == 0 and OVERLAP,
+                K, MATRIX, SCALE_ROWS, SHUFFLE, WIDTH, RUNS,
             )  # fmt: skip
     else:
-        places, upcoming = tl.arange(0, K_WIDE), _experts_from(0, ids, K, INNER, RUNS)
+        places = tl.arange(0, K_WIDE)
         here = tl.load(ids + places, places < K, -1, cache_modifier=".cg") >= 0
         for start in range(0, tl.sum(here.to(tl.int32), 0) * INNER, 16 * RUNS):
-            experts, upcoming = upcoming, _experts_from(start + 16 * RUNS, ids, K, INNER, RUNS)
             total += _stretch(
-                h, w, groups, w_scale, experts, first, start, OVERLAP,
-                MATRIX, SCALE_ROWS, SHUFFLE, WIDTH, RUNS,
+                h, w, groups, w_scale, ids, first, start, OVERLAP,
+                K, MATRIX, SCALE_ROWS, SHUFFLE, WIDTH, RUNS,
             )  # fmt: skip
         wait_for_previous(OVERLAP)
     result = tl.sum(total, 0)
@@ -218,24 +211,16 @@ def down(
 
 
 @device_function
-def _experts_from(
-    start: Value, ids: Value, K: constexpr, INNER: constexpr, RUNS: constexpr
-) -> Value:
-    """Of each run in a stretch of `down`'s long row, or -1."""
-    along = start + 16 * tl.arange(0, RUNS)
-    return tl.load(ids + along // INNER, along < K * INNER, -1, cache_modifier=".cg")
-
-
-@device_function
 def _stretch(
     h: Value,
     w: Value,
     groups: Value,
     w_scale: Value,
-    experts: Value,
+    ids: Value,
     first: Value,
     start: Value,
     WAIT: constexpr,
+    K: constexpr,
     MATRIX: constexpr,
     SCALE_ROWS: constexpr,
     SHUFFLE: constexpr,
@@ -246,7 +231,9 @@ def _stretch(
     HIDDEN: constexpr = MATRIX[0]
     INNER: constexpr = MATRIX[1]
     row, along = first + tl.arange(0, WIDTH), start + 16 * tl.arange(0, RUNS)
-    k, expert, live = along % INNER, experts.to(tl.int64), experts >= 0
+    k = along % INNER
+    expert = tl.load(ids + along // INNER, along < K * INNER, -1, cache_modifier=".cg").to(tl.int64)
+    live = expert >= 0
     runs, scale = _load_runs(w, groups, expert, shuffled(row, SHUFFLE), k, live, True, MATRIX)
     if SCALE_ROWS > 1:
         block = (expert * (HIDDEN // 128) + first // 128) * (INNER // 128) + k // 128

@@ -37,26 +37,31 @@ class FewTokensPath(Path):
 
     def launch(self, given: Operands, scratch: Scratch, config: FewTokens) -> None:
         tensors, (gate_scale, up_scale, down_scale), terms, _, out = given
-        spec, tokens, (first, second, places) = self._spec, len(out), config
+        spec, tokens, (first, second, places, tokens_first) = self._spec, len(out), config
         x = out.view(torch.bfloat16)  # The input waits here: only the last kernel writes `out`.
         id_form: IdForm = "local first" if places < spec.routing.top_k else "plain"
         ids, weights = self._route(given, scratch, Staged("bf16 in planes", x), id_form=id_form)
         h = scratch.lasting(torch.bfloat16, len(ids), spec.intermediate)
-        gemv.gate_up[tokens * places, spec.intermediate // first.width](
+
+        def grid(of_tokens: int, strips: int) -> tuple[int, int]:
+            return (of_tokens, strips) if tokens_first else (strips, of_tokens)
+
+        both = {"PLACES": places, "TOKEN_AXIS": 0 if tokens_first else 1}
+        gemv.gate_up[grid(tokens * places, spec.intermediate // first.width)](
             *(x, *self._values_and_groups(tensors.first)),
             *(gate_scale, up_scale, 0 if up_scale is None else up_scale.stride(0)),
             *(*terms[:5], ids, weights, h),
             **self._gate_up,
-            PLACES=places,
+            **both,
             WIDTH=first.width,
             RUNS=first.runs,
             num_warps=first.warps,
         )
-        gemv.down[tokens, spec.hidden // second.width](
+        gemv.down[grid(tokens, spec.hidden // second.width)](
             *(h, *self._values_and_groups(tensors.second), down_scale),
             *(terms.down_bias, ids, weights, *address_and_type(out)),
             **self._down,
-            PLACES=places,
+            **both,
             WIDTH=second.width,
             RUNS=second.runs,
             num_warps=second.warps,

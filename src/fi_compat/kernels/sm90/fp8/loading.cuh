@@ -47,9 +47,7 @@ DEVICE void load_item(Shared& shared, const Arguments& arguments, const Item& it
   const bool shares_weights = uniform(item.shares_weights);
   const bool goes_first = uniform(item.is_only_reader) && (KIND == GATE_UP || !arguments.floods_l2);
   const Long policy = goes_first ? evict_first() : evict_normally();
-  // With few rows a step waits long for memory, so one is enough to hide the claim.
-  const int steps_to_claim = all_rows <= 64 ? 1 : STEPS_TO_CLAIM;
-  const Word turn_to_claim = turn + max(rounds_of(KIND) * STEPS - steps_to_claim, 0);
+  const Word turn_to_claim = turn + max(rounds_of(KIND) * STEPS - STEPS_TO_CLAIM, 0);
   const RowMap& row_map = KIND == GATE_UP ? arguments.x_map : arguments.h_map;
   const Gatherer gatherer(item.pairs + 64 * side);
   if (KIND == DOWN) fence_global_memory();
