@@ -1,7 +1,5 @@
 """The kernel that sorts input for the Hopper kernel, beside a gather of the unsorted input."""
 
-import functools
-
 import torch
 
 from fi_compat.spec import LayerSpec, Routing, gpus
@@ -31,12 +29,13 @@ def _check(spec, x, x_scale):
     logits[1, 2 : 2 + _LOCAL] = -9  # This token has no local expert.
     out = torch.empty(x.shape, dtype=torch.bfloat16)
     given = Operands(ExpertTensors(None, None), None, None, Batch(x, x_scale, logits), out)
-    scratch = Scratch(functools.partial(torch.zeros, dtype=torch.uint8), None)
+    scratch = Scratch(lambda size: torch.ones(size, dtype=torch.uint8), None)
     path = HopperFp8Path(spec, gpus.named("sm_89"))  # The interpreter cannot overlap kernels.
     plain = path._dispatch_fp8(given, scratch)
     got = path._dispatch_sorted(given, scratch, out.repeat(_TOP_K, 1))
 
-    counts = got.queues.counts[:: got.queues.apart]
+    counts, *other_counters = got.queues.counts.view(-1, got.queues.apart).T
+    assert [each.tolist() for each in other_counters] == [[0] * len(counts)] * 2
     tokens = torch.cat([got.queues.pairs[n, : counts[n]] for n in range(_LOCAL)]) // _TOP_K
     assert len(tokens) == (plain.ids >= 0).sum() > _LOCAL
     assert got.x[: len(tokens)].view(torch.uint8).equal(plain.x.view(torch.uint8)[tokens])

@@ -58,10 +58,16 @@ def route(spec: LayerSpec, tensors: ExpertTensors, logits: Tensor) -> tuple[Tens
 
 @kernel("apart")
 def clear(
-    counts: Value, apart: Value, LOCAL_WIDE: constexpr, EACH: constexpr, OVERLAP: constexpr
+    counts: Value,
+    apart: Value,
+    LOCAL_WIDE: constexpr,
+    EACH: constexpr,
+    EACH_WIDE: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     let_next_start(OVERLAP)
-    tl.store(counts + apart * tl.arange(0, LOCAL_WIDE)[:, None] + tl.arange(0, EACH)[None, :], 0)
+    counter = tl.arange(0, EACH_WIDE)[None, :]
+    tl.store(counts + apart * tl.arange(0, LOCAL_WIDE)[:, None] + counter, 0, counter < EACH)
 
 
 @kernel(*select_experts.PER_BATCH, *_OF_INPUT, "x_scale_out", "apart", "capacity", "helpers")

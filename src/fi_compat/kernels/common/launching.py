@@ -107,7 +107,8 @@ class Path:
         new = scratch.new if host is None else functools.partial(scratch.at_end_of, host)
         queues = new(torch.int32, spec.local_experts, capacity)
         counts = scratch.new(torch.int32, self._wide * apart)
-        dispatch.clear[1,](counts, apart, self._wide, counters, **self._first, num_warps=counters)
+        wide = power_of_two(counters)
+        dispatch.clear[1,](counts, apart, self._wide, counters, wide, **self._first, num_warps=wide)
         return Queues(counts, apart, queues, capacity)
 
     def _new_table(self, pairs: int, rows: int, scratch: Scratch) -> Table:

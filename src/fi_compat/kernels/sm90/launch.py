@@ -18,8 +18,8 @@ from fi_compat.spec import LayerSpec
 from fi_compat.spec.gpus import Gpu
 from fi_compat.tensors import on_device
 
-COUNTERS = 4
-"""Room for an expert's `Counters`, in state.cuh."""
+COUNTERS = 3
+"""An expert's `Counters`, in state.cuh."""
 
 
 class HopperPath(Path, ABC):
