@@ -86,4 +86,4 @@ def _failure(error: Exception) -> OtherKernelError:
     """A lack of memory is raised as it is, since it says nothing about the kernel."""
     if failures.is_full_gpu(error) or failures.is_full_host(error):
         raise error
-    return OtherKernelError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    return OtherKernelError(failures.in_words(error))

@@ -43,7 +43,7 @@ struct Arguments {
   float* h_scale;  // [INNER_BLOCKS, rows]
   Byte* results;
   Long rows;
-  Long floods_l2;  // The results do. fp8_launch.py says what follows from that.
+  Long floods_l2;  // The results are larger than `_FLOOD`, in fp8_launch.py.
   const Byte *gate_up_groups, *down_groups;  // The scales of four-bit weights.
 
   DEVICE Counters& counters(int expert) const {
