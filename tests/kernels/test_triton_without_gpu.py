@@ -100,7 +100,7 @@ def test_larger_experts_are_read_again_for_fewer_tokens(sizes, most):
     experts, local, top_k, hidden, inner = sizes
     spec = LayerSpec(BLOCK_FP8, experts, local, 0, hidden, inner, Routing("softmax", top_k, True))
     steps = configs.steps(spec, (9, 0))
-    assert isinstance(configs.for_tokens(steps, most), configs.FewTokens)
+    assert configs.for_tokens(steps, most).places == top_k * local // experts
     assert isinstance(configs.for_tokens(steps, most + 1), configs.Grouped)
 
 
